@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from steepest.api import compare
+    from steepest.contenders.contender import Contender
+    from steepest.contenders.schedules import schedule
     from steepest.errors import SteepestError
     from steepest.reopen import load
     from steepest.stats import judge
-    from steepest.study.contender import Contender
     from steepest.tasks.task import Task
-    from steepest.training.schedules import schedule
 
 __all__ = ["Contender", "SteepestError", "Task", "compare", "judge", "load", "schedule"]
 
 # Names are imported on first use: torch takes seconds to load, and `--help`, `judge` and `load` do without it.
 _HOMES = {
-    "Contender": "study.contender",
+    "Contender": "contenders.contender",
     "SteepestError": "errors",
     "Task": "tasks.task",
     "compare": "api",
     "judge": "stats",
     "load": "reopen",
-    "schedule": "training.schedules",
+    "schedule": "contenders.schedules",
 }
 
 

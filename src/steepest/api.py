@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from steepest.contenders import spaces
+from steepest.contenders.contender import Contender, gather
 from steepest.errors import SteepestError
 from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE, safe_name
 from steepest.reopen import Builder, load_suite, suite_class
 from steepest.results import EXPORTS, Results, Suite
-from steepest.study import folders, resources, spaces
-from steepest.study.contender import Contender, gather
+from steepest.study import folders, resources
 from steepest.study.costs import Costs
 from steepest.study.driver import Driver
 from steepest.study.entrants import code_digest

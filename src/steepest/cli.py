@@ -124,7 +124,7 @@ def list_names(
     what: Annotated[str | None, typer.Argument(help="optimizers or tasks; both by default.")] = None,
 ) -> None:
     """Show the built-in optimizers and tasks."""
-    from steepest.study.catalog import GROUPS, OPTIMIZERS
+    from steepest.contenders.catalog import GROUPS, OPTIMIZERS
     from steepest.tasks.catalog import TASKS
 
     groups = {name: "Every optimizer above" if name == "all" else " ".join(members) for name, members in GROUPS.items()}

@@ -3,7 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Status = Literal["ok", "diverged", "failed"]
+# "undefined": it trained soundly, but its metric is no number, as a correlation with constant outputs is not.
+Status = Literal["ok", "diverged", "undefined", "failed"]
+Stage = Literal["pilot", "grid", "tune", "confirm"]
+
+PILOT = -1  # in place of a repeat's number
+UNTRAINED = ""  # in place of an optimizer's name: score the initial model
 
 
 @dataclass(slots=True)
@@ -15,6 +20,9 @@ class Curves:
     held_out_steps: list[int] = field(default_factory=list)  # on the split named by `TaskFacts.curve_split`
     held_out_metric: list[float] = field(default_factory=list)
     held_out_loss: list[float] = field(default_factory=list)
+    # Seconds of training up to each point, without scoring. Empty where a run has no time of its own.
+    train_seconds: list[float] = field(default_factory=list, compare=False)
+    held_out_seconds: list[float] = field(default_factory=list, compare=False)
 
 
 @dataclass(slots=True)
@@ -25,10 +33,13 @@ class Outcome:
     val: float | None = None  # None when the study has no validation data
     test: float | None = None  # None in the pilot, which never touches the test data
     test_loss: float | None = None
-    seconds: float = 0.0  # runs trained as one stack share its time equally
+    seconds: float | None = None  # the run's own; None if it was trained in a stack, or was not timed
     curves: Curves = field(default_factory=Curves)
     error: str | None = None  # the traceback of a failed run
     artifacts: dict[str, bytes] = field(default_factory=dict)  # from the task's `artifacts` function
+    metrics: dict[str, float | None] = field(default_factory=dict)  # further test metrics, which are not judged
+    worker_seconds: float = 0.0  # what it cost: runs that were trained together share their time equally
+    ways: list[str] = field(default_factory=list)  # the fast ways that it was trained in
 
 
 @dataclass(slots=True)
@@ -40,6 +51,19 @@ class Run:
     trial: int
     hyperparameters: dict[str, Any]  # tuned and fixed together, as JSON values; `lr` is there if the optimizer has one
     outcome: Outcome
+    stage: Stage = "grid"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Planned:
+    """A run that has yet to meet its outcome. Runs with the same `seed` are paired."""
+
+    name: str  # the optimizer's
+    settings: dict[str, Any]  # tuned and fixed together
+    seed: int  # under 2³²
+    stage: Stage
+    repeat: int
+    trial: int
 
 
 @dataclass(slots=True)
@@ -76,18 +100,19 @@ class TaskFacts:
     name: str
     metric: str  # "accuracy" (a fraction), "loss", or the name of the user's function
     higher_is_better: bool
-    steps: int
+    steps: int | None  # None, like the next three, where the user's own loop keeps it to itself
     epochs: int | None
     batch_size: int | None  # None when the user's own loader makes the batches
-    parameters: int  # trainable ones
+    parameters: int | None  # trainable ones
     examples: dict[str, int | None]  # by split: "train", "test" and, if used, "val"; None when not known
     split_afresh: list[str]  # the splits that each repeat takes off the training data
     curve_split: Literal["val", "test"]  # "test" only when nothing is tuned
     notes: list[str] = field(default_factory=list)  # caveats that every report must show
+    ways: dict[str, str] = field(default_factory=dict)  # each fast way, and why it was not used; "" if it was
 
 
 @dataclass(slots=True)
-class Study:
+class StudyRecord:
     """A whole study. `runs` holds complete repeats only, so no contender is ever short of trials."""
 
     task: TaskFacts
@@ -102,3 +127,4 @@ class Study:
     runs: list[Run] = field(default_factory=list)
     untrained: list[Outcome] = field(default_factory=list)  # the initial model's scores, one for each complete repeat
     command: str = ""  # a hash of the optimizers and settings, which the studies of one suite must share
+    design: dict[str, Any] = field(default_factory=lambda: {"kind": "grid"})  # the design's account of itself, as JSON

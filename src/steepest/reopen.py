@@ -6,14 +6,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from steepest.contenders.schedules import schedule
+from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
 from steepest.records import ContenderFacts
 from steepest.results import Results, Suite
 from steepest.study.folders import suite_tasks
-from steepest.study.spaces import as_json
 from steepest.study.store import NotBegunError, open_store
-from steepest.training.schedules import schedule
 
 if TYPE_CHECKING:
     from steepest.study.entrants import Entrant
@@ -86,7 +86,7 @@ def _stock_recipe(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> Any
     """Only these two modules' optimizers: a name in a file must not decide what gets imported or called."""
     import torch
 
-    from steepest.training.recipe import PARAMETERS, Recipe
+    from steepest.contenders.recipe import PARAMETERS, Recipe
 
     module, _, name = facts.factory.rpartition(".")
     literal = not any(isinstance(value, str) and value.startswith("<") for value in hyperparameters.values())

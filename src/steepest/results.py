@@ -12,7 +12,7 @@ from rich.console import Group
 from steepest.analysis import Analysis, Overview, analyse, frames, survey
 from steepest.errors import SteepestError, require_count, unknown
 from steepest.files import write_atomically
-from steepest.records import ContenderFacts, Run, Study
+from steepest.records import ContenderFacts, Run, StudyRecord
 from steepest.report import exports, html, markup, saving, tables, terminal
 from steepest.report import study as study_report
 from steepest.report import suite as suite_report
@@ -62,7 +62,7 @@ class _Shown(ABC):
 class Results(_Shown):
     """One study's results. Print it for the ranked table and the verdict."""
 
-    def __init__(self, study: Study, folder: Path, builder: Builder, ahead: Sequence[Run] = ()) -> None:
+    def __init__(self, study: StudyRecord, folder: Path, builder: Builder, ahead: Sequence[Run] = ()) -> None:
         self.study = study
         self.ahead = ahead  # the runs that have ended in repeats that are not complete
         self.folder = Path(folder)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from steepest.records import ContenderFacts, Curves, Dimension, Outcome, Run, Study, TaskFacts
+from steepest.records import ContenderFacts, Curves, Dimension, Outcome, Run, StudyRecord, TaskFacts
 from steepest.results import Results
 
 STEPS = [20, 40, 60, 80, 100]
@@ -34,7 +34,7 @@ def simulate(errors=None, repeats=5, trials=4, metric="accuracy", scale=1.0, noi
     split = "val" if trials else "test"
     task = TaskFacts("digits", metric, metric == "accuracy", 100, 4, 128, 25450, examples, ["test"], split)
     environment = {"steepest": "0.1.0", "torch": "2.13.0", "python": "3.11.7", "device": "cpu"}
-    study = Study(task, [], repeats, trials, seed, rest.pop("baseline", None), environment, **rest)
+    study = StudyRecord(task, [], repeats, trials, seed, rest.pop("baseline", None), environment, **rest)
     shared = random.normal(0, 2 * noise, repeats)
     study.untrained = [outcome(0.9, metric, scale, 0, bool(trials)) for _ in range(repeats)]
 

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 import steepest
 from steepest import optim
+from steepest.contenders.recipe import PLAIN, Recipe
 from steepest.training.loop import Training, train
-from steepest.training.recipe import PLAIN, Recipe
 
 
 def setting(factory, schedule="constant", **hyperparameters):

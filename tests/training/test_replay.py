@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn import functional
 
 from steepest import optim
+from steepest.contenders.recipe import PLAIN, Recipe
 from steepest.optim.pinned import PinnedStep, can_pin
 from steepest.training import replay, shortcuts
 from steepest.training.loop import Training, train
-from steepest.training.recipe import PLAIN, Recipe
 from steepest.training.recording import record
 from steepest.training.workload import Shortcuts
 

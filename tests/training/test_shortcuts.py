@@ -14,11 +14,11 @@ from torch.nn import functional
 from torch.nn.utils import prune
 
 from steepest import optim
+from steepest.contenders.recipe import PLAIN, Recipe
 from steepest.training import engines, linear, pooling_kernels, rewrites, shortcuts, tracing
 from steepest.training.dropout import OwnDropout
 from steepest.training.loop import train
 from steepest.training.pooled_convolution import pooled_convolution
-from steepest.training.recipe import PLAIN, Recipe
 from steepest.training.surroundings import surroundings
 from steepest.training.workload import Shortcuts
 

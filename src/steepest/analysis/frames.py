@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from steepest.analysis.ranking import Analysis
 from steepest.analysis.standing import Standing
 from steepest.analysis.suite import Overview
-from steepest.records import Run, Study
+from steepest.records import Run, StudyRecord
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +58,7 @@ def summary_frame(analysis: Analysis) -> "pd.DataFrame":
     return _frame(list(rows[0]), (list(row.values()) for row in rows))
 
 
-def runs_frame(study: Study) -> "pd.DataFrame":
+def runs_frame(study: StudyRecord) -> "pd.DataFrame":
     """A row for each run of the complete repeats."""
     return _frame(*run_rows(study.runs))
 

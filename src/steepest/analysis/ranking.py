@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from steepest.analysis.curves import Race, race
 from steepest.analysis.standing import Standing, assess
-from steepest.records import Run, Study
+from steepest.records import Run, StudyRecord
 from steepest.stats import FEWEST_REPEATS, Verdict, judge
 
 
@@ -14,7 +14,7 @@ from steepest.stats import FEWEST_REPEATS, Verdict, judge
 class Analysis:
     """Everything that a report says about a study."""
 
-    study: Study
+    study: StudyRecord
     standings: list[Standing]  # best mean first, then those with no score
     verdict: Verdict | None  # None under three repeats, or if nobody has a score
     race: Race | None
@@ -37,7 +37,7 @@ class Analysis:
         return [standing for standing in self.ranked if len(standing.facts.space) > fewest]
 
 
-def analyse(study: Study, ahead: Sequence[Run] = ()) -> Analysis:
+def analyse(study: StudyRecord, ahead: Sequence[Run] = ()) -> Analysis:
     """Score, rank and judge a study, in time linear in its runs. Of the runs `ahead` of it, only failures count."""
     failed = [run for run in ahead if run.outcome.status == "failed"]
     pilots, runs = _by_optimizer(study.pilot), _by_optimizer(study.runs + failed)
@@ -62,7 +62,7 @@ def _by_optimizer(runs: list[Run]) -> dict[str, list[Run]]:
     return groups
 
 
-def _judge(study: Study, ranked: list[Standing]) -> Verdict | None:
+def _judge(study: StudyRecord, ranked: list[Standing]) -> Verdict | None:
     if not ranked or len(study.untrained) < FEWEST_REPEATS:
         return None
     scores = {standing.name: standing.scores for standing in ranked}

@@ -7,7 +7,7 @@ import numpy as np
 
 from steepest.analysis.curves import Curve, mean_curve
 from steepest.analysis.tuning import Edge, best_so_far, find_edges, recommend
-from steepest.records import ContenderFacts, Outcome, Run, Study
+from steepest.records import ContenderFacts, Outcome, Run, StudyRecord
 from steepest.stats import FEWEST_REPEATS, Interval, mean_interval
 
 
@@ -59,7 +59,7 @@ class Standing:
         return mean_curve([(each.held_out_steps, each.held_out_metric) for each in curves])
 
 
-def assess(study: Study, facts: ContenderFacts, pilot: list[Run], runs: list[Run]) -> Standing:
+def assess(study: StudyRecord, facts: ContenderFacts, pilot: list[Run], runs: list[Run]) -> Standing:
     """Tune on validation within each repeat, and score what is kept on the test data."""
     standing = Standing(facts, pilot, runs)
     repeats: list[list[Run]] = [[] for _ in study.untrained]
@@ -82,7 +82,7 @@ def _pilot_is_spoilt(pilot: list[Run]) -> bool:
     return any(failed) and (failed != sorted(failed) or 2 * sum(failed) >= len(failed))
 
 
-def _score(standing: Standing, study: Study, repeats: list[list[Run]]) -> None:
+def _score(standing: Standing, study: StudyRecord, repeats: list[list[Run]]) -> None:
     sign = 1 if study.task.higher_is_better else -1
     tunings = [best_so_far(trials, sign) for trials in repeats]
     tests = np.array([_tests(*repeat) for repeat in zip(tunings, study.untrained, strict=True)], dtype=float)

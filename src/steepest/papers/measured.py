@@ -8,7 +8,7 @@ from statistics import fmean
 from steepest.analysis import Analysis
 from steepest.analysis.standing import Standing
 from steepest.papers.protocols import Column
-from steepest.records import Outcome, Run, Study
+from steepest.records import Outcome, Run, StudyRecord
 from steepest.stats import FEWEST_REPEATS, Verdict, judge
 from steepest.study.jobs import UNTRAINED
 
@@ -69,7 +69,7 @@ class Measured:
         )
 
 
-def finished_cells(study: Study, ahead: Sequence[Run]) -> list[Standing]:
+def finished_cells(study: StudyRecord, ahead: Sequence[Run]) -> list[Standing]:
     """Each optimizer, best first, over as many repeats as it has finished, whether or not the others have.
 
     As in any study, a diverged run counts as the untrained model, and a failed one is never a score.

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from steepest.contenders.contender import Contender
 from steepest.errors import unknown
 from steepest.papers.protocols import Column, Paper
-from steepest.study.contender import Contender
 from steepest.tasks.datasets import load_images
 from steepest.tasks.task import Task
 from steepest.tasks.vision import ImageSet, Pair, image_task, is_classifier

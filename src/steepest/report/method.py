@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steepest.analysis import Analysis
-from steepest.records import Study
+from steepest.records import StudyRecord
 from steepest.report.units import SPLITS, count, duration, listing
 
 _SCHEDULES = {
@@ -21,7 +21,7 @@ def method(analysis: Analysis) -> str:
     return " ".join([*_training(study), *_tuning(analysis), *_statistics(analysis), *_environment(study)])
 
 
-def _training(study: Study) -> Iterator[str]:
+def _training(study: StudyRecord) -> Iterator[str]:
     task = study.task
     length = count(task.steps, "step")
     if task.epochs is not None:
@@ -79,9 +79,10 @@ def _statistics(analysis: Analysis) -> Iterator[str]:
         yield f"Gaps to {analysis.study.baseline} have simultaneous 95% intervals (Bonferroni)."
 
 
-def _environment(study: Study) -> Iterator[str]:
+def _environment(study: StudyRecord) -> Iterator[str]:
     environment = study.environment
     if software := [f"{name} {environment[key]}" for key, name in _SOFTWARE.items() if key in environment]:
         rest = "; ".join(f"{key}: {value}" for key, value in environment.items() if key not in _SOFTWARE)
         yield f"We used {listing(software)}" + (f" ({rest})." if rest else ".")
-    yield f"Training took {duration(sum(run.outcome.seconds for run in study.pilot + study.runs))} of worker time."
+    if seconds := sum(run.outcome.worker_seconds or run.outcome.seconds or 0 for run in study.pilot + study.runs):
+        yield f"Training took {duration(seconds)} of worker time."

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from steepest.contenders.recipe import Recipe
 from steepest.errors import SteepestError, blame
 from steepest.records import Outcome
 from steepest.study.jobs import PILOT, UNTRAINED, Job
 from steepest.training import loop
-from steepest.training.recipe import Recipe
 from steepest.training.surroundings import Arithmetic, surroundings
 from steepest.training.workload import PROBE_SEED, Repeat, Workload, landmark
 

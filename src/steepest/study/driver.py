@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count
 
+from steepest.contenders import spaces
 from steepest.errors import SteepestError
-from steepest.records import Outcome, Study
-from steepest.study import spaces
+from steepest.records import Outcome, StudyRecord
 from steepest.study.costs import Tally, Work, affordable, format_time
 from steepest.study.dispatch import dispatch
 from steepest.study.executors import Executor
@@ -163,7 +163,9 @@ class Driver:
         ]
         options = self.options
         facts, repeats = self.prepared.task.facts, len(plan) or options.repeats
-        study = Study(facts, contenders, repeats, options.trials, options.seed, options.baseline, self.environment)
+        study = StudyRecord(
+            facts, contenders, repeats, options.trials, options.seed, options.baseline, self.environment
+        )
         study.command = self.command
         self.store.set_plan(f"{self.planner.task_key} {options.seed}", study, chain(self.pilot, *plan))
         self.published = True
@@ -183,7 +185,7 @@ class Driver:
             if self.picks is not None and job.runs[0].repeat == 0:
                 self.ended.update(run.key for run in job.runs)
                 self._publish()
-            seconds, workers = sum(outcome.seconds for outcome in outcomes), self.executor.workers
+            seconds, workers = sum(outcome.seconds or 0 for outcome in outcomes), self.executor.workers
             self.tally.finish(job.runs[0].key, self._work([job]), seconds, workers)
             self.display.show(self.tally, None, workers)
 

@@ -12,11 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from steepest import optim
+from steepest.contenders import spaces
+from steepest.contenders.contender import Contender
+from steepest.contenders.recipe import PLAIN, SPARED, WHOLE, Recipe
 from steepest.errors import SteepestError, blame
 from steepest.origins import code_name
 from steepest.records import ContenderFacts
-from steepest.study import spaces
-from steepest.study.contender import Contender
 from steepest.study.obedience import PROBE_STEPS, check_groups, check_names, check_obedience, needs_graph, trial
 from steepest.study.options import Options
 from steepest.study.preflight import Identity
@@ -24,7 +25,6 @@ from steepest.tasks.sources import leaves
 from steepest.training.bytecode import watching
 from steepest.training.fingerprint import fingerprint
 from steepest.training.loop import Training
-from steepest.training.recipe import PLAIN, SPARED, WHOLE, Recipe
 from steepest.training.surroundings import wait_for
 from steepest.training.workload import Repeat
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from steepest.contenders.recipe import Recipe
 from steepest.errors import SteepestError, unknown
 from steepest.training.learner import has_blown_up
 from steepest.training.loop import Training
-from steepest.training.recipe import Recipe
 from steepest.training.workload import Repeat
 
 PROBE_STEPS = 3

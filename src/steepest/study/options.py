@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
+from steepest.contenders.schedules import check_schedule
 from steepest.errors import SteepestError, require_count, unknown
-from steepest.training.schedules import check_schedule
 
 MAX_RUNS = 1_000_000
 DEFAULT_REPEATS = 10

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.quasirandom import SobolEngine
 
+from steepest.contenders import spaces
 from steepest.records import Outcome
-from steepest.study import spaces
 from steepest.study.entrants import Entrant
 from steepest.study.jobs import PILOT, UNTRAINED, Job, Planned
 from steepest.training.fingerprint import fingerprint

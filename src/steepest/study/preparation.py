@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from steepest.contenders.contender import Contender
 from steepest.study.assignment import Assignment
-from steepest.study.contender import Contender
 from steepest.study.costs import Cost, Work, affordable
 from steepest.study.entrants import Entrant, code_digest, enter, tunes_rate
 from steepest.study.options import Options

@@ -15,12 +15,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
-from steepest.records import ContenderFacts, Curves, Dimension, Outcome, Run, Study, TaskFacts
+from steepest.records import ContenderFacts, Curves, Dimension, Outcome, Run, StudyRecord, TaskFacts
 from steepest.stats.verdict import FEWEST_REPEATS
 from steepest.study.jobs import PILOT, UNTRAINED, Job, Planned
-from steepest.study.spaces import as_json
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"stpt")
@@ -139,7 +139,7 @@ class Store:
                 artifacts = [(run.key, name, content) for name, content in outcome.artifacts.items()]
                 self.database.executemany("INSERT OR REPLACE INTO artifacts VALUES (?, ?, ?)", artifacts)
 
-    def set_plan(self, scope: str, study: Study, plan: Iterable[Planned]) -> None:
+    def set_plan(self, scope: str, study: StudyRecord, plan: Iterable[Planned]) -> None:
         """Make this the folder's study. `scope` names its sequence of repeats: the task and the seed."""
         rows = ((r.optimizer, r.repeat, r.trial, json.dumps(as_json(r.hyperparameters)), r.key) for r in plan)
         with self.database:
@@ -183,7 +183,7 @@ class Store:
             goal = {name: done[name] if all(each.values()) else max(each) + 1 for name, each in ended.items()}
         return _Extent({name: min(n, done.get(UNTRAINED, 0)) for name, n in done.items()}, goal, failed)
 
-    def read(self) -> tuple[Study, list[Run]]:
+    def read(self) -> tuple[StudyRecord, list[Run]]:
         """The folder's study, with the repeats that are complete, and the runs that have ended in the others."""
         query = self.database.execute
         with self.database:
@@ -229,8 +229,8 @@ class _Extent:
 
 
 def _assemble(
-    study: Study, rows: list[Any], kept: list[Any], looks: set[int], extent: _Extent
-) -> tuple[Study, list[Run]]:
+    study: StudyRecord, rows: list[Any], kept: list[Any], looks: set[int], extent: _Extent
+) -> tuple[StudyRecord, list[Run]]:
     artifacts: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
     for key, name, content in kept:
         artifacts[key][name] = content
@@ -262,10 +262,10 @@ def _decode(text: str) -> Outcome:
     return Outcome(**values | {"curves": Curves(**values["curves"])})
 
 
-def _decode_study(text: str) -> Study:
+def _decode_study(text: str) -> StudyRecord:
     values = json.loads(text)
     contenders = [
         ContenderFacts(**facts | {"space": {name: Dimension(**each) for name, each in facts["space"].items()}})
         for facts in values["contenders"]
     ]
-    return Study(**values | {"task": TaskFacts(**values["task"]), "contenders": contenders})
+    return StudyRecord(**values | {"task": TaskFacts(**values["task"]), "contenders": contenders})

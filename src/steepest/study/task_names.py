@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from steepest.errors import SteepestError, blame
-from steepest.study.user_files import is_reference, load_reference
 from steepest.tasks import catalog
 from steepest.tasks.task import Task
+from steepest.user_files import is_reference, load_reference
 
 
 def find_task(named: Any, model: str | None, epochs: int | None) -> Task | dict[str, Task | Callable[[], Task]]:

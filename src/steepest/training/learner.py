@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steepest.contenders.recipe import Recipe, has_modes, is_ordinary
+from steepest.contenders.schedules import rate_factor
 from steepest.errors import SteepestError
 from steepest.optim.pinned import PinnedStep, can_pin
 from steepest.records import Outcome
-from steepest.training.recipe import Recipe, has_modes, is_ordinary
-from steepest.training.schedules import rate_factor
 
 BLOWN_UP = 1e6  # weights this large overflow within a few layers
 WATCHED_STEPS = 3

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steepest.contenders.recipe import Recipe
 from steepest.errors import SteepestError
 from steepest.records import Outcome
 from steepest.training.batch_norm import redo_statistics
 from steepest.training.engines import Alone, Engine, Stack
 from steepest.training.learner import Learner, describe
-from steepest.training.recipe import Recipe
 from steepest.training.scoring import Score, score
 from steepest.training.seeds import derive, reseed
 from steepest.training.workload import Repeat, in_evaluation

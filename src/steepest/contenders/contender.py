@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from steepest import optim
+from steepest.contenders.catalog import GROUPS, OPTIMIZERS
+from steepest.contenders.schedules import check_schedule
+from steepest.contenders.spaces import check_space
 from steepest.errors import SteepestError, unknown
-from steepest.study.catalog import GROUPS, OPTIMIZERS
-from steepest.study.spaces import check_space
-from steepest.study.user_files import is_reference, load_reference
-from steepest.training.schedules import check_schedule
+from steepest.user_files import is_reference, load_reference
 
 
 @dataclass(frozen=True)

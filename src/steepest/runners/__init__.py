@@ -1,0 +1,1 @@
+"""How runs are trained. A runner knows nothing of why."""
