@@ -18,11 +18,12 @@ import torch
 import steepest
 from steepest.papers.protocols import SOYDANER, TATO
 from steepest.papers.training import contenders
-from steepest.tasks import layout
-from steepest.tasks.datasets import FACE, LFW, load_images
-from steepest.tasks.downloads import fetch_unpacked
-from steepest.tasks.images import read_images
-from steepest.tasks.vision import ImageSet, image_task
+from steepest.tasks.builtin.datasets import FACE, LFW, load_images
+from steepest.tasks.builtin.downloads import fetch_unpacked
+from steepest.tasks.builtin.vision import image_task
+from steepest.tasks.image_folder import layout
+from steepest.tasks.image_folder.images import read_images
+from steepest.tasks.image_folder.reading import ImageSet
 
 LFW_CROP = 83, 92, 166, 175  # the framing of Sanderson and Lovell's LFWcrop, which comes in the paper's 64×64
 STUCK_CORRECTION = (1 - 0.999) ** 0.5 / (1 - 0.9)  # Adam's bias correction, if it never advances from the first step

@@ -20,7 +20,7 @@ from steepest.papers import tables, training
 from steepest.papers.protocols import SOYDANER
 from steepest.records import Outcome
 from steepest.study import store
-from steepest.tasks import datasets
+from steepest.tasks.builtin import datasets
 from steepest.tasks.catalog import builtin_task
 
 HERE = {"workers": 0, "device": "cpu", "progress": False}

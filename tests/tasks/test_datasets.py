@@ -18,9 +18,9 @@ import torch
 from PIL import Image
 
 from steepest.errors import SteepestError
-from steepest.tasks import datasets, shakespeare
+from steepest.tasks.builtin import datasets, shakespeare
+from steepest.tasks.builtin.downloads import Download, fetch, fetch_unpacked
 from steepest.tasks.catalog import MODELS, builtin_task
-from steepest.tasks.downloads import Download, fetch, fetch_unpacked
 
 
 class Handler(BaseHTTPRequestHandler):

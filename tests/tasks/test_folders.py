@@ -11,9 +11,9 @@ import torch
 from PIL import Image, PngImagePlugin
 
 from steepest.errors import SteepestError
-from steepest.tasks import images
 from steepest.tasks.catalog import folder_task
-from steepest.tasks.images import read_images
+from steepest.tasks.image_folder import images
+from steepest.tasks.image_folder.images import read_images
 
 ORIENTATION = 0x0112
 

@@ -3,22 +3,39 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from steepest.tasks import models
-from steepest.tasks.shakespeare import CharacterTransformer
-from steepest.tasks.vision import ImageSet, image_task, kernel_penalty
+from steepest.tasks.builtin import models
+from steepest.tasks.builtin.shakespeare import CharacterTransformer
+from steepest.tasks.builtin.vision import image_task, kernel_penalty
+from steepest.tasks.image_folder.reading import ImageSet
 
 
-def outline(model):
-    """The layers in the words of Soydaner's Tables 1 and 2."""
-    words = {
-        nn.Conv2d: lambda layer: f"Conv-{layer.out_channels}",
-        nn.Linear: lambda layer: f"FC-{layer.out_features}",
-        nn.MaxPool2d: lambda layer: "MaxPool",
-        nn.Upsample: lambda layer: "UpSample",
-        nn.Dropout: lambda layer: f"Dropout-{layer.p}",
-        nn.Tanh: lambda layer: "tanh",
-    }
-    return " ".join(words[type(layer)](layer) for layer in model if type(layer) in words)
+def from_table(outline, channels, features):
+    """Torch's own layers for the words of Soydaner's Tables 1 and 2, initialised as Keras does."""
+    layers = []
+    for kind, _, size in (word.partition("-") for word in outline.split()):
+        if kind == "Conv":
+            layers += [nn.Conv2d(channels, channels := int(size), 3, padding=1), nn.ReLU()]
+        elif kind == "FC":
+            layers += [nn.Flatten(), nn.Linear(features, features := int(size)), nn.ReLU()]
+        else:
+            layers += [{"MaxPool": nn.MaxPool2d(2), "UpSample": nn.Upsample(None, 2), "Dropout": nn.Dropout()}[kind]]
+    for layer in layers:
+        if hasattr(layer, "weight"):
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return nn.Sequential(*layers[:-1])
+
+
+def assert_same_model(ours, theirs, inputs):
+    def seeded(build):
+        torch.manual_seed(0)
+        model = build()
+        outputs = model(inputs)
+        return list(model.parameters()), [outputs, *torch.autograd.grad(outputs.square().sum(), model.parameters())]
+
+    (weights, found), (expected_weights, expected) = seeded(ours), seeded(theirs)
+    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def images(count=8, side=8, channels=3):
@@ -29,34 +46,34 @@ def images(count=8, side=8, channels=3):
 @pytest.mark.parametrize(
     ("depth", "convolutions", "dense"),
     [
-        (1, "Conv-32 MaxPool Conv-64 MaxPool Conv-128 MaxPool", "FC-128 Dropout-0.5"),
+        (1, "Conv-32 MaxPool Conv-64 MaxPool Conv-128 MaxPool", "FC-128 Dropout"),
         (
             2,
             "Conv-32 MaxPool Conv-64 MaxPool Conv-128 Conv-128 Conv-128 MaxPool",
-            "FC-128 Dropout-0.5 FC-256 Dropout-0.5",
+            "FC-128 Dropout FC-256 Dropout",
         ),
         (
             3,
             "Conv-32 Conv-32 MaxPool Conv-64 Conv-64 MaxPool Conv-128 Conv-128 Conv-128 MaxPool",
-            "FC-128 Dropout-0.5 FC-256 Dropout-0.5",
+            "FC-128 Dropout FC-256 Dropout",
         ),
     ],
 )
 def test_cnns_follow_table_1(depth, convolutions, dense):
-    model = models.cnn(depth, (1, 28, 28), 10)
-    assert outline(model) == f"{convolutions} {dense} FC-10"
-    followers = [model[i + 1] for i, layer in enumerate(model[:-1]) if isinstance(layer, nn.Conv2d | nn.Linear)]
-    assert all(isinstance(layer, nn.ReLU) for layer in followers)
-    assert torch.fx.symbolic_trace(model)(torch.rand(2, 1, 28, 28)).shape == (2, 10)
+    assert_same_model(
+        lambda: models.cnn(depth, (1, 28, 28), 10),
+        lambda: from_table(f"{convolutions} {dense} FC-10", 1, 128 * 3 * 3),
+        images(2, 28, 1)[0] / 255,
+    )
 
 
 @pytest.mark.parametrize(("name", "code", "stated_size"), [("cae1", 4, 1024), ("cae2", 8, 2048)])
 def test_autoencoders_follow_table_2(name, code, stated_size):
-    model = image_task(ImageSet({"train": images()}, 2), name, name).model()
-    assert outline(model) == f"Conv-32 MaxPool Conv-{code} MaxPool Conv-{code} UpSample Conv-32 UpSample Conv-3 tanh"
-    face = torch.rand(1, 3, 64, 64)
-    assert model[:6](face).numel() == stated_size
-    assert model(face).shape == face.shape
+    build = image_task(ImageSet({"train": images()}, 2), name, name).model
+    outline = f"Conv-32 MaxPool Conv-{code} MaxPool Conv-{code} UpSample Conv-32 UpSample Conv-3"
+    face = images(1, 64)[0] / 255
+    assert_same_model(build, lambda: from_table(outline, 3, 0).append(nn.Tanh()), face)
+    assert build()[:2](face).numel() == stated_size
 
 
 def test_penalty_of_a_new_cnn_is_that_of_glorot_kernels():

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from steepest.contenders.contender import Contender
 from steepest.errors import unknown
 from steepest.papers.protocols import Column, Paper
-from steepest.tasks.datasets import load_images
+from steepest.tasks.builtin.datasets import load_images
+from steepest.tasks.builtin.vision import image_task, is_classifier
+from steepest.tasks.image_folder.reading import ImageSet, Pair
 from steepest.tasks.task import Task
-from steepest.tasks.vision import ImageSet, Pair, image_task, is_classifier
 
 PICTURES = 8
 

@@ -1,6 +1,7 @@
 """The built-in tasks by name. Listing them imports neither torch nor any data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,15 +41,15 @@ def builtin_task(name: str) -> "Task":
     if name not in TASKS:
         raise unknown("task", name, TASKS)
     if name == "digits":
-        from steepest.tasks.digits import digits_task
+        from steepest.tasks.builtin.digits import digits_task
 
         return digits_task()
     if name == "shakespeare-transformer":
-        from steepest.tasks.shakespeare import shakespeare_task
+        from steepest.tasks.builtin.shakespeare import shakespeare_task
 
         return shakespeare_task()
-    from steepest.tasks.datasets import load_images
-    from steepest.tasks.vision import image_task, is_classifier
+    from steepest.tasks.builtin.datasets import load_images
+    from steepest.tasks.builtin.vision import image_task, is_classifier
 
     data_set, model = _IMAGE_TASKS[name]
     return image_task(load_images(data_set, labelled=is_classifier(model)), model, name)
@@ -58,6 +59,9 @@ def folder_task(path: str | PathLike[str], model: str) -> "Task":
     """One of `MODELS` on a folder with a subfolder for each class, with or without train, val and test above them."""
     if model not in MODELS:
         raise unknown("model", model, MODELS)
-    from steepest.tasks.folders import task_for_folder
+    from steepest.tasks.builtin.vision import image_task, is_classifier
+    from steepest.tasks.image_folder.reading import read_folder
 
-    return task_for_folder(Path(path).expanduser(), model)
+    folder = Path(path).expanduser()
+    task = image_task(read_folder(folder, labelled=is_classifier(model)), model, f"{folder.resolve().name}-{model}")
+    return replace(task, epochs=10, steps=None, batch_size=32)  # folders are mostly far smaller than the papers' sets

@@ -1,19 +1,29 @@
-"""A user's folder of images as a task."""
+"""A user's folder of images, decoded and sorted into splits and classes."""
 
 import hashlib
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from steepest.errors import SteepestError
-from steepest.tasks import layout
-from steepest.tasks.classes import class_notes, labelled_images, unlabelled_images
-from steepest.tasks.images import read_images
-from steepest.tasks.splits import find_splits
-from steepest.tasks.task import Task
-from steepest.tasks.vision import ImageSet, Pair, image_task, is_classifier
+from steepest.tasks.image_folder import layout
+from steepest.tasks.image_folder.classes import class_notes, labelled_images, unlabelled_images
+from steepest.tasks.image_folder.images import read_images
+from steepest.tasks.image_folder.splits import find_splits
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Images as bytes (examples × channels × height × width) with their labels, under "train", "val" or "test"."""
+
+    splits: Mapping[str, Pair]
+    classes: int
+    notes: Sequence[str] = ()
 
 
 def _in_order_of_content(pixels: np.ndarray, labels: list[int]) -> Pair:
@@ -41,10 +51,3 @@ def read_folder(path: Path, *, labelled: bool) -> ImageSet:
     }
     notes = class_notes(folders, found) if labelled else []
     return ImageSet(splits, len(found["train"]), notes + layout.left_out(root, set(paths)))
-
-
-def task_for_folder(path: Path, model: str) -> Task:
-    images = read_folder(path, labelled=is_classifier(model))
-    task = image_task(images, model, f"{path.resolve().name}-{model}")
-    # Folders are mostly far smaller than the papers' sets, and a tuned study takes about a thousand runs.
-    return replace(task, epochs=10, steps=None, batch_size=32)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from steepest.errors import SteepestError
 from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE
-from steepest.tasks.images import UNSUPPORTED_PICTURES, is_image, is_placeholder
+from steepest.tasks.image_folder.images import UNSUPPORTED_PICTURES, is_image, is_placeholder
 
 _MOST_STRAYS = 3  # a cover picture or a plot beside the folders
 # Left by operating systems, file servers and tools, in lower case. So is any name that starts with a dot.

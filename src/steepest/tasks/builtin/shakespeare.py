@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError
-from steepest.tasks.downloads import Download, fetch, reading
+from steepest.tasks.builtin.downloads import Download, fetch, reading
 from steepest.tasks.task import Task
 
 TEXT = Download(

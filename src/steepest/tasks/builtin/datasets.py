@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from steepest.errors import SteepestError
-from steepest.tasks import layout
-from steepest.tasks.downloads import (
+from steepest.tasks.builtin.downloads import (
     Download,
     create_folder,
     data_folder,
@@ -21,8 +20,9 @@ from steepest.tasks.downloads import (
     reading,
     unnested,
 )
-from steepest.tasks.images import Box, image_sizes, read_images
-from steepest.tasks.vision import ImageSet, Pair
+from steepest.tasks.image_folder import layout
+from steepest.tasks.image_folder.images import Box, image_sizes, read_images
+from steepest.tasks.image_folder.reading import ImageSet, Pair
 
 _IDX_NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 

@@ -1,29 +1,17 @@
 """Any set of images with any of the papers' models, as a `Task` with that paper's loss, batch size and length."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from steepest.tasks import models
+from steepest.tasks.builtin import models
+from steepest.tasks.image_folder.reading import ImageSet, Pair
 from steepest.tasks.task import Task
 
 NOISE_FACTOR = 0.25
 KERNEL_PENALTY = 1e-4
-
-Pair = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class ImageSet:
-    """Images as bytes (examples × channels × height × width) with their labels, under "train", "val" or "test"."""
-
-    splits: Mapping[str, Pair]
-    classes: int
-    notes: Sequence[str] = ()
 
 
 def scale_images(batch: Pair) -> Pair:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from steepest.errors import SteepestError
-from steepest.tasks.layout import Folder, brief, is_flat, require_images, unwrapped
+from steepest.tasks.image_folder.layout import Folder, brief, is_flat, require_images, unwrapped
 
 _PICTURE_WORDS = re.compile(r"(jpe?g)?(image|img)s?")
 _MASK_WORDS = re.compile(r"(annotation|mask|label|segmentation|trimap|(ground)?truth|gt)s?")

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from steepest.tasks.builtin.layers import Convolution, PooledConvolution, UpsampledConvolution
+
 Shape = tuple[int, int, int]  # channels, height, width
-
-
-def _convolution(inputs: int, outputs: int, kernel: int = 3) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
 
 
 def _classifier(
@@ -17,12 +15,12 @@ def _classifier(
     """Blocks of convolutions, each ended by a max-pool, and then dense layers. The outputs are logits."""
     channels, height, width = shape
     layers: list[nn.Module] = []
-    for block in blocks:
-        for filters in block:
-            layers += [_convolution(channels, filters, kernel), nn.ReLU()]
+    for *unpooled, last in blocks:
+        for filters in unpooled:
+            layers += [Convolution(channels, filters, kernel), nn.ReLU()]
             channels = filters
-        layers.append(nn.MaxPool2d(2))
-        height, width = height // 2, width // 2
+        layers.append(PooledConvolution(channels, last, kernel))
+        channels, height, width = last, height // 2, width // 2
     layers.append(nn.Flatten())
     features = channels * height * width
     for units in hidden:
@@ -57,14 +55,11 @@ def cnn(depth: int, shape: Shape, classes: int) -> nn.Sequential:
 
 def autoencoder(code_channels: int, channels: int) -> nn.Sequential:
     """CAE-1 (4 code channels) or CAE-2 (8) of Soydaner's Table 2. The sides of an image must be multiples of four."""
-    encoder = [
-        *(_convolution(channels, 32), nn.ReLU(), nn.MaxPool2d(2)),
-        *(_convolution(32, code_channels), nn.ReLU(), nn.MaxPool2d(2)),
-    ]
+    encoder = [PooledConvolution(channels, 32), PooledConvolution(32, code_channels)]
     decoder = [
-        *(_convolution(code_channels, code_channels), nn.ReLU(), nn.Upsample(scale_factor=2)),
-        *(_convolution(code_channels, 32), nn.ReLU(), nn.Upsample(scale_factor=2)),
-        *(_convolution(32, channels), nn.Tanh()),
+        *(Convolution(code_channels, code_channels), nn.ReLU()),
+        *(UpsampledConvolution(code_channels, 32), nn.ReLU()),
+        *(UpsampledConvolution(32, channels), nn.Tanh()),
     ]
     return _initialised_as_in_keras(nn.Sequential(*encoder, *decoder))
 

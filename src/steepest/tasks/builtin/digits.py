@@ -18,7 +18,7 @@ def mlp() -> nn.Module:
 
 
 def digits_task() -> Task:
-    with files("steepest.tasks").joinpath("digits.npz").open("rb") as file, np.load(file) as arrays:
+    with files("steepest.tasks.builtin").joinpath("digits.npz").open("rb") as file, np.load(file) as arrays:
         pixels, labels = torch.from_numpy(arrays["pixels"]), torch.from_numpy(arrays["labels"])
     return Task(
         mlp,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from steepest.errors import SteepestError
-from steepest.tasks.layout import Folder, brief, is_flat, require_images, unwrapped
+from steepest.tasks.image_folder.layout import Folder, brief, is_flat, require_images, unwrapped
 
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),

@@ -1,0 +1,1 @@
+"""The tasks that ship with the package: their data, models and layers."""
