@@ -6,7 +6,8 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
-_LIMIT_AND_USE = ("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes")
+MEMBERSHIPS = Path("/proc/self/cgroup")
+_LIMIT_AND_USE = ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")  # v2 and v1
 
 
 def free_memory() -> int:
@@ -16,14 +17,19 @@ def free_memory() -> int:
         for limit_file, use_file in _LIMIT_AND_USE:
             with suppress(OSError, ValueError):  # no such file, or a limit of "max"
                 limit, used = (int((folder / file).read_text()) for file in (limit_file, use_file))
-                lines = (folder / use_file).with_name("memory.stat").read_text().splitlines()
+                lines = (folder / "memory.stat").read_text().splitlines()
                 cache = max((int(line.split()[1]) for line in lines if "inactive_file " in line), default=0)
                 free.append(limit - used + cache)
     return max(0, min(free))
 
 
 def _cgroup_folders() -> list[Path]:
+    """This process's groups and all above them: Slurm limits a job, not its step, and a container sees only a root."""
+    folders = []
     with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-        return [CGROUP / part for part in (own, *own.parents)]
-    return []
+        for line in MEMBERSHIPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):  # v2 names none; v1 mounts each by its name
+                own = Path(group.lstrip("/"))
+                folders += [CGROUP / controllers / part for part in (own, *own.parents)]
+    return folders
