@@ -26,14 +26,15 @@ from steepest.tasks.catalog import MODELS, builtin_task
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
-        if self.path not in self.server.files:
-            self.send_error(404)
+        fault = self.server.faults.pop() if self.server.faults else None
+        if fault == "is busy" or self.path not in self.server.files:
+            self.send_error(503 if fault else 404)
             return
-        content = self.server.files[self.path]
+        content = b"a login page" if fault == "garbles" else self.server.files[self.path]
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(content[: len(content) // 2] if self.server.hangs_up else content)
+        self.wfile.write(content[: len(content) // 2] if fault == "hangs up" else content)
 
     def log_message(self, *arguments):
         pass
@@ -42,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.asked, server.hangs_up = {}, [], False
+        server.files, server.asked, server.faults = {}, [], []
 
         def moved(download):
             return replace(download, urls=[f"http://127.0.0.1:{server.server_port}/{download.path}"])
@@ -57,6 +58,7 @@ def server(monkeypatch):
         for module, name in (datasets, "CIFAR10"), (datasets, "LFW"), (shakespeare, "TEXT"):
             monkeypatch.setattr(module, name, moved(getattr(module, name)))
         monkeypatch.setitem(sys.modules, "kagglehub", None)
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -120,13 +122,19 @@ def test_the_next_address_is_tried(server):
     assert fetch(replace(download, urls=[download.urls[0] + "-gone", *download.urls])).read_bytes() == b"content"
 
 
+@pytest.mark.parametrize("fault", ["hangs up", "is busy", "garbles"])
+def test_a_download_outlasts_two_faults(server, data, fault):
+    server.faults = [fault] * 2
+    path = fetch(server.publish(FILE, b"x" * 200_000))
+    assert (path.read_bytes(), files_in(data), len(server.asked)) == (b"x" * 200_000, [path], 3)
+
+
 def test_an_interrupted_download_leaves_nothing_and_works_next_time(server, data):
     download = server.publish(FILE, b"x" * 200_000)
-    server.hangs_up = True
+    server.faults = ["hangs up"] * 3
     with pytest.raises(SteepestError, match="download failed"):
         fetch(download)
     assert files_in(data) == []
-    server.hangs_up = False
     assert fetch(download).stat().st_size == 200_000
 
 

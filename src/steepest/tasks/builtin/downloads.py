@@ -17,6 +17,8 @@ from rich.progress import DownloadColumn, Progress
 
 from steepest.errors import SteepestError
 
+RETRIES = 2  # for each address, after pauses of one and two seconds
+
 
 @dataclass(frozen=True)
 class Download:
@@ -64,7 +66,7 @@ def _stream(url: str, destination: str, _: object) -> None:
 
 def _why_not_fetched(download: Download) -> str | None:
     path = data_folder() / download.path
-    store = pooch.Pooch(path.parent, "", registry={path.name: download.sha256})
+    store = pooch.Pooch(path.parent, "", registry={path.name: download.sha256}, retry_if_failed=RETRIES)
     for url in download.urls:
         store.urls[path.name] = url
         try:
