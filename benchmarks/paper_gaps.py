@@ -21,7 +21,7 @@ from steepest.papers.training import contenders
 from steepest.tasks.builtin.datasets import FACE, LFW, load_images
 from steepest.tasks.builtin.downloads import fetch_unpacked
 from steepest.tasks.builtin.vision import image_task
-from steepest.tasks.image_folder import layout
+from steepest.tasks.image_folder import tree
 from steepest.tasks.image_folder.images import read_images
 from steepest.tasks.image_folder.reading import ImageSet
 
@@ -32,7 +32,7 @@ PRINTED_LOSS = 3.019e-4  # Tato and Nkambou's, for Adam's last step
 
 def faces(crop):
     """Split as scikit-learn's `train_test_split(random_state=42)` splits the photos in the order of their names."""
-    people = [person.images() for person in layout.scan(fetch_unpacked(LFW, "lfw")).subfolders]
+    people = [person.images() for person in tree.scan(fetch_unpacked(LFW, "lfw")).subfolders]
     people = sorted(sorted(photos) for photos in people if len(photos) >= 30)
     labels = torch.tensor([label for label, photos in enumerate(people) for _ in photos])
     pixels = torch.from_numpy(read_images([photo for photos in people for photo in photos], 64, crop))

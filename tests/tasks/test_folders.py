@@ -44,6 +44,14 @@ def decoded(path, image, **options):
     return read_images([path], 16)[0].astype(int)
 
 
+def write_png(path, header, rows, *more):
+    """For the depths that Pillow does not write. `header` is the width, height, bits and colour type."""
+    chunks = b"IHDR" + struct.pack(">IIBBBBB", *header, 0, 0, 0), *more, b"IDAT" + zlib.compress(rows), b"IEND"
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return path
+
+
 def assert_same_data(first, second):
     for split in "train", "val", "test":
         torch.testing.assert_close(getattr(first, split), getattr(second, split), rtol=0, atol=0)
@@ -96,9 +104,7 @@ def test_deep_images_share_one_white(tmp_path, suffix, white):
 def test_16_bit_colour_is_refused_only_if_much_of_the_folder_would_be_black(tmp_path):
     def png(scale):
         rows = b"".join(b"\0" + (row.astype(np.uint16) * scale).astype(">u2").tobytes() for row in np.array(picture()))
-        chunks = b"IHDR" + struct.pack(">IIBBBBB", 24, 16, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"
-        framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
-        (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+        write_png(tmp_path / "deep.png", (24, 16, 16, 2), rows)
         return read_images([tmp_path / "deep.png"], 16)[0]
 
     np.testing.assert_array_equal(png(257), decoded(tmp_path / "clean.png", picture()))
@@ -135,6 +141,36 @@ def test_transparent_pixels_are_white_whatever_they_hide(tmp_path):
     assert (decoded(tmp_path / "alpha.png", hidden) == 255).all()
     assert (decoded(tmp_path / "palette.gif", Image.new("P", (9, 9), 0), transparency=0) == 255).all()
     assert (decoded(tmp_path / "opaque.png", Image.new("1", (9, 9), 0)) == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("bits", "channels", "hidden", "shown", "seen"),
+    [
+        *((bits, 1, 1, 2**bits * 2 // 3, 170) for bits in (2, 4, 8, 16)),
+        (1, 1, 0, 1, 255),
+        (16, 1, 65535, 2730, 170),  # 12-bit data, whose range the transparent shade must not widen
+        (8, 3, 1, 170, 170),
+        (16, 3, 0x12AA, 0xAAAA, 170),
+    ],
+)
+def test_a_pngs_transparent_shade_is_white_at_every_depth(tmp_path, bits, channels, hidden, shown, seen):
+    rows = [b"\0" + int(f"{shade:0{bits}b}" * 8 * channels, 2).to_bytes(bits * channels) for shade in (hidden, shown)]
+    header, transparent = (8, 8, bits, channels - 1), b"tRNS" + hidden.to_bytes(2) * channels
+    pixels = read_images([write_png(tmp_path / "0.png", header, b"".join(rows) * 4, transparent)])[0]
+    assert (np.unique(pixels[:, ::2]).tolist(), np.unique(pixels[:, 1::2]).tolist()) == ([255], [seen])
+
+
+def test_heic_without_its_decoder_names_the_extra(tmp_path, python):
+    for name in "a.HEIC", "b.jpg", "c":
+        picture().save(fill(tmp_path / "photos", "0.png") / name, "HEIF")
+    process = python("""
+        import sys
+        from pathlib import Path
+        sys.modules["pillow_heif"] = None
+        from steepest.tasks.image_folder import images, tree
+        images.read_images(tree.scan(Path("photos")).images())
+    """)
+    assert process.communicate()[1].count("heic extra") == 3
 
 
 def test_floats_of_no_known_range_are_refused(tmp_path):
@@ -245,13 +281,13 @@ def pets(*folders):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["pets/images/0.png", "pets/annotations/trimaps/1.png"], r"annotations seems .* Point at \S*images\."),
-        (["JPEGImages/0.png", "SegmentationClass/0.png"], r"Point at \S*JPEGImages\."),
-        (classes("images", "segmentations"), r"Point at \S*images\."),
-        (["ill/images/0.png", "ill/masks/0.png", "well/images/0.png"], "Remove every folder named masks"),
-        (classes("train/images", "train/masks", "test/images"), "Remove every folder named masks"),
-        (pets("color", "outlines/thin"), r"color, outlines hold .* beagle_1\. .* point at one, such as \S*color\."),
-        ([*pets("a/rgb", "a/depth"), "b/rgb/0.png"], "depth, rgb hold images of the same names.*keep only one"),
+        (["pets/images/0.png", "pets/annotations/trimaps/1.png"], "annotations may hold masks"),
+        (["JPEGImages/0.png", "SegmentationClass/0.png"], "masks of the pictures in JPEGImages"),
+        (classes("images", "segmentations"), "segmentations may hold masks"),
+        (["ill/images/0.png", "ill/masks/0.png", "well/images/0.png"], "ill.masks may hold masks"),
+        (classes("train/images", "train/masks", "test/images"), "train.masks may hold masks"),
+        (pets("color", "outlines/thin"), "color, outlines may be versions .* beagle_1"),
+        ([*pets("a/rgb", "a/depth"), "b/rgb/0.png"], "depth, rgb may be versions"),
     ],
 )
 def test_masks_and_versions_of_the_pictures_are_refused(tmp_path, names, message, model):
@@ -277,7 +313,7 @@ def test_classes_may_resemble_masks_or_versions(tmp_path, names, model):
 def test_a_second_copy_is_refused_under_a_wrapper_of_the_same_name(tmp_path, model):
     if (fill(tmp_path, *classes("Plants")) / "plants").exists():
         pytest.skip("this file system ignores letter case")
-    with pytest.raises(SteepestError, match="plants holds a second copy"):
+    with pytest.raises(SteepestError, match="plants may hold a second copy"):
         folder_task(fill(tmp_path, *classes("plants/Plants")), model)
 
 
@@ -333,29 +369,27 @@ def test_linked_classes_are_followed_but_not_in_circles(tmp_path):
     ("names", "message"),
     [
         ([], "holds no images"),
-        (["0.png"], "has no subfolders"),
-        (["ant/0.png"], "only the class ant"),
-        ([*classes("."), "wasp/"], "no images.*wasp"),
-        ([*classes("."), "wasp/0.CR2", "wasp/notes.txt"], "no images of a supported format.*wasp"),
-        ([*classes("train"), "test/ant/", "test/bee/"], "no images.*test"),
+        (["0.png"], "two or more class folders, and it has 0"),
+        (["ant/0.png"], "two or more class folders, and it has 1"),
+        ([*classes("."), "wasp/"], "wasp has no images"),
+        ([*classes("."), "wasp/0.CR2", "wasp/notes.txt"], "wasp has no images of a supported format"),
+        ([*classes("train"), "test/ant/", "test/bee/"], "test has no images"),
         ([*classes("."), "ant/.IMG_1.HEIC.icloud", "wasp/._DSC1.JPG.icloud"], "IMG_1.*iCloud.*Download Now.*_DSC1"),
-        (classes("entrenamiento", "prueba"), r"entrenamiento, prueba .*\(ant, bee\).*rename them train"),
-        ([*classes("entrenamiento"), "prueba/ant/0.png"], "rename them train"),
-        (classes("raw", "parted/train", "parted/test"), "classes or splits: parted, raw"),
-        (["ant/2023/0.png", "ant/2024/0.png", "bee/2024/0.png"], "move them into a new folder named train"),
-        (classes(".", "insects"), "insects holds a second copy"),
-        (classes("train", "train/insects", "test"), "insects holds a second copy"),
-        ([*classes("."), "test/0.png"], "classes or splits: ant, bee, test"),
-        (["x_train/0.png", "x_test/0.png"], "x_train has no subfolders"),
-        (["train/steam/0.png", "train/diesel/0.png", "test tube/0.png"], "classes or splits"),
+        (classes("entrenamiento", "prueba"), "entrenamiento, prueba each hold ant, bee.*as train/<class>/<images>"),
+        ([*classes("entrenamiento"), "prueba/ant/0.png"], "classes or splits"),
+        (classes("raw", "parted/train", "parted/test"), "parted, raw each hold ant, bee"),
+        (["ant/2023/0.png", "ant/2024/0.png", "bee/2024/0.png"], "ant, bee each hold 2024"),
+        (classes(".", "insects"), "insects may hold a second copy of ant"),
+        (classes("train", "train/insects", "test"), "insects may hold a second copy"),
+        ([*classes("."), "test/0.png"], "ant, bee, test are neither"),
+        (["x_train/0.png", "x_test/0.png"], "x_train is laid out: a classifier needs"),
+        (["train/steam/0.png", "train/diesel/0.png", "test tube/0.png"], "test tube, train are neither"),
         (["train/ant/0.png", "train/bee/0.png", "test/ant/0.png", "test/wasp/0.png"], "wasp matches no one class"),
-        ([*classes("train"), "car/0.png"], "If train holds the classes .* point at .*train"),
-        (classes("train", "test", "xray/train", "xray/test"), r"second copy.*point at \S*xray\.$"),
-        (classes("train", "train_aug", "test"), "If train holds the classes"),
-        (classes("color", "grey"), r"\)\. If they are versions .* such as \S*color\. If they are splits"),
-        ([*classes("a"), "b/ant/7.png"], r"\)\. If they are splits.*If they are versions"),
-        (["train/ant/0.png", "train/bee/0.png", "extra/ant/0.png"], "classes or splits: extra, train"),
-        (["val/ant/0.png", "test/ant/0.png"], "classes or splits"),
+        ([*classes("train"), "car/0.png"], "car, train are neither"),
+        (classes("train", "test", "xray/train", "xray/test"), "test, train, xray are neither"),
+        (classes("train", "train_aug", "test"), "test, train, train_aug are neither"),
+        (["train/ant/0.png", "train/bee/0.png", "extra/ant/0.png"], "extra, train are neither"),
+        (["val/ant/0.png", "test/ant/0.png"], "test, val are neither"),
     ],
 )
 def test_a_folder_that_cannot_be_meant_says_why(tmp_path, names, message):

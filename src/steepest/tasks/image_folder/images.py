@@ -12,7 +12,6 @@ from statistics import median_high
 from typing import TypeVar
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from steepest.errors import SteepestError
@@ -21,10 +20,13 @@ from steepest.memory import free_memory
 MAX_PIXELS = 250_000_000  # the largest phone cameras give 200 million
 LARGEST_CHOSEN_SIDE = 64
 
-pillow_heif.register_heif_opener(thumbnails=False)
+with suppress(ImportError):  # an extra, as its wheels are under the GPL
+    import pillow_heif
+
+    pillow_heif.register_heif_opener(thumbnails=False)
 # Pillow opens more formats than these, but some of the rest start other programs.
 _WANTED = {"JPEG", "MPO", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF", "PPM", "JPEG2000", "QOI", "TGA"}
-SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _WANTED}
+SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _WANTED} | {".heic", ".heif"}
 _FORMATS = [kind for kind in Image.ID if kind in _WANTED]
 # Never judged by their contents: most raw files would pass for TIFFs, and give a thumbnail or a mosaic.
 UNSUPPORTED_PICTURES = {
@@ -54,7 +56,16 @@ def _our_limits() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = before
 
 
+def _lacks_decoder(path: Path) -> bool:
+    """Whether it is a HEIC file, under any name, and the extra for those is not installed."""
+    with suppress(OSError), path.open("rb") as file:
+        return "HEIF" not in _FORMATS and bool(re.match(rb"(?s)....ftyp(he[iv].|m[is]f1)", file.read(12)))
+    return False
+
+
 def _fault(path: Path, error: Exception) -> str:
+    if _lacks_decoder(path):
+        return "HEIC needs steepest's heic extra: `pip install pillow-heif`"
     if is_placeholder(path):
         return "still in iCloud, so choose Download Now for its folder in Finder"
     if isinstance(error, Image.DecompressionBombWarning | Image.DecompressionBombError):
@@ -107,7 +118,7 @@ def is_image(path: Path) -> bool:
                 image.load()
             return image.format != "TGA" or not suffix  # TGA has no signature, so other binary files can pass for it
     except Exception as error:  # any other fault is reported when the image is read
-        return not is_text and not isinstance(error, UnidentifiedImageError)
+        return _lacks_decoder(path) or not (is_text or isinstance(error, UnidentifiedImageError))
 
 
 def _depth(image: Image.Image) -> str | None:
@@ -118,12 +129,17 @@ def _depth(image: Image.Image) -> str | None:
     return image.mode if image.mode in ("I", "F") else None
 
 
+def _hidden(grey: Image.Image) -> np.ndarray:
+    """Where a deep image has the shade that its file names as transparent."""
+    return np.asarray(grey) == grey.info.get("transparency", np.nan)
+
+
 def _least_white(image: Image.Image) -> int:
     """The top of the narrowest standard range that holds a deep image's values."""
     if image.mode.startswith("RGB"):
         values = np.asarray(image)[..., :3] * np.float32(256)  # of colour, Pillow gives only the upper 8 bits
     else:
-        values = np.asarray(image, dtype=np.float32)
+        values = np.where(_hidden(image), 0, np.asarray(image, dtype=np.float32))
     for white in _WHITES if np.array_equal(values, values.round()) else [1]:
         if values.min() >= 0 and values.max() <= white:
             return white
@@ -157,12 +173,23 @@ def _eight_bit(image: Image.Image, white: int) -> Image.Image:
         white = 1
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
         values = white - values  # a TIFF's WhiteIsZero, which Pillow applies only up to 8 bits
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    return Image.fromarray((np.where(_hidden(image), white, values) * (255 / white)).round().astype(np.uint8))
+
+
+def _scale_transparent_shade(image: Image.Image) -> None:
+    """Pillow brings these PNGs' pixels to 8 bits, but not the shade that is transparent. Call before loading."""
+    if image.format == "PNG" and (shade := image.info.get("transparency")) is not None:
+        stored = image.tile[0].args  # type: ignore[attr-defined]
+        if stored == "RGB;16B":
+            image.info["transparency"] = tuple(part >> 8 for part in shade)
+        elif stored in ("L;2", "L;4") and shade < (shades := 2 ** int(stored[-1])):
+            image.info["transparency"] = shade * 255 // (shades - 1)
 
 
 def _square(image: Image.Image, side: int, crop: Box | None, white: int | None) -> np.ndarray:
     if crop is None:
         image.draft(None, (4 * side, 4 * side))  # a large JPEG decodes many times faster at a fraction of its size
+    _scale_transparent_shade(image)
     image.load()
     with suppress(SyntaxError, struct.error):  # viewers ignore unreadable tags too
         image.getexif()

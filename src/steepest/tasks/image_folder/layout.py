@@ -1,132 +1,145 @@
-"""A folder as a tree of images, without its clutter."""
+"""Which folders are the splits and the classes. A layout that could mean two things is refused, never guessed."""
 
-import os
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from steepest.errors import SteepestError
-from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE
-from steepest.tasks.image_folder.images import UNSUPPORTED_PICTURES, is_image, is_placeholder
+from steepest.tasks.image_folder.tree import Folder, brief, unwrapped
 
-_MOST_STRAYS = 3  # a cover picture or a plot beside the folders
-# Left by operating systems, file servers and tools, in lower case. So is any name that starts with a dot.
-_CLUTTER = {
-    *("__macosx", "icon\r", "thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
-    *("lost+found", "@eadir", "#recycle", "@recycle", "__pycache__", DEFAULT_FOLDER.name),
+Classes = dict[str, list[Path]]
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
 }
+_ALSO_CLASSES = {"train", "training", "valid", "dev"}  # a vehicle, or the opposite of "invalid"
+_FILLER_WORDS = {"", "image", "images", "img", "imgs", "photos", "pictures", "files", "split", "public", "private"}
+_UNLABELLED_WORDS = {"pred", "predict", "prediction", "predictions", "inference", "unlabeled", "unlabelled"}
+_PICTURES = re.compile(r"(jpe?g)?(image|img)s?")
+_MASKS = re.compile(r"(annotation|mask|label|segmentation|trimap|(ground)?truth|gt)s?")
+_MOST_COUNTERS = 5  # 1.jpg, IMG_0001.jpg, download (1).jpg and the like, which start again in every class
 
 
-@dataclass(eq=False)
-class Folder:
-    """A folder without its clutter."""
-
-    path: Path
-    own_images: list[Path] = field(default_factory=list)
-    other_files: list[Path] = field(default_factory=list)
-    subfolders: list["Folder"] = field(default_factory=list)
-    has_studies: bool = False
-
-    @property
-    def name(self) -> str:
-        """With accents composed: macOS stores them apart from their letters."""
-        return unicodedata.normalize("NFC", self.path.name)
-
-    def words(self) -> set[str]:
-        """Those of its name, in lower case: "seg_test" and "TestSet" each have two."""
-        return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", self.name).lower()))
-
-    def walk(self) -> list["Folder"]:
-        return [self, *(below for subfolder in self.subfolders for below in subfolder.walk())]
-
-    def images(self) -> list[Path]:
-        return [image for folder in self.walk() for image in folder.own_images]
-
-    def members(self) -> list["Folder"]:
-        """The subfolders that are meant for images, even if they have none."""
-        return [folder for folder in self.subfolders if not folder.serves_another_purpose()]
-
-    def serves_another_purpose(self) -> bool:
-        """Whether it holds files or studies, but no pictures of any format."""
-        below = self.walk()
-        suffixes = {file.suffix.lower() for folder in below for file in folder.other_files}
-        in_use = bool(suffixes) or any(folder.has_studies for folder in below)
-        return in_use and not self.images() and not suffixes & UNSUPPORTED_PICTURES
-
-    def is_container(self) -> bool:
-        """Whether its images are in subfolders, but for a few strays."""
-        return len(self.own_images) <= _MOST_STRAYS and 2 * len(self.own_images) < len(self.images())
+def _unclear(folder: Folder, doubt: str) -> SteepestError:
+    return SteepestError(
+        f"Cannot tell how {folder.path} is laid out: {doubt}. Point at a folder that holds each picture once, as "
+        "train/<class>/<images>, with at most val/<class> and test/<class> beside train."
+    )
 
 
-def scan(path: Path, above: frozenset[Path] = frozenset()) -> Folder:
-    """Everything below `path` in order of name, following links except those that lead back up."""
-    folder, above = Folder(path), above | {path.resolve()}
-    try:
-        with os.scandir(path) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-        for entry in entries:
-            child = path / entry.name
-            if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
-                if is_placeholder(child):  # reading it raises the error
-                    folder.own_images.append(child)
-            elif entry.is_dir():
-                if any((child / name).exists() for name in (STUDY_FILE, SUITE_FILE)):
-                    folder.has_studies = True
-                elif child.resolve() not in above:
-                    folder.subfolders.append(scan(child, above))
-            elif (entry.is_file() or not child.exists()) and is_image(child):  # a broken link is a damaged image
-                folder.own_images.append(child)
-            else:
-                folder.other_files.append(child)
-    except OSError as error:
-        raise SteepestError(f"Cannot list the folder {path}: {error.strerror}.") from error
-    return folder
+def find_splits(root: Folder) -> dict[str, Folder]:
+    """The train, val and test folders. Without them, everything is training data."""
+    root = unwrapped(root)
+    named = []  # the split that a name such as "seg_test" or "TrainingData" says, what else it says, and the folder
+    for folder in root.members():
+        words = {re.sub("(data)?(sets?)?$", "", word) for word in folder.words()} - _FILLER_WORDS
+        if len(said := {_SPLIT_WORDS[word] for word in words & _SPLIT_WORDS.keys()}) == 1:
+            named.append((said.pop(), words - _SPLIT_WORDS.keys(), folder, words))
+    # "train" and "test tube" may be classes. Splits have a bare name, differ only in the split, or hold the classes.
+    evident = [
+        folder
+        for split, rest, folder, words in named
+        if not (rest or words & _ALSO_CLASSES)
+        or any(other != split and others_rest == rest for other, others_rest, *_ in named)
+        or (split == "train" and folder.is_container())
+    ]
+    if not evident:
+        return {"train": root}
+    for folder in evident:
+        _filled(folder)
+    named.sort(key=lambda entry: not entry[2].is_flat())  # of test/<class> and test_images, the last is kept
+    splits = {
+        split: folder
+        for split, _, folder, _ in named
+        if folder in evident or (folder.images() and not folder.is_flat())
+    }
+    others = [folder for folder in root.members() if folder.images() and folder not in splits.values()]
+    if "train" in splits and not splits["train"].is_flat():
+        # Flat folders hold images to predict. But beside a lone train/steam and train/diesel, car/ may be a class.
+        others = [
+            each for each in others if not (each.is_flat() and (len(splits) > 1 or each.words() & _UNLABELLED_WORDS))
+        ]
+    if others or "train" not in splits:
+        raise _unclear(root, f"{_names(root.members())} are neither all classes nor one folder for each split")
+    return splits
 
 
-def unwrapped(folder: Folder, classes: Collection[str] = ()) -> Folder:
-    """Unzipping often wraps a folder in another. One of the `classes` is never taken for such a wrapper."""
-    while len(members := folder.members()) == 1 and folder.is_container() and members[0].is_container():
-        if members[0].name.casefold() in map(str.casefold, classes):
-            break
-        folder = members[0]
-    return folder
+def _names(folders: Collection[Folder]) -> str:
+    return brief([folder.name for folder in folders])
 
 
-def is_flat(folder: Folder) -> bool:
-    """Whether nothing in it could be a class, as in test/ or test/test/ or test/images/ with only images."""
-    return all(below.name.lower() in (folder.name.lower(), "images") and is_flat(below) for below in folder.members())
+def _repeated(groups: Collection[set[str]]) -> set[str]:
+    return {name for name, count in Counter(name for group in groups for name in group).items() if count > 1}
 
 
-def require_images(folders: Sequence[Folder]) -> None:
-    if empty := [str(folder.path) for folder in folders if not folder.images()]:
-        raise SteepestError(
-            f"These folders have no images of a supported format. Fill or remove them: {', '.join(empty)}"
+def _doubts(split: Folder, *, labelled: bool, declared: bool) -> Iterator[str]:
+    """Signs of masks, second copies and unnamed splits. A folder that is `declared` a split vouches for its classes."""
+    for parent in split.walk():
+        filled = [folder for folder in parent.subfolders if folder.images()]
+        kinds = {tuple(any(map(kind.fullmatch, each.words())) for kind in (_PICTURES, _MASKS)): each for each in filled}
+        if (True, False) in kinds and (False, True) in kinds:
+            yield f"{kinds[False, True].path} may hold masks of the pictures in {kinds[True, False].name}"
+        stems = [] if declared else [{image.stem for image in folder.images()} for folder in filled]
+        shared = _repeated(stems)
+        series = {re.sub(r"[\W\d_]", "", stem.casefold()) for stem in shared}
+        if len(series) > _MOST_COUNTERS and any(2 * len(own & shared) > len(own) for own in stems):
+            yield f"{_names(filled)} may be versions of the same pictures, such as {min(shared)}"
+
+    def identity(folder: Folder) -> str:
+        return "/".join([folder.name.casefold(), *(image.name for image in folder.images() if not labelled)])
+
+    inside = {top: {identity(below) for below in top.walk()[1:] if below.images()} for top in split.members()}
+    tops = Counter(map(identity, inside))
+    for top, names in inside.items():
+        if copies := [name for name in names if tops[name] > (name == identity(top))]:
+            yield f"{top.name} may hold a second copy of {min(copies).partition('/')[0]}"
+    containers = {top: names for top, names in inside.items() if labelled and not declared and top.is_container()}
+    shared = _repeated(containers.values())
+    alike = [top for top, names in containers.items() if names & shared]
+    if any(len(inside[top]) > 1 for top in alike):  # cats/2024 and dogs/2024 leave no doubt
+        yield f"{_names(alike)} each hold {brief(sorted(shared))}, so they may be classes or splits"
+
+
+def _is_unlabelled(held_out: Folder, classes: Collection[str]) -> bool:
+    """Loaders that insist on class folders lead people to put such images in a single one, as in test/unknown."""
+    inside = unwrapped(held_out, classes).members()
+    return held_out.is_flat() or (len(inside) == 1 and inside[0].name.casefold() not in map(str.casefold, classes))
+
+
+def _filled(folder: Folder) -> list[Path]:
+    if not (images := folder.images()):
+        raise SteepestError(f"{folder.path} has no images of a supported format. Fill or remove it.")
+    return images
+
+
+def _by_class(split: Folder, classes: Collection[str]) -> Classes:
+    images: Classes = {name: [] for name in classes}
+    for folder in split.members():
+        alike = (
+            [folder.name] if folder.name in images else [n for n in images if n.casefold() == folder.name.casefold()]
         )
+        if len(alike) != 1:
+            raise SteepestError(f"{folder.path} matches no one class of the training folder. Rename or remove it.")
+        images[alike[0]] += _filled(folder)
+    return images
 
 
-def brief(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")
-
-
-def left_out(root: Folder, used: set[Path]) -> list[str]:
-    """Notes on the files that take no part."""
-    notes = []
-    if strays := [image for image in root.images() if image not in used]:
-        example = strays[0].relative_to(root.path).as_posix()
-        notes.append(f"Images outside the class or split folders were left out: {len(strays):,}, such as {example}.")
-    kinds = Counter(file.suffix.lower() or "no suffix" for folder in root.walk() for file in folder.other_files)
-    if kinds:
-        counts = ", ".join(f"{kind} ({count:,})" for kind, count in kinds.most_common(5))
-        notes.append(f"Files that are not images of a supported format were left out: {counts}.")
-    if skipped := [
-        below.path.relative_to(root.path).as_posix()
-        for folder in root.walk()
-        if folder.images()
-        for below in folder.subfolders
-        if not below.images() and any(inner.other_files for inner in below.walk())
-    ]:
-        notes.append(f"Folders that hold only such files were left out: {brief(skipped)}.")
-    return notes
+def find_images(splits: dict[str, Folder], *, labelled: bool) -> dict[str, Classes]:
+    """Each split's images under all the training classes, or under one. A split that lacks labels is dropped."""
+    train = unwrapped(splits["train"])
+    names = sorted((folder.name for folder in train.members()), key=lambda name: (name.casefold(), name))
+    classes = dict.fromkeys(names if labelled else [])
+    found = {}
+    for split, folder in sorted(splits.items(), key=lambda entry: entry[0] != "train"):
+        if labelled and split != "train" and _is_unlabelled(folder, classes):
+            continue
+        top = train if split == "train" else unwrapped(folder, classes)
+        for doubt in _doubts(top, labelled=labelled, declared=len(splits) > 1 or train.name.lower() == "train"):
+            raise _unclear(top, doubt)
+        if labelled and len(classes) < 2:
+            raise _unclear(train, f"a classifier needs two or more class folders, and it has {len(classes)}")
+        found[split] = _by_class(top, classes) if labelled else {"": folder.images()}
+    return found

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from steepest.errors import SteepestError
-from steepest.tasks.image_folder import layout
-from steepest.tasks.image_folder.classes import class_notes, labelled_images, unlabelled_images
+from steepest.tasks.image_folder import tree
 from steepest.tasks.image_folder.images import read_images
-from steepest.tasks.image_folder.splits import find_splits
+from steepest.tasks.image_folder.layout import Classes, find_images, find_splits
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -32,13 +31,25 @@ def _in_order_of_content(pixels: np.ndarray, labels: list[int]) -> Pair:
     return torch.from_numpy(pixels[order]), torch.tensor(labels)[order]
 
 
+def _class_notes(splits: dict[str, tree.Folder], images: dict[str, Classes]) -> list[str]:
+    """What was taken for the classes, and what the held-out splits lack."""
+    counts = [f"{name} ({sum(len(split[name]) for split in images.values()):,})" for name in images["train"]]
+    notes = [f"The {len(counts):,} classes and their numbers of images: {tree.brief(counts)}."]
+    for split, folder in splits.items():
+        if split not in images:
+            notes.append(f"{folder.name}/ has no class folders, so the {split} split is taken off the training images.")
+        elif absent := [name for name, files in images[split].items() if not files]:
+            notes.append(f"{folder.name}/ lacks some classes, so its scores leave them out: {tree.brief(absent)}.")
+    return notes
+
+
 def read_folder(path: Path, *, labelled: bool) -> ImageSet:
     """Every image below `path`, decoded once. Unless they are `labelled`, they need no class folders."""
-    root = layout.scan(path)
+    root = tree.scan(path)
     if not root.images():
         raise SteepestError(f"{path} holds no images.")
     folders = find_splits(root)
-    found = labelled_images(folders) if labelled else unlabelled_images(folders)
+    found = find_images(folders, labelled=labelled)
     files = {
         split: [(label, image) for label, images in enumerate(classes.values()) for image in images]
         for split, classes in found.items()
@@ -49,5 +60,5 @@ def read_folder(path: Path, *, labelled: bool) -> ImageSet:
         split: _in_order_of_content(images, [label for label, _ in examples])
         for (split, examples), images in zip(files.items(), pixels, strict=True)
     }
-    notes = class_notes(folders, found) if labelled else []
-    return ImageSet(splits, len(found["train"]), notes + layout.left_out(root, set(paths)))
+    notes = _class_notes(folders, found) if labelled else []
+    return ImageSet(splits, len(found["train"]), notes + tree.left_out(root, set(paths)))
