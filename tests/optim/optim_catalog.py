@@ -28,6 +28,9 @@ RULES = CLASSES | {
     "ESGD": functools.partial(optim.ESGD, seed=0, probe_every=3, damping=0.1),
     "SOAP": functools.partial(optim.SOAP, precondition_frequency=2),
 }
+MATRIX = [name for name, value in CLASSES.items() if issubclass(value, optim.MatrixOptimizer)]
+# Most tests' tensors belong to no model, and looking for one takes longer than the test.
+RULES |= {name: functools.partial(RULES[name], model=nn.Module()) for name in MATRIX}
 WHOLE_TENSOR = ["Adafactor", "LAMB", "Prodigy", "Muon", "SOAP"]
 ELEMENTWISE = [name for name in RULES if name not in WHOLE_TENSOR]
 

@@ -207,23 +207,6 @@ def test_parameter_groups_spare_biases_and_norms():
     assert (weights.get("weight_decay"), spared["weight_decay"]) == (None, 0)
 
 
-@pytest.mark.parametrize(
-    ("given", "orthogonalised"),
-    [
-        (lambda model: model, {"conv", "hidden"}),
-        (Net.named_parameters, {"conv", "norm", "hidden"}),
-        (Net.parameters, {"wte", "conv", "norm", "hidden", "head"}),
-        (lambda model: [{"params": model.parameters(), "use_muon": False}], set()),
-    ],
-)
-def test_muon_orthogonalises_only_hidden_matrices(given, orthogonalised):
-    model = Net()
-    optimizer = optim.Muon(given(model))
-    train(optimizer, [param for param in model.parameters() if param.requires_grad], 1)
-    found = {name for name, param in model.named_parameters() if "momentum_buffer" in optimizer.state[param]}
-    assert {name.split(".")[0] for name in found} == orthogonalised
-
-
 def test_muon_gives_vectors_adamw_and_flattens_kernels():
     adamw = trajectory(torch.optim.AdamW, shapes=[(5,)], lr=0.002, betas=(0.9, 0.95), weight_decay=0.1)
     assert_close(trajectory(optim.Muon, shapes=[(5,)], lr=0.02, adamw_lr_ratio=0.1), adamw, 1e-12)

@@ -4,6 +4,7 @@ from steepest.optim import ops
 from steepest.optim.base import BaseOptimizer
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.groups import parameter_groups
+from steepest.optim.matrix import MatrixOptimizer
 from steepest.optim.rules.aadam import AAdam
 from steepest.optim.rules.adabelief import AdaBelief
 from steepest.optim.rules.adabound import AdaBound
@@ -53,6 +54,7 @@ __all__ = [
     "ElementwiseOptimizer",
     "Eve",
     "Lion",
+    "MatrixOptimizer",
     "Muon",
     "NAdam",
     "NosAdam",

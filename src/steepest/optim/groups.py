@@ -8,8 +8,9 @@ from steepest.optim.engine import layout
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
-def _is_vector(param: nn.Parameter) -> bool:
-    return param.ndim < 2 and not nn.parameter.is_lazy(param)  # a lazy one has one axis until the first batch
+def is_bias_or_norm(module: nn.Module, name: str, param: nn.Parameter) -> bool:
+    is_vector = param.ndim < 2 and not nn.parameter.is_lazy(param)  # a lazy one has one axis until the first batch
+    return is_vector or isinstance(module, _NORMS) or "bias" in name.split("_")
 
 
 def parameter_groups(model: nn.Module) -> list[Group]:
@@ -26,7 +27,7 @@ def parameter_groups(model: nn.Module) -> list[Group]:
         param
         for module in model.modules()
         for name, param in module.named_parameters(recurse=False)
-        if isinstance(module, _NORMS) or "bias" in name.split("_") or _is_vector(param)
+        if is_bias_or_norm(module, name, param)
     }
     trainable = [param for param in model.parameters() if param.requires_grad]
     groups: list[Group] = [

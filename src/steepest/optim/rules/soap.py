@@ -1,31 +1,35 @@
 """SOAP, Adam in the eigenbases of Shampoo's preconditioners."""
 
 import math
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.base import Group, Params, check_range
 from steepest.optim.engine.single import run_fused
+from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
 from steepest.optim.ops import Value, sqrt
 from steepest.optim.rules.adam import update_moments
 from steepest.optim.wholetensor import State, WholeTensorOptimizer, buffer
 
 
-class SOAP(WholeTensorOptimizer):
+class SOAP(MatrixOptimizer):
     """SOAP (Vyas et al., 2024). For each axis of a tensor, Q holds the eigenvectors of an average of GGᵀ along it.
 
         m ← β₁m + (1 − β₁)g,  v ← β₂v + (1 − β₂)(Qᵀg)²
         θ ← (1 − ηλ)(θ − η√(1 − β₂ᵗ)/(1 − β₁ᵗ)·Q(Qᵀm/(√v + ε)))
 
     The first step only finds Q, and one power iteration refreshes it every `precondition_frequency` steps.
-    Vectors, and axes longer than `max_precondition_dim`, are not rotated.
+    Axes longer than `max_precondition_dim` are not rotated. Nor is anything but hidden matrices: with Q = I this
+    is AdamW, begun one step late.
     """
+
+    matrix_state: ClassVar[str] = "gram_"
 
     def __init__(
         self,
-        params: Params,
+        params: Params | nn.Module,
         lr: float | Tensor = 3e-3,
         betas: tuple[float, float] = (0.95, 0.95),
         eps: float = 1e-8,
@@ -33,7 +37,7 @@ class SOAP(WholeTensorOptimizer):
         *,
         precondition_frequency: int = 10,
         max_precondition_dim: int = 10_000,
-        **options: Unpack[Options],
+        **options: Unpack[MatrixOptions],
     ) -> None:
         super().__init__(
             params,
@@ -53,6 +57,20 @@ class SOAP(WholeTensorOptimizer):
         super().check_group(group)
         check_range("precondition_frequency", group["precondition_frequency"], 1)
         check_range("max_precondition_dim", group["max_precondition_dim"])
+
+    @staticmethod
+    def decay(p: Value, g: Value, h: Any) -> tuple[Value, Value]:
+        return p, g  # it comes after the step
+
+    @staticmethod
+    def update(p: Value, g: Value, s: Any, h: Any) -> Value:
+        if s.step == 1:
+            return p
+        rate = h.lr * sqrt(1 - h.betas[1] ** (s.step - 1)) / (1 - h.betas[0] ** (s.step - 1))
+        return (p - rate * _normalise(p, g, s, h)) * (1 - h.lr * h.weight_decay)
+
+    def step_matrices(self, index: int, params: list[Tensor], stacked: list[bool], group: Group) -> None:
+        WholeTensorOptimizer.step_group(self, index, params, group)  # type: ignore[arg-type]
 
     def update_tensor(self, param: Tensor, grad: Tensor, state: State, group: Group, step: int) -> None:
         limit = group["max_precondition_dim"] if param.ndim > 1 else 0

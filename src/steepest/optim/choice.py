@@ -1,0 +1,37 @@
+"""Which rule each tensor of a matrix optimizer gets."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from steepest.optim.roles import MATRIX_ROLES, Role
+
+
+class Assignment(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # empty while a lazy layer has none
+    role: Role
+    rule: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What `MatrixOptimizer.choice` gives. Print it for a table."""
+
+    tensors: tuple[Assignment, ...]
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        """The names of the tensors that get the matrix rule."""
+        return tuple(tensor.name for tensor in self.tensors if tensor.role in MATRIX_ROLES)
+
+    @property
+    def matrix_share(self) -> float:
+        """The fraction of all weights that get the matrix rule."""
+        chosen = sum(math.prod(tensor.shape) for tensor in self.tensors if tensor.role in MATRIX_ROLES)
+        return chosen / max(1, sum(math.prod(tensor.shape) for tensor in self.tensors))
+
+    def __str__(self) -> str:
+        rows = [(name, "×".join(map(str, shape)), role, rule) for name, shape, role, rule in self.tensors]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,216 @@
+"""The base class of rules for hidden matrices, which leave a model's other tensors to AdamW."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar, Unpack, get_args
+
+from torch import Tensor, nn
+
+from steepest.optim.base import Group, Options, Params, check_beta, check_range
+from steepest.optim.choice import Assignment, Choice
+from steepest.optim.elementwise import ElementwiseOptimizer
+from steepest.optim.groups import parameter_groups
+from steepest.optim.roles import MATRIX_ROLES, Finding, Role, models_holding, role_by_name, survey
+from steepest.optim.rules.adam import Adam
+from steepest.optim.wholetensor import State, refuse_flattened
+
+
+class MatrixOptions(Options, total=False):
+    """Keyword arguments that every matrix rule takes."""
+
+    model: nn.Module | None
+    roles: Mapping[str, Role] | None
+
+
+class MatrixOptimizer(ElementwiseOptimizer):
+    """An optimizer that gives hidden matrices a rule of its own, and all else the elementwise `update`.
+
+    `params` is a model, which also spares biases and norms from weight decay, or whatever torch.optim takes. Then
+    `model` is where they came from; without it, it is looked for among the living modules. A plain list of nothing
+    but matrices, as `torch.optim.Muon` takes, is taken at its word.
+
+    `choice()` shows the outcome. To overrule it, give a group `matrix_rule=True` or `False`, or map patterns of names
+    to roles: `roles={"head.*": "matrix", "*.router.weight": "other"}`.
+    """
+
+    takes_model: ClassVar[bool] = True
+    """A study hands it the model, not the parameters."""
+
+    recordable: ClassVar[bool] = False
+    matrix_state: ClassVar[str]
+    """How the name of some state begins that only a matrix has."""
+
+    update = staticmethod(Adam.update)
+
+    def __init__(self, params: Params | nn.Module, defaults: Group, **options: Unpack[MatrixOptions]) -> None:
+        model, patterns = options.pop("model", None), dict(options.pop("roles", None) or {})
+        if isinstance(params, nn.Module):
+            model, params = params, self.groups_of(params)
+        if not isinstance(model, nn.Module | None):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        if not isinstance(params, Tensor | set):  # which torch refuses
+            params = list(params)  # type: ignore[assignment]
+        self._findings = {} if model is None else survey(model)
+        self._searches, self._patterns, self._built = model is None, patterns, False
+        super().__init__(params, defaults, **options)  # type: ignore[misc]
+        self._built = True
+        if model is None and not patterns and all(isinstance(item, Tensor) and item.ndim == 2 for item in params):
+            (group,) = self.param_groups
+            group["roles"] = ["other" if param.is_complex() else "matrix" for param in group["params"]]
+        self._assign_roles()
+        names = [tensor.name for tensor in self.choice().tensors]
+        for pattern, role in patterns.items():
+            _check_role(role)
+            if not any(fnmatchcase(name, pattern) for name in names):
+                raise ValueError(f"Invalid roles: {pattern!r} matches no parameter. They have names like {names[0]!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {param: self._findings.get(param) for group in self.param_groups for param in group["params"]}
+        findings = {param: finding for param, finding in own.items() if finding}
+        return super().__getstate__() | {"_findings": findings, "_patterns": self._patterns}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_findings": {}, "_patterns": {}, "_searches": True, "_built": True} | vars(self) | state)
+
+    @staticmethod
+    def groups_of(model: nn.Module) -> list[Group]:
+        return parameter_groups(model)
+
+    def step_matrices(self, index: int, params: list[Tensor], stacked: list[bool], group: Group) -> None:
+        """Update the hidden matrices of `param_groups[index]`. One that is `stacked` holds several."""
+        raise NotImplementedError
+
+    def rule_of(self, role: Role) -> str:
+        """What `choice` calls the rule for a role."""
+        return type(self).__name__ if role in MATRIX_ROLES else "AdamW"
+
+    def choice(self) -> Choice:
+        """The name, shape, role and rule of each tensor."""
+        tensors = []
+        for index, group in enumerate(self.param_groups):
+            for place, (param, role) in enumerate(zip(group["params"], self._roles(group), strict=True)):
+                name = self._name(group, place) or f"param_groups[{index}][{place}]"
+                shape = () if nn.parameter.is_lazy(param) else tuple(param.shape)
+                tensors.append(Assignment(name, shape, role, self.rule_of(role)))
+        return Choice(tuple(tensors))
+
+    def check_group(self, group: Group) -> None:
+        super().check_group(group)
+        check_range("adamw_lr_ratio", group.get("adamw_lr_ratio", 1))
+        check_range("adamw_eps", group.get("adamw_eps", 0))
+        for beta in group.get("adamw_betas", ()):
+            check_beta("adamw_betas", beta)
+        for role in group.get("roles", ()):
+            _check_role(role)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and "eps" in param_group and "adamw_eps" in self.defaults:
+            param_group.setdefault("adamw_eps", param_group["eps"])
+        super().add_param_group(param_group)
+        if self._built:
+            self._assign_roles()
+
+    def adamw_group(self, group: Group) -> Group:
+        """The group as the elementwise `update` sees it."""
+        return group | {
+            "lr": group["lr"] * group.get("adamw_lr_ratio", 1),
+            "betas": group["betas"] if "betas" in group else group["adamw_betas"],
+            "eps": group["adamw_eps"] if "adamw_eps" in group else group["eps"],
+        }
+
+    def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
+        matrices, stacked, others = [], [], []
+        for param, role in zip(group["params"], self._roles(group), strict=True):
+            if param.grad is None:
+                continue
+            if role in MATRIX_ROLES:
+                matrices.append(param)
+                stacked.append(role == "stack")
+            else:
+                others.append(param)
+        if others:
+            if _forced(group) is not False:
+                refuse_flattened(others[0])  # every matrix has passed for a vector
+            super().step_group(index, others, self.adamw_group(group))
+        if matrices:
+            self.step_matrices(index, matrices, stacked, group)
+
+    def check_loaded(self, param: Tensor, state: State, group: Group) -> None:
+        if not self._is_matrix_state(state):
+            super().check_loaded(param, state, self.adamw_group(group))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of a checkpoint, with the choice that it was saved with."""
+        own_roles = [self._roles(group) for group in self.param_groups]
+        super().load_state_dict(state_dict)
+        for group, roles in zip(self.param_groups, own_roles, strict=True):
+            if "roles" not in group:  # torch's, or release 0.1's
+                group["roles"] = list(map(self._role_in_state, group["params"], roles))
+
+    def _is_matrix_state(self, state: State) -> bool:
+        return any(name.startswith(self.matrix_state) for name in state)
+
+    def _role_in_state(self, param: Tensor, otherwise: Role) -> Role:
+        if not (state := self.state.get(param)):
+            return otherwise
+        if self._is_matrix_state(state):
+            return "matrix"
+        return "other" if otherwise in MATRIX_ROLES else otherwise
+
+    def _roles(self, group: Group) -> list[Role]:
+        if not _has_roles(group):  # its list of parameters was edited
+            self._assign_roles()
+        forced, roles = _forced(group), group["roles"]
+        if forced is None:
+            return roles
+        return [
+            role if (role in MATRIX_ROLES) == forced else _possible(param, "matrix" if forced else "other", role)
+            for param, role in zip(group["params"], roles, strict=True)
+        ]
+
+    def _name(self, group: Group, place: int) -> str:
+        if len(group.get("param_names", ())) == len(group["params"]):
+            return group["param_names"][place]
+        finding = self._findings.get(group["params"][place])
+        return finding.name if finding else ""
+
+    def _assign_roles(self) -> None:
+        groups = [group for group in self.param_groups if not _has_roles(group)]
+        unknown = [param for group in groups for param in group["params"] if param not in self._findings]
+        if unknown and self._searches:
+            for model in models_holding(unknown):
+                self._findings |= survey(model)
+        for group in groups:
+            group["roles"] = [self._decide(param, self._name(group, i)) for i, param in enumerate(group["params"])]
+
+    def _decide(self, param: Tensor, name: str) -> Role:
+        role = self._findings.get(param, Finding(name, role_by_name(param, name))).role
+        if self._is_matrix_state(self.state.get(param, {})) != (role in MATRIX_ROLES):
+            role = self._role_in_state(param, role)
+        for pattern, wanted in self._patterns.items():
+            if fnmatchcase(name, pattern):
+                role = _possible(param, wanted, role)
+        return role
+
+
+def _has_roles(group: Group) -> bool:
+    return "roles" in group and len(group["roles"]) == len(group["params"])
+
+
+def _forced(group: Group) -> bool | None:
+    forced = group.get("matrix_rule", group.get("use_muon"))
+    return None if forced is None else bool(forced)
+
+
+def _possible(param: Tensor, wanted: Role, otherwise: Role) -> Role:
+    """The wanted role, if the tensor has the axes for it."""
+    if nn.parameter.is_lazy(param):
+        return otherwise if otherwise == "vector" else wanted
+    if param.ndim < 2 or (wanted in MATRIX_ROLES and (param.is_complex() or not param.numel())):
+        return otherwise
+    return "matrix" if wanted == "stack" and param.ndim == 2 else wanted
+
+
+def _check_role(role: Any) -> None:
+    if role not in get_args(Role):
+        raise ValueError(f"Invalid role: {role!r} is not one of {list(get_args(Role))}")
