@@ -6,31 +6,46 @@ Each column of the folders updates its entry in papers.json, and the page's resu
 import json
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from steepest import SteepestError, papers
 from steepest.files import write_atomically
 from steepest.papers import tables
 from steepest.papers.measured import Measured
+from steepest.papers.protocols import SOYDANER
+from steepest.report.blocks import Table
 from steepest.report.markup import to_markdown
 
 PAGE, FIGURES = Path(__file__).with_name("papers.md"), Path(__file__).with_name("papers.json")
 RESULTS = re.compile(r"(?<=<!-- results: written by refresh_papers.py -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+LEGEND = "Our figures are means over the repeats. The best of each column is in bold."
 
 
 def paper_results(paper, figures):
+    """The captions that a report puts under every table are given once."""
     findings = {column: Measured(**figures[column.name]) for column in paper.columns if column.name in figures}
     yield f"## Results for {paper.name}\n"
     yield tables.not_run(paper, findings) + "\n"
     if findings:
-        yield to_markdown(tables.agreement_table(findings))
-        yield from map(to_markdown, tables.claims_table(findings))
+        for table in tables.agreement_table(findings), *tables.claims_table(findings):
+            yield markdown(table, table.caption if paper is SOYDANER else "")
+        yield markdown(machines(findings), LEGEND if paper is SOYDANER else "")
     for column, measured in findings.items():
         yield f"### {column.title}\n"
-        yield to_markdown(tables.column_table(paper, column, measured))
+        yield markdown(tables.column_table(paper, column, measured), " ".join(measured.notes))
+
+
+def markdown(table, caption):
+    return to_markdown(replace(table, caption=caption)).rstrip() + "\n"
+
+
+def machines(findings):
+    titles = {}
+    for column, measured in findings.items():
         setting = "; ".join(f"{name}: {value}" for name, value in measured.environment.items())
-        yield " ".join([*measured.notes, f"Measured with {setting}."]) + "\n"
+        titles.setdefault(setting, []).append(column.title)
+    return Table(["measured with", "columns"], [[setting, "; ".join(each)] for setting, each in titles.items()], "ll")
 
 
 def refreshed(page, figures):
