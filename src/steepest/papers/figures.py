@@ -45,9 +45,9 @@ def loss_figures(column: Column, cells: Sequence[Standing]) -> Iterator[Figure]:
 def time_figure(column: Column, cells: Sequence[Standing]) -> Iterator[Figure]:
     """How long a run took with each optimizer."""
     rows = [
-        {"name": keyed(place, each.name), "seconds": fmean(run.outcome.seconds for run in each.kept)}
+        {"name": keyed(place, each.name), "seconds": fmean(seconds)}
         for place, each in enumerate(cells)
-        if each.kept
+        if (seconds := [run.outcome.seconds for run in each.kept if run.outcome.seconds is not None])
     ]
     spec = {
         "title": "Training time",
