@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 from steepest.tasks.builtin import models
-from steepest.tasks.builtin.shakespeare import CharacterTransformer
+from steepest.tasks.builtin.transformer import CharacterTransformer
 from steepest.tasks.builtin.vision import image_task, kernel_penalty
 from steepest.tasks.image_folder.reading import ImageSet
 

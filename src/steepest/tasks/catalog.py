@@ -1,6 +1,6 @@
 """The built-in tasks by name. Listing them imports neither torch nor any data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -29,17 +29,29 @@ MODELS: Mapping[str, str] = {
     "tato": "Tato and Nkambou's CNN",
 }
 _IMAGE_TASKS = {f"{data_set}-{model}": (data_set, model) for data_set in DATA_SETS for model in MODELS}
+SUITES: Mapping[str, str] = {
+    "standard": "a suite for one GPU: a GPT, a ResNet, a ViT, an autoencoder, a tabular MLP and a fine-tuned encoder",
+    "standard-small": "the same six tasks, small enough for two CPU cores",
+}
 TASKS: Mapping[str, str] = {
     "digits": "the offline demo: a 784-32-10 MLP on 5,000 MNIST digits",
+    **SUITES,
     **{name: f"{MODELS[model]} on {DATA_SETS[data_set]}" for name, (data_set, model) in _IMAGE_TASKS.items()},
     "shakespeare-transformer": "a character-level transformer on tinyshakespeare",
 }
 
 
-def builtin_task(name: str) -> "Task":
-    """The task that `TASKS` lists under this name. Data that is not in the data folder is downloaded."""
+def builtin_task(name: str) -> "Task | dict[str, Callable[[], Task]]":
+    """The task that `TASKS` lists under this name; for one of `SUITES`, a function that builds each of its tasks.
+
+    Data that is not in the data folder is downloaded.
+    """
     if name not in TASKS:
         raise unknown("task", name, TASKS)
+    if name in SUITES:
+        from steepest.tasks.builtin.standard import suite
+
+        return suite(small=name == "standard-small")
     if name == "digits":
         from steepest.tasks.builtin.digits import digits_task
 
