@@ -46,7 +46,9 @@ def test_a_task_and_an_optimizer_from_files_with_neighbours(steepest_command, tm
         "task = steepest.Task(lambda: torch.nn.Linear(4, 4), (x, x), loss=torch.nn.MSELoss(), steps=7)\n"
         "def mine(params, lr=0.1): return steepest.optim.SGD(params, lr)\n"
     )
-    code, output, _ = steepest_command("compare project/job.py:task digits -o project/job.py:mine --dry-run")
+    code, output, _ = steepest_command(
+        "compare project/job.py:task digits -o project/job.py:mine --repeats 10 --dry-run"
+    )
     assert code == 0
     assert "job-task: 1 optimizer, 10 repeats. 88 runs of 7 steps" in output
     assert "digits: 1 optimizer" in output

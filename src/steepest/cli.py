@@ -27,13 +27,16 @@ Out = Annotated[Path | None, _option("The folder for the results.", show_default
 Workers = Annotated[
     int | None, _option("Worker processes; 0 trains in this one.", panel=_WHERE, show_default="one for each core")
 ]
-Threads = Annotated[int, _option("CPU threads of each worker.", panel=_WHERE)]
+Threads = Annotated[
+    int | None, _option("CPU threads of each run.", panel=_WHERE, show_default="1, or all for a script")
+]
 Devices = Annotated[
     list[str] | None,
     _option("cpu, cuda, cuda:1, mps. Repeat it to share the runs.", panel=_WHERE, show_default="cuda if present"),
 ]
 Precision = Annotated[str, _option("fp32 or bf16.", panel=_WHERE)]
 DryRun = Annotated[bool, _option("Check everything, print the cost from scratch, and stop.", "--dry-run")]
+Plain = Annotated[bool, _option("Turn off every fast way, workers included.", "--plain", panel=_WHERE)]
 Cluster = Annotated[str | None, _option("A Dask scheduler, in place of workers.", panel=_WHERE, metavar="ADDRESS")]
 
 
@@ -50,16 +53,20 @@ def compare(
     optimizer: Annotated[
         list[str] | None,
         _option(
-            "A name, file.py:name, papers or all. Repeat it.", "--optimizer", "-o", show_default="papers, adamw, muon"
+            "A name, file.py:name, papers or all. Repeat it.",
+            "--optimizer",
+            "-o",
+            show_default="adamw, nesterov, nadam, schedulefree, muon, soap",
         ),
     ] = None,
-    repeats: Annotated[int | None, _option("Independent attempts at tuning.", show_default="10")] = None,
-    trials: Annotated[int, _option("Runs in each attempt; 0 keeps the defaults.")] = 8,
+    runs: Annotated[int | None, _option("The budget of runs.", show_default="15 for each optimizer")] = None,
+    time: Annotated[str | None, _option("A budget of time, such as 8h.")] = None,
+    repeats: Annotated[int | None, _option("For the grid: independent attempts at tuning.")] = None,
+    trials: Annotated[int | None, _option("For the grid: runs in each attempt; 0 keeps the defaults.")] = None,
     lr: Annotated[
-        tuple[float, float] | None, _option("Learning rates to search, in place of a pilot.", metavar="LOW HIGH")
+        tuple[float, float] | None, _option("The range of learning rates to search.", metavar="LOW HIGH")
     ] = None,
     epochs: Annotated[int | None, _option("In place of the task's own length.")] = None,
-    time: Annotated[str | None, _option("A budget such as 20m, filled with whole repeats.")] = None,
     seed: Annotated[int, _option("Decides splits, weights, batches and trials.")] = 0,
     model: Annotated[str | None, _option("The model for a folder of images, such as cnn1.")] = None,
     baseline: Annotated[str | None, _option("The optimizer to measure the others against.")] = None,
@@ -67,17 +74,18 @@ def compare(
     dry_run: DryRun = False,
     out: Out = None,
     workers: Workers = None,
-    threads: Threads = 1,
+    threads: Threads = None,
     device: Devices = None,
     precision: Precision = "fp32",
     cluster: Cluster = None,
+    plain: Plain = False,
 ) -> None:
-    """Tune each optimizer on a task, over and over, and say which to use. The same command again resumes."""
-    options = {name: value for name, value in locals().items() if name not in ("tasks", "optimizer")}
+    """Tune each optimizer on a task, confirm it, and say which to use. The same command again resumes."""
+    options = {name: value for name, value in locals().items() if name not in ("tasks", "optimizer", "plain")}
     from steepest import api
 
-    named = tasks or ["digits"]
-    results = api.compare(named[0] if len(named) == 1 else named, optimizer or None, progress=not dry_run, **options)
+    named = tasks[0] if tasks and len(tasks) == 1 else tasks or None
+    results = api.compare(named, optimizer or None, fast=not plain, progress=not dry_run, **options)
     (print if dry_run else _show)(results)
 
 
@@ -92,17 +100,20 @@ def reproduce(
     dry_run: DryRun = False,
     out: Out = None,
     workers: Workers = None,
-    threads: Threads = 1,
+    threads: Threads = None,
     device: Devices = None,
     precision: Precision = "fp32",
     cluster: Cluster = None,
+    plain: Plain = False,
 ) -> None:
     """Run a paper's experiments, or some of them, and set the results beside the published ones."""
-    options = {name: value for name, value in locals().items() if name not in ("table", "model", "kind", "optimizer")}
+    options = {
+        name: value for name, value in locals().items() if name not in ("table", "model", "kind", "optimizer", "plain")
+    }
     from steepest import papers
 
     picks: dict[str, Any] = {"tables": table, "models": model, "kinds": kind, "optimizers": optimizer}
-    (print if dry_run else _show)(papers.reproduce(progress=not dry_run, **picks, **options))
+    (print if dry_run else _show)(papers.reproduce(fast=not plain, progress=not dry_run, **picks, **options))
 
 
 @app.command()

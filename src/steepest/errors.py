@@ -14,6 +14,16 @@ class SteepestError(ValueError):
     """Bad input or surroundings. The message names the cause; the command line shows it with no traceback."""
 
 
+def describe(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+def is_our_bug(error: BaseException) -> bool:
+    """Whether steepest's own Python raised it, and not on purpose. What torch refuses is a `RuntimeError`."""
+    last = traceback.extract_tb(error.__traceback__)[-1].filename
+    return Path(last).is_relative_to(Path(__file__).parent) and not isinstance(error, SteepestError | RuntimeError)
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> SteepestError:
     """The error for a name that is not one of `known`, with its nearest matches."""
     names = list(known)

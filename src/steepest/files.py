@@ -5,6 +5,9 @@ import os
 import re
 import secrets
 from pathlib import Path
+from typing import Any
+
+from steepest.errors import SteepestError
 
 _PLAIN_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,63}")  # Windows reserves those
 
@@ -27,6 +30,14 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def existing_paths(paths: Any) -> tuple[Path, ...]:
+    """One path or several, as given for `reads`."""
+    found = tuple(Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths))
+    if missing := [str(path) for path in found if not path.exists()]:
+        raise SteepestError(f"reads names {missing[0]}, which does not exist.")
+    return found
 
 
 def safe_name(text: str) -> str:

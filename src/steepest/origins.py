@@ -13,14 +13,27 @@ _LIBRARY_ROOTS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).r
 def is_library_file(file: str) -> bool:
     if file.startswith("<"):  # typed at a prompt, or generated
         return file.startswith("<frozen")
-    return _is_library_folder(os.path.dirname(file))
+    folder, name = os.path.split(file)
+    return _is_library_folder(folder) or name in _installed_in(folder)
 
 
 @cache
 def _is_library_folder(folder: str) -> bool:
+    path = Path(folder).resolve()
     if not {"site-packages", "dist-packages"}.isdisjoint(Path(folder).parts):
         return True
-    return any(map(Path(folder).resolve().is_relative_to, _LIBRARY_ROOTS))
+    if any(map(path.is_relative_to, _LIBRARY_ROOTS)):
+        return True
+    return any(each.name in _installed_in(str(each.parent)) for each in (path, *path.parents))
+
+
+@cache
+def _installed_in(folder: str) -> set[str]:
+    """What pip has put there, as with `--target`. The user's own files may lie beside it."""
+    if folder not in map(os.path.realpath, sys.path):
+        return set()
+    records = (record.read_text("utf-8") for record in Path(folder).glob("*.dist-info/RECORD"))
+    return {line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines()}
 
 
 def is_users(module: ModuleType | None) -> bool:

@@ -8,6 +8,7 @@ Status = Literal["ok", "diverged", "undefined", "failed"]
 Stage = Literal["pilot", "grid", "tune", "confirm"]
 
 PILOT = -1  # in place of a repeat's number
+OWN_SCHEDULE = "own"  # in place of a schedule's name: the user's loop or script has its own
 UNTRAINED = ""  # in place of an optimizer's name: score the initial model
 
 
@@ -25,13 +26,21 @@ class Curves:
     held_out_seconds: list[float] = field(default_factory=list, compare=False)
 
 
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What a run read from outside its code, such as "file:config.json", and one hash of all that it found there."""
+
+    names: tuple[str, ...] = ()
+    digest: str = ""
+
+
 @dataclass(slots=True)
 class Outcome:
     """How one run ended. Numbers are finite or None; only an `ok` run has scores."""
 
     status: Status
     val: float | None = None  # None when the study has no validation data
-    test: float | None = None  # None in the pilot, which never touches the test data
+    test: float | None = None  # None in a pilot or tuning run, which never touches the test data
     test_loss: float | None = None
     seconds: float | None = None  # the run's own; None if it was trained in a stack, or was not timed
     curves: Curves = field(default_factory=Curves)
@@ -40,6 +49,7 @@ class Outcome:
     metrics: dict[str, float | None] = field(default_factory=dict)  # further test metrics, which are not judged
     worker_seconds: float = 0.0  # what it cost: runs that were trained together share their time equally
     ways: list[str] = field(default_factory=list)  # the fast ways that it was trained in
+    reading: Reading = field(default=Reading(), compare=False, repr=False)
 
 
 @dataclass(slots=True)
@@ -64,6 +74,10 @@ class Planned:
     stage: Stage
     repeat: int
     trial: int
+
+    @property
+    def is_tested(self) -> bool:
+        return self.stage not in ("pilot", "tune")
 
 
 @dataclass(slots=True)

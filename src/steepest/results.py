@@ -30,7 +30,14 @@ EXPORTS = ("results.json", "runs.csv", "report.html", "table.md", "table.tex", "
 class _Shown(ABC):
     """The ways in which one study and a suite alike are printed and saved."""
 
-    folder: Path
+    _folder: Path | None
+
+    @property
+    def folder(self) -> Path:
+        """Where it is saved."""
+        if self._folder is None:
+            raise SteepestError("This study has no folder to save in. Give it one with out=.")
+        return self._folder
 
     @abstractmethod
     def _table(self) -> Table: ...
@@ -62,10 +69,10 @@ class _Shown(ABC):
 class Results(_Shown):
     """One study's results. Print it for the ranked table and the verdict."""
 
-    def __init__(self, study: StudyRecord, folder: Path, builder: Builder, ahead: Sequence[Run] = ()) -> None:
+    def __init__(self, study: StudyRecord, folder: Path | None, builder: Builder, ahead: Sequence[Run] = ()) -> None:
         self.study = study
         self.ahead = ahead  # the runs that have ended in repeats that are not complete
-        self.folder = Path(folder)
+        self._folder = folder
         self._builder = builder
 
     @cached_property
@@ -147,7 +154,7 @@ class Suite(_Shown, Mapping[str, Results]):
         self.pending = list(pending)  # the tasks that the latest command has not come to
         self.unreadable = dict(unreadable or {})  # why each task that is left out could not be read
         self._results = dict(results)
-        self.folder = Path(folder)
+        self._folder = Path(folder)
 
     def __getitem__(self, name: str) -> Results:
         return self._results[name]

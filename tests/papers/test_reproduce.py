@@ -17,9 +17,9 @@ import steepest
 from steepest import papers
 from steepest.errors import SteepestError
 from steepest.papers import tables, training
+from steepest.papers.cells import ColumnStudy
 from steepest.papers.protocols import SOYDANER
 from steepest.records import Outcome
-from steepest.study import store
 from steepest.tasks.builtin import datasets
 from steepest.tasks.catalog import builtin_task
 
@@ -89,21 +89,21 @@ def test_tato_with_repeats_has_a_verdict_and_test_curves(monkeypatch):
 @pytest.fixture
 def pick(monkeypatch):
     """Reproduce cells of Table 3's first column in two steps each, with no charts, noting who was trained."""
-    whole, add = training.image_task, store.Store.add
+    whole, add = training.image_task, ColumnStudy.tell_together
     monkeypatch.setattr(training, "image_task", lambda *given: replace(whole(*given), epochs=2))
     monkeypatch.setattr("steepest.results.Results.save", lambda self: None)
     monkeypatch.setattr("steepest.report.blocks.to_svg", lambda spec: "<svg></svg>")
 
     def reproduce(optimizers, stop_after=None, fail=(), **options):
-        def noting(self, job, outcomes):
+        def noting(self, runs, outcomes):
             if len(reproduce.trained) == stop_after:
                 raise KeyboardInterrupt
-            reproduce.trained += [run.optimizer for run in job.runs if run.optimizer in SOYDANER.optimizers]
-            failing = (job.runs[0].optimizer, job.runs[0].repeat) in fail
-            add(self, job, [Outcome("failed", error="no memory")] if failing else outcomes)
+            reproduce.trained += [run.name for run in runs if run.name in SOYDANER.optimizers]
+            failing = (runs[0].name, runs[0].repeat) in fail
+            add(self, runs, [Outcome("failed", error="no memory")] if failing else outcomes)
 
         reproduce.trained = []
-        monkeypatch.setattr(store.Store, "add", noting)
+        monkeypatch.setattr(ColumnStudy, "tell_together", noting)
         options = {"tables": 3, "models": "cnn1", "out": "out"} | HERE | options
         return papers.reproduce("soydaner2020", optimizers=optimizers, **options)
 

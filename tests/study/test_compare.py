@@ -14,21 +14,20 @@ from torch import nn
 
 import steepest
 from steepest import Contender, SteepestError
-from steepest.study import driver
-from steepest.study.executors import InProcess
+from steepest.contenders.catalog import OPTIMIZERS
+from steepest.runners.task.assignment import Assignment
+from steepest.runners.task.runner import TaskRunner
 
 
 @pytest.fixture
-def trained(monkeypatch):
+def trained():
     """The runs that are trained, as against taken from the store."""
-    runs, submit = [], InProcess.submit
+    return []
 
-    def noting(self, job):
-        runs.extend(run for run in job.runs if run.optimizer)
-        return submit(self, job)
 
-    monkeypatch.setattr(InProcess, "submit", noting)
-    return runs
+@pytest.fixture
+def study(study, trained):
+    return partial(study, callbacks=[trained.append])
 
 
 def test_the_pilot_spans_eight_decades_and_the_repeats_search_around_its_best(study, small_task):
@@ -89,7 +88,7 @@ def test_tuning_never_sees_the_test_data(study, small_task, blobs, tmp_path):
 
 def test_every_built_in_optimizer_learns(study, small_task):
     results = study(small_task(steps=30, metric="accuracy"), "all", trials=3).study
-    assert len(results.contenders) == 33
+    assert len(results.contenders) == len(OPTIMIZERS)
     assert [run.outcome.error for run in results.pilot + results.runs if run.outcome.status == "failed"] == []
     for facts in results.contenders:
         scores = [run.outcome.test or 0 for run in results.runs if run.optimizer == facts.name]
@@ -103,7 +102,7 @@ def test_a_larger_study_reuses_what_is_there(study, small_task, trained, numbers
     assert numbers(study(small_task(), ["adam"])) == numbers(first)
     assert len(trained) == 8 + 2
     study(small_task(), ["sgd", "adam"], repeats=2, trials=3)
-    assert len(trained) == len({run.key for run in trained}) == 2 * (8 + 2 * 3)
+    assert len(trained) == len({(run.optimizer, run.repeat, run.trial) for run in trained}) == 2 * (8 + 2 * 3)
 
 
 def test_an_edit_reuses_nothing_and_deletes_nothing(study, small_task, blobs, trained):
@@ -190,26 +189,15 @@ def test_a_repeat_in_which_all_diverge_scores_as_the_untrained_model(study, smal
     assert results.summary["mean"].item() == results.study.untrained[0].test
 
 
-def interrupt_at(monkeypatch, repeat):
-    submit = InProcess.submit
-
-    def interrupted(self, job):
-        if job.runs[0].repeat == repeat and not job.runs[0].optimizer:
+def test_an_interrupted_study_shows_whole_repeats_and_is_judged_sequentially(study, small_task, numbers, tmp_path):
+    def interrupt(run):
+        if run.repeat == 2:
             raise KeyboardInterrupt
-        return submit(self, job)
 
-    monkeypatch.setattr(InProcess, "submit", interrupted)
-
-
-def test_an_interrupted_study_shows_whole_repeats_and_is_judged_sequentially(
-    study, small_task, monkeypatch, numbers, tmp_path
-):
     study = partial(study, small_task(), ["sgd", "adam"], repeats=5, trials=4, lr=(0.01, 1))
     straight = study(out=tmp_path / "straight")
-    with monkeypatch.context() as patch:
-        interrupt_at(patch, 3)
-        with pytest.raises(KeyboardInterrupt):
-            study()
+    with pytest.raises(KeyboardInterrupt):
+        study(callbacks=[interrupt])
     partial_study = steepest.load(tmp_path / "study").study
     assert ({run.repeat for run in partial_study.runs}, partial_study.sequential) == ({0, 1, 2}, True)
     resumed = study()
@@ -222,36 +210,39 @@ def test_only_a_study_extended_after_a_verdict_is_sequential(study, small_task):
     assert [study(repeats=repeats).study.sequential for repeats in (2, 3, 3, 4)] == [False, False, False, True]
 
 
-def test_a_time_budget_is_filled_with_whole_repeats(study, small_task, monkeypatch):
-    class Clock:
-        """Each run takes ten seconds."""
+@pytest.fixture
+def clock(monkeypatch):
+    """Each run takes ten seconds, where five were foretold."""
 
+    class Clock:
         now = 0.0
 
         def monotonic(self):
             return self.now
 
-    clock, submit = Clock(), InProcess.submit
+    clock, do = Clock(), Assignment.do
 
-    def slow(self, job):
-        future = submit(self, job)
-        for run, outcome in zip(job.runs, future.result(), strict=True):
-            outcome.seconds = 10.0 * bool(run.optimizer)
-            clock.now += outcome.seconds
-        return future
+    def slow(self, job, device):
+        ended = do(self, job, device)
+        for run, outcome in zip(job.runs, ended.outcomes, strict=True):
+            outcome.worker_seconds = 10.0 * bool(run.name)
+            clock.now += outcome.worker_seconds
+        return ended
 
-    monkeypatch.setattr(InProcess, "submit", slow)
-    monkeypatch.setattr(driver, "time", clock)
+    monkeypatch.setattr(Assignment, "do", slow)
+    monkeypatch.setattr(TaskRunner, "seconds", lambda _, runs: 5.0 * sum(bool(run.name) for run in runs))
+    monkeypatch.setattr("steepest.comparison.conduct.time", clock)
     monkeypatch.setattr("steepest.api.monotonic", clock.monotonic)
-    monkeypatch.setattr(
-        "steepest.study.preparation.Prepared.work",
-        lambda _, names: sum((driver.Work(1, 5.0) for _ in names), driver.Work()),
-    )
-    results = study(small_task(), ["sgd", "adam"], repeats=None, trials=0, time="1m 55s").study
-    assert (results.planned_repeats, len(results.runs), clock.now, results.sequential) == (5, 10, 100, False)
-    with pytest.raises(SteepestError, match="too short"):
-        study(small_task(epochs=3), ["sgd", "adam"], trials=0, time="3s")
-    assert len(steepest.load(study.keywords["out"]).study.runs) == 10
+    return clock
+
+
+def test_a_grids_time_is_filled_with_whole_repeats(study, small_task, clock):
+    results = study(small_task(), ["sgd", "adam"], repeats=None, trials=0, time="2m 15s").study
+    assert (results.planned_repeats, len(results.runs), clock.now, results.sequential) == (6, 12, 120, False)
+    for dry_run in False, True:
+        with pytest.raises(SteepestError, match="too short"):
+            study(small_task(epochs=3), ["sgd", "adam"], trials=0, time="3s", dry_run=dry_run)
+    assert len(steepest.load(study.keywords["out"]).study.runs) == 12
 
 
 def test_a_dry_run_gives_the_cost_and_writes_nothing(study, small_task, tmp_path, trained):
@@ -319,8 +310,8 @@ def test_whole_numbers_are_drawn_as_integers(study, small_task):
         ({"optimizers": ["adm"]}, "Did you mean adam"),
         ({"optimizers": []}, "no optimizers"),
         ({"optimizers": [torch.optim.SGD, partial(torch.optim.SGD, momentum=0.9)]}, "called 'SGD'"),
-        ({"optimizers": [Contender("a", "adam", fixed={"beta": 0.9})]}, "trial step with a.*beta"),
-        ({"optimizers": [Contender("a", "sgd", space={"momentum": [0.5, 0.9, -1]})]}, "trial step with a.*momentum"),
+        ({"optimizers": [Contender("a", "adam", fixed={"beta": 0.9})]}, "Building a.*beta"),
+        ({"optimizers": [Contender("a", "sgd", space={"momentum": [0.5, 0.9, -1]})]}, "Building a.*momentum"),
         ({"repeats": 0}, "repeats must be"),
         ({"trials": 2.5}, "trials must be"),
         ({"repeats": 10**6}, "at most 1,000,000"),

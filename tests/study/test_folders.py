@@ -11,8 +11,7 @@ from torch import nn
 
 import steepest
 from steepest import SteepestError
-from steepest.study import folders, store
-from steepest.study.jobs import UNTRAINED
+from steepest.study.storage import folders, store
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
@@ -33,6 +32,7 @@ def contents(folder):
 
 def execute(folder, statement):
     with closing(sqlite3.connect(folder / "study.db")) as database:
+        database.create_function("checksum", -1, store.checksum)
         database.executescript(statement)
 
 
@@ -68,9 +68,9 @@ def cut_short(folder):
     [
         (cut_short, "damaged"),
         (lambda folder: (folder / "study.db").write_text("not a database" * 50), "damaged"),
-        (partial(execute, statement="DROP TABLE probes"), "damaged"),
+        (partial(execute, statement="DROP TABLE memos"), "damaged"),
         (partial(execute, statement="UPDATE outcomes SET outcome = '[]'"), "damaged"),
-        (partial(execute, statement="PRAGMA user_version = 2"), "Upgrade steepest"),
+        (partial(execute, statement="PRAGMA user_version = 3"), "Upgrade steepest"),
         (partial(execute, statement="PRAGMA application_id = 0"), "not a steepest study"),
     ],
 )
@@ -87,9 +87,9 @@ def test_a_database_that_cannot_be_trusted_is_refused_and_untouched(run, folder,
 def test_a_full_disk_loses_no_stored_run(run, folder, monkeypatch, numbers, tmp_path):
     add = store.Store.add
 
-    def on_a_full_disk(self, job, outcomes):
+    def on_a_full_disk(self, ended):
         self.database.execute("PRAGMA max_page_count = 1")  # no more pages than it has
-        add(self, job, outcomes)
+        add(self, ended)
 
     with monkeypatch.context() as patch:
         patch.setattr(store.Store, "add", on_a_full_disk)
@@ -105,6 +105,7 @@ def test_a_strangers_folder_runs_no_code(run, folder, factory, monkeypatch):
     (folder / "planted.py").write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(folder)
     execute(folder, f"UPDATE study SET description = replace(description, 'steepest.optim.SGD', '{factory}')")
+    execute(folder, "UPDATE study SET checksum = checksum(scope, description)")
     with pytest.raises(SteepestError, match="your own code"):
         steepest.load(folder).build("sgd", nn.Linear(1, 1))
 
@@ -131,18 +132,14 @@ def test_a_suite_skips_tasks_that_have_not_begun_and_names_unreadable_ones(study
 
 
 @pytest.mark.parametrize(("stop", "repeats", "sequential"), [(4, 4, True), (9, 9, True), (2, 4, False)])
-def test_a_shorter_command_does_not_hide_a_chosen_stop(study, small_task, monkeypatch, stop, repeats, sequential):
-    run, add = partial(study, small_task(), ["sgd", "adam"], trials=0), store.Store.add
-
-    def interrupted(self, job, outcomes):
-        if (job.runs[0].repeat, job.runs[0].optimizer) == (stop, UNTRAINED):
+def test_a_shorter_command_does_not_hide_a_chosen_stop(study, small_task, stop, repeats, sequential):
+    def interrupt(run):
+        if (run.repeat, run.optimizer) == (stop - 1, "adam"):
             raise KeyboardInterrupt
-        add(self, job, outcomes)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(store.Store, "add", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            run(repeats=10)
+    run = partial(study, small_task(), ["sgd", "adam"], trials=0)
+    with pytest.raises(KeyboardInterrupt):
+        run(repeats=10, callbacks=[interrupt])
     assert run(repeats=repeats).verdict.sequential == sequential
 
 

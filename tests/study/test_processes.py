@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sqlite3
 import sys
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import steepest
 from steepest import Contender, SteepestError
-from steepest.study import resources, shipping
+from steepest.execution import devices, shipping
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -133,43 +134,62 @@ def test_a_new_process_redoes_only_what_an_edit_touches(python, tmp_path):
 
 
 class Crashes(torch.optim.SGD):
-    """In a worker, dies as native code does, or runs out of memory."""
+    """In a worker, dies as native code does, hangs, or runs out of memory."""
 
     def __init__(self, params, lr=0.1, driver=0, how="crash"):
         super().__init__(params, lr)
         self.driver, self.how = driver, how
 
     def step(self, closure=None):
-        if os.getpid() != self.driver and self.how == "crash":
-            os.kill(os.getpid(), signal.SIGSEGV)
-        if os.getpid() != self.driver:
+        self.steps = getattr(self, "steps", 0) + 1
+        if os.getpid() != self.driver and self.steps > 4:  # after the probe steps
+            while self.how == "hang":
+                time.sleep(0.1)
+            if self.how == "crash":
+                os.kill(os.getpid(), signal.SIGSEGV)
             torch.empty(2**60, dtype=torch.uint8)
         return super().step(closure)
 
 
 @posix
-def test_the_study_outlives_a_worker_that_crashes_or_runs_out_of_memory(study, small_task, blobs):
-    broken = [Contender(how, Crashes, fixed={"driver": os.getpid(), "how": how}) for how in ("crash", "memory")]
-    # A loader with workers of its own, inside a worker.
-    task = small_task(
-        train=DataLoader(TensorDataset(*blobs()), 100, num_workers=1, persistent_workers=True),
-        test=blobs(seed=1),
-        epochs=1,
+def test_the_study_outlives_a_worker_that_crashes_hangs_or_runs_out_of_memory(study, small_task, blobs, monkeypatch):
+    monkeypatch.setattr(
+        "steepest.runners.task.runner.TaskRunner._patience", lambda _, run: 2 if run.name == "hang" else 99
     )
-    crash, memory, sound = (run.outcome for run in study(task, [*broken, "adam"], trials=0, workers=1).study.runs)
-    assert (crash.status, memory.status, sound.status) == ("failed", "failed", "ok")
+    ways = "crash", "hang", "memory"
+    broken = [Contender(how, Crashes, fixed={"driver": os.getpid(), "how": how}) for how in ways]
+    # A loader with workers of its own, inside a worker.
+    loader = DataLoader(TensorDataset(*blobs()), 25, num_workers=1, persistent_workers=True)
+    task = small_task(train=loader, test=blobs(seed=1), epochs=1)
+    runs = study(task, ["adam", "sgd", *broken], trials=0, workers=1).study.runs
+    _, sound, crash, hang, memory = (run.outcome for run in runs)
+    assert (sound.status, sound.ways, memory.status, memory.ways) == ("ok", ["workers"], "ok", [])
+    assert (crash.status, hang.status) == ("failed", "failed")
     assert "SIGSEGV" in crash.error
-    assert "allocate" in memory.error
+    assert re.search(r"no step for 2 s.*line \d+ in step", hang.error, re.DOTALL)
 
 
-def test_a_task_that_a_worker_would_see_differently_is_refused(study, small_task, monkeypatch):
-    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: -x)
-    with pytest.raises(SteepestError, match="in a worker"):
-        study(small_task(), ["sgd"], trials=0, workers=1)
+def test_workers_that_lack_what_the_script_set_up_are_dropped(study, small_task, numbers, monkeypatch, tmp_path):
+    def late(self, x):
+        self.calls = getattr(self, "calls", 0) + self.training
+        return x.relu() * (1 + (self.calls > 25) / 100)
+
+    monkeypatch.setattr(nn.ReLU, "forward", late)
+    study = partial(study, small_task(steps=30), ["sgd", "adam"], trials=0, repeats=2)
+    results = study(workers=1)
+    assert "numbers differ in a worker" in results.study.task.ways["workers"]
+    assert numbers(results) == numbers(study(fast=False, out=tmp_path / "plain"))
+
+
+def test_a_task_that_cannot_be_sent_trains_here(study, small_task):
+    lock = threading.Lock()
+    results = study(small_task(penalty=lambda _: float(lock.locked())), ["sgd", "adam"], trials=0, workers=1)
+    assert "cannot be sent" in results.study.task.ways["workers"]
+    assert [run.outcome.status for run in results.study.runs] == ["ok", "ok"]
 
 
 def test_what_cannot_be_pickled_is_named():
-    with pytest.raises(SteepestError, match=r"lock.*workers=0"):
+    with pytest.raises(SteepestError, match="lock"):
         shipping.pack(threading.Lock())
 
 
@@ -194,7 +214,7 @@ def test_the_default_worker_count_respects_a_containers_memory(tmp_path, monkeyp
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr("steepest.memory._cgroup_folders", lambda: [tmp_path])
     monkeypatch.setattr("loky.cpu_count", lambda: 64)
-    count = partial(resources.default_workers, [torch.device("cpu")])
+    count = partial(devices.default_workers, [torch.device("cpu")])
     assert [count(1), count(32), count(1, 2**29), count(1, 2**40)] == [4, 2, 2, 1]
 
 

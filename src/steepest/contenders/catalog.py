@@ -49,4 +49,5 @@ OPTIMIZERS = {
 }
 
 _PAPERS = tuple(OPTIMIZERS)[: tuple(OPTIMIZERS).index("aadam") + 1]
-GROUPS = {"papers": _PAPERS, "default": (*_PAPERS, "adamw", "muon"), "all": tuple(OPTIMIZERS)}
+_DEFAULT = "adamw", "nesterov", "nadam", "schedulefree", "muon", "soap"
+GROUPS = {"papers": _PAPERS, "default": _DEFAULT, "all": tuple(OPTIMIZERS)}

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from steepest import optim
+from steepest.contenders.schedules import rate_factor
 
 PLAIN = "model.parameters()"
 SPARED = "steepest.optim.parameter_groups(model)"
@@ -32,6 +33,10 @@ class Recipe:
     def build(self, model: nn.Module, hyperparameters: dict[str, Any]) -> Any:
         select = PARAMETERS[self.parameters] if isinstance(self.parameters, str) else self.parameters
         return self.factory(select(model), **hyperparameters)
+
+    def rate_factor(self, hyperparameters: dict[str, Any], steps: int, step: int) -> float:
+        """What the schedule multiplies the rate by."""
+        return rate_factor(self.schedule, steps, step)
 
 
 def is_ordinary(optimizer: Any) -> bool:

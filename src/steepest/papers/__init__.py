@@ -1,23 +1,26 @@
 """Two published comparisons of optimizers, run as ordinary studies and set beside their printed figures."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
+from contextlib import closing
 from functools import partial
 from inspect import signature
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from steepest.errors import SteepestError, require_count, unknown
-from steepest.files import DEFAULT_FOLDER, SUITE_FILE
+from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE
 from steepest.papers.protocols import PAPERS, Paper, pick_columns
-from steepest.study import folders
+from steepest.study.storage import folders
 
 if TYPE_CHECKING:
     from steepest.papers.reproduction import Reproduction
 
 __all__ = ["PAPERS", "load", "reproduce"]
 
-_OPTIONS = ("seed", "baseline", "time", "dry_run", "workers", "threads", "device", "precision", "cluster", "progress")
+_SITE_OPTIONS = "workers", "threads", "device", "precision", "cluster", "fast"
+_OPTIONS = *_SITE_OPTIONS, "seed", "baseline", "time", "dry_run", "callbacks", "progress"
 
 
 def reproduce(
@@ -41,7 +44,7 @@ def reproduce(
         optimizers: Only these of the paper's optimizers.
         repeats: Runs of each cell. The papers made one; three or more give a verdict.
         out: The folder, by default steepest-runs/<paper>. Runs that it already holds are not made again.
-        options: Passed to `compare`: `dry_run`, `seed`, `workers`, `device` and the like.
+        options: As for `compare`: `dry_run`, `seed`, `workers`, `device` and the like.
 
     Returns:
         A `Reproduction`; from a dry run, the `Costs` by column.
@@ -60,14 +63,31 @@ def reproduce(
     if not _has_columns(protocol, folders.suite_tasks(folder)):
         raise SteepestError(f"{folder} holds studies that are not of {paper}. Choose another folder.")
 
-    from steepest import api
-    from steepest.papers import training
+    return _run(protocol, columns, _listed(optimizers), repeats, folder, options)
 
-    picks = [contender.name for contender in training.contenders(protocol, _listed(optimizers))]
-    # All are entered, picked or not, because only an entered optimizer's finished runs can be recognised.
-    tasks, contenders = training.tasks(columns), training.contenders(protocol, ())
-    options |= {"repeats": repeats, "trials": 0, "schedule": "constant", "out": folder}
-    return api.compare(tasks, contenders, _picks=picks, **options)
+
+def _run(paper: Paper, columns: Any, names: list[str], repeats: int, folder: Path, options: dict[str, Any]) -> Any:
+    from steepest.comparison.progress import Display
+    from steepest.comparison.session import Session, check_folders
+    from steepest.contenders.entrants import Tuning
+    from steepest.execution.site import open_site
+    from steepest.papers import training
+    from steepest.papers.cells import ColumnStudy
+    from steepest.papers.reproduction import Reproduction
+    from steepest.study.designs.choice import Plan, parse_time
+
+    opener = partial(ColumnStudy.of_picks, [contender.name for contender in training.contenders(paper, names)])
+    plan = Plan(repeats=repeats, trials=0, seed=options.get("seed", 0), baseline=options.get("baseline"))
+    seconds = math.inf if options.get("time") is None else parse_time(options["time"])
+    tuning, display = Tuning(searches=False, schedule="constant"), Display(options.get("progress", True))
+    with closing(open_site(**{name: options[name] for name in _SITE_OPTIONS if name in options})) as site:
+        tasks: dict[str, Any] = training.tasks(columns)
+        check_folders(folder, list(tasks))
+        everyone = training.contenders(paper, ())
+        session = Session(everyone, tuning, plan, site, display, seconds, options.get("callbacks", ()), opener)
+        if options.get("dry_run"):
+            return session.costs(tasks)
+        return session.suite(tasks, folder, partial(Reproduction, paper), adds_up=True)
 
 
 def _listed(choice: Any) -> list[Any]:
@@ -92,8 +112,10 @@ def reproduction_class(tasks: Collection[str]) -> "Callable[..., Reproduction] |
 
 def load(folder: str | PathLike[str]) -> "Reproduction | None":
     """Like `steepest.load`, but None if the folder holds some other study."""
-    from steepest import reopen
-    from steepest.papers.reproduction import Reproduction
+    from steepest.study.loading import load_study, load_suite, of_latest_command
 
-    results = reopen.load(folder)
-    return results if isinstance(results, Reproduction) else None
+    path = Path(folder).expanduser()
+    if kind := reproduction_class(folders.suite_tasks(path)):
+        return cast("Reproduction", load_suite(path, kind))
+    load_study(path) if (path / STUDY_FILE).is_file() else load_suite(path, of_latest_command)  # or it has none
+    return None

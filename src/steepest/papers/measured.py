@@ -8,9 +8,8 @@ from statistics import fmean
 from steepest.analysis import Analysis
 from steepest.analysis.standing import Standing
 from steepest.papers.protocols import Column
-from steepest.records import Outcome, Run, StudyRecord
+from steepest.records import UNTRAINED, Outcome, Run, StudyRecord
 from steepest.stats import FEWEST_REPEATS, Verdict, judge
-from steepest.study.jobs import UNTRAINED
 
 _READERS: Mapping[str, Callable[[Outcome], float | None]] = {
     "accuracy": lambda outcome: outcome.test,

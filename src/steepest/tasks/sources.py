@@ -6,13 +6,22 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
 
 from steepest.errors import SteepestError
 from steepest.tasks.task import Task
@@ -98,8 +107,10 @@ class Examples:
         whole, rest = divmod(len(self.rows), self.batch_size)
         return max(1, whole + (rest > 1))
 
-    def batches(self, seed: int, shuffle: bool) -> Iterator[Any]:
+    def batches(self, seed: int, shuffle: bool, epoch: int | None = None) -> Iterator[Any]:
         rows = self.rows
+        if isinstance(self.store, Items):
+            _set_epoch(self.store.dataset, epoch)
         if shuffle:
             rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]
         for part in rows.tensor_split([self.batch_size * i for i in range(1, self.batch_count)]):
@@ -113,9 +124,49 @@ class Loader:
     make: Callable[[int], Iterable[Any]]
     batch_count: int | None = None
 
-    def batches(self, seed: int, shuffle: bool) -> Iterator[Any]:
+    def batches(self, seed: int, shuffle: bool, epoch: int | None = None) -> Iterator[Any]:
         batches = self.make(seed)
+        _set_epoch(batches, epoch)
         yield from _reseedable(batches) if isinstance(batches, DataLoader) and batches.num_workers else batches
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An `IterableDataset`, in batches."""
+
+    dataset: Iterable[Any]
+    batch_size: int
+    collate: Callable[[list[Any]], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        examples = iter(self.dataset)
+        waiting: list[Any] = []
+        while (
+            len(waiting := waiting + list(islice(examples, self.batch_size + 2 - len(waiting)))) > self.batch_size + 1
+        ):
+            yield self.collate(waiting[: self.batch_size])
+            waiting = waiting[self.batch_size :]
+        if self.batch_size == 1:
+            yield from (self.collate([example]) for example in waiting)
+        elif waiting:  # a lone last example joins the batch before it
+            yield self.collate(waiting)
+
+
+def _parts(data: Any) -> list[Any]:
+    """A loader or data set, and the samplers and data sets inside it."""
+    found, waiting = {}, [data]
+    while waiting:
+        if id(part := waiting.pop()) not in found and hasattr(part, "__dict__"):
+            found[id(part)] = part
+            waiting += [vars(part).get(name) for name in ("sampler", "batch_sampler", "dataset")]
+            waiting += part.datasets if isinstance(part, ConcatDataset | ChainDataset) else []
+    return list(found.values())
+
+
+def _set_epoch(data: Any, epoch: int | None) -> None:
+    for part in _parts(data) if epoch is not None else ():
+        if callable(getattr(type(part), "set_epoch", None)):
+            part.set_epoch(epoch)
 
 
 def _reseedable(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -137,9 +188,10 @@ Source = Examples | Loader
 
 def as_source(split: str, data: Any, task: Task) -> Source:
     """Recognise the form that `data` comes in."""
+    data = _formatted(split, data, task)
     if isinstance(data, IterableDataset):
-        data = DataLoader(data, task.batch_size, collate_fn=task.collate)
-    if isinstance(data, DataLoader):
+        data = Stream(data, task.batch_size, task.collate or default_collate)
+    if isinstance(data, DataLoader | Stream):
         return Loader(partial(_same_loader, data))
     if callable(data) and not hasattr(data, "__getitem__"):
         return Loader(data)
@@ -149,7 +201,7 @@ def as_source(split: str, data: Any, task: Task) -> Source:
     elif _is_columns(data):
         if task.collate is not None:
             raise SteepestError(f"collate needs a Dataset or a list of examples, but {split} is already in tensors.")
-        store = _columns(split, data)
+        store = _columns(split, _matched(split, data, task.train, task.group_by))
     elif isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, str | bytes):
         store = Items(data, task.collate or default_collate)
     else:
@@ -162,16 +214,59 @@ def as_source(split: str, data: Any, task: Task) -> Source:
     return Examples(store, torch.arange(len(store)), task.batch_size)
 
 
-def _same_loader(loader: DataLoader[Any], seed: int) -> DataLoader[Any]:
-    if loader.generator is not None:
-        loader.generator.manual_seed(seed)
+def users_objects(source: Source) -> Any:
+    """What of the user's is run to read it."""
+    if isinstance(source, Loader):
+        return source.make
+    return source.store if isinstance(source.store, Items) else None
+
+
+def _same_loader(loader: Any, seed: int) -> Any:
+    """Samplers with a generator or seed of their own would give every repeat the same order."""
+    for part in _parts(loader):
+        if isinstance(generator := vars(part).get("generator"), torch.Generator):
+            generator.manual_seed(seed)
+        if isinstance(part, DistributedSampler):
+            part.seed = seed
     return loader
+
+
+def _formatted(split: str, data: Any, task: Task) -> Any:
+    """Hugging Face's data sets give lists unless they are told otherwise."""
+    kinds = {kind.__name__ for kind in type(data).__mro__ if kind.__module__.startswith("datasets.")}
+    if "DatasetDict" in kinds:
+        raise SteepestError(f"{split} is a DatasetDict. Pass one of its splits, as in data[{next(iter(data))!r}].")
+    if "Dataset" in kinds and data.format["type"] is None and task.collate is None:
+        return data.with_format("torch")
+    return data
 
 
 def _is_columns(data: Any) -> bool:
     if isinstance(data, list):
         return len(data) == 2 and all(hasattr(part, "shape") for part in data)
     return isinstance(data, tuple | Mapping) or hasattr(data, "__array__")
+
+
+def _matched(split: str, data: Any, train: Any, group_by: Any) -> Any:
+    """With each frame's columns in the order of the training frame's, and without the one that names the groups."""
+    if (
+        isinstance(data, tuple | list)
+        and _is_columns(data)
+        and isinstance(train, tuple | list)
+        and len(data) == len(train)
+    ):
+        return tuple(_matched(split, *pair, group_by) for pair in zip(data, train, strict=True))
+    if isinstance(data, Mapping) and isinstance(train, Mapping):
+        return {key: _matched(split, part, train.get(key), group_by) for key, part in data.items()}
+    if not (hasattr(data, "columns") and hasattr(train, "columns")):
+        return data
+    own, wanted = (
+        [name for name in frame.columns if not (isinstance(group_by, str) and name == group_by)]
+        for frame in (data, train)
+    )
+    if odd := set(own) ^ set(wanted):
+        raise SteepestError(f"The frames of train and {split} differ in these columns: {sorted(map(str, odd))}.")
+    return data if list(data.columns) == wanted else data[wanted]
 
 
 def _array(part: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The description of one training job."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError, require_count, unknown
+from steepest.files import existing_paths
 
 _FUNCTIONS = ("model", "loss", "batch_loss", "evaluate", "collate", "prepare", "augment", "penalty", "artifacts")
 
@@ -18,7 +20,7 @@ class Task:
     """A model, its data, and how to train and score it.
 
     Args:
-        model: A function that builds the model, or a model to copy for every run.
+        model: A function that builds the model, or a model that every run starts from.
         train: A pair of tensors or arrays `(inputs, targets)`, a map-style `Dataset` or list, a `DataLoader`, or a
             function `seed -> batches` that is called once for each pass.
         val: Like `train`; used to tune. If it is missing and needed, each repeat splits it off `train`.
@@ -40,6 +42,10 @@ class Task:
         artifacts: `artifacts(model, test_batches)` gives `{name: bytes}` to keep with each finished run.
         name: For reports and the default folder.
         notes: Caveats that every report of this task shows.
+        group_by: Keeps examples on one side of each split that is made: a value for each example of `train`, the
+            name of one of its columns, or a function of an example. A frame's column is then no input.
+        ordered: `train` is a series, so the splits that are made hold out its end.
+        reads: Files and folders that native code reads, as h5py does. An edit to them makes new runs.
         version: Stands in for the hash of data that is huge or not repeatable. Change it when the data changes.
     """
 
@@ -65,6 +71,9 @@ class Task:
     artifacts: Callable[[Any, Iterable[Any]], Mapping[str, bytes]] | None = None
     name: str = "task"
     notes: Sequence[str] = ()
+    group_by: Any = None
+    ordered: bool = False
+    reads: Sequence[str | os.PathLike[str]] = ()
     version: str | int | None = None
 
     def __post_init__(self) -> None:
@@ -87,30 +96,38 @@ class Task:
             raise SteepestError(f"Task's name must be some text, not {self.name!r}.")
         if isinstance(self.notes, str):
             raise SteepestError("notes must be a list of sentences, not one string.")
+        object.__setattr__(self, "reads", existing_paths(self.reads))
         self._check_metric()
 
     def _check_metric(self) -> None:
         if not callable(self.metric) and self.metric not in ("loss", "accuracy"):
             raise unknown("metric", self.metric, ["loss", "accuracy"])
-        if self.metric != "loss" and self.evaluate is not None:
+        if not self._is("loss") and self.evaluate is not None:
             raise SteepestError("Give metric or evaluate, not both.")
-        if self.metric != "loss" and self.batch_loss is not None:
+        if not self._is("loss") and self.batch_loss is not None:
             raise SteepestError("With batch_loss there are no outputs for metric to read: give evaluate instead.")
         if self.evaluate is not None or callable(self.metric):
             if self.higher_is_better is None:
                 raise SteepestError("Your own metric or evaluate function needs higher_is_better=True or False.")
-        elif self.higher_is_better not in (None, self.metric == "accuracy"):
+        elif self.higher_is_better not in (None, self.is_accuracy):
             raise SteepestError(f"higher_is_better={self.higher_is_better} contradicts metric={self.metric!r}.")
+
+    def _is(self, metric: str) -> bool:
+        return isinstance(self.metric, str) and self.metric == metric  # torchmetrics gives `==` another meaning
+
+    @property
+    def is_accuracy(self) -> bool:
+        return self._is("accuracy")
 
     @property
     def maximizes(self) -> bool:
         """Whether a higher metric is better."""
-        return bool(self.higher_is_better) or self.metric == "accuracy"
+        return bool(self.higher_is_better) or self.is_accuracy
 
     @property
     def metric_name(self) -> str:
         """What reports call the metric."""
-        scorer = self.evaluate or self.metric
+        scorer = self.metric if self.evaluate is None else self.evaluate
         if isinstance(scorer, str):
             return scorer
         name = getattr(scorer, "__name__", type(scorer).__name__)

@@ -1,0 +1,155 @@
+"""One call's studies: of one task, or of a suite's in turn."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from steepest.comparison.conduct import Callback, Conductor
+from steepest.comparison.costs import Cost, Costs
+from steepest.comparison.progress import Display
+from steepest.comparison.task_names import Trained
+from steepest.contenders import spaces
+from steepest.contenders.contender import Contender, gather
+from steepest.contenders.entrants import Tuning, code_digest
+from steepest.execution.devices import unusable_gpu
+from steepest.execution.site import Site
+from steepest.files import STUDY_FILE, SUITE_FILE, safe_name
+from steepest.identity.fingerprint import fingerprint
+from steepest.results import EXPORTS, Results, Suite
+from steepest.runners.base import Runner
+from steepest.runners.task.runner import TaskRunner
+from steepest.study.designs.choice import Plan
+from steepest.study.loading import SuiteMaker, load_suite, of_latest_command
+from steepest.study.storage import folders
+from steepest.study.storage.store import check_store
+from steepest.study.study import Opener, Study
+from steepest.tasks.task import Task
+
+Lazy = Trained | Callable[[], Trained]
+
+
+@dataclass
+class Session:
+    optimizers: Any
+    tuning: Tuning
+    plan: Plan
+    site: Site
+    display: Display
+    seconds: float = math.inf
+    callbacks: Sequence[Callback] = ()
+    opener: Opener = Study.over
+    started: float = field(default_factory=monotonic)
+    options: Any = None  # whatever else makes one command's studies differ from another's
+
+    def __post_init__(self) -> None:
+        contenders = sorted(map(_digest, gather(self.optimizers)))
+        self.command = fingerprint((contenders, self.tuning, self.plan.trials, self.plan.seed, self.options))
+        if self.site.environment["device"] == "cpu" and self.site.has_default_device and (warning := unusable_gpu()):
+            self.display.say(warning)
+
+    def cost(self, task: Lazy, share: float = 1) -> Cost:
+        """From scratch. Nothing is written."""
+        allowed = self.seconds * share
+        deadline = (self.started if share == 1 else monotonic()) + allowed
+        conductor = self._conductor(self._runner(task), allowed, deadline)
+        with self.display.activity("Starting"), closing(conductor.open(None)) as study:
+            cost = conductor.cost(study)
+        self.display.say(str(cost))
+        return cost
+
+    def costs(self, tasks: dict[str, Lazy]) -> Costs:
+        return Costs({name: self.cost(task, 1 / len(tasks)) for name, task in tasks.items()})
+
+    def study(self, task: Trained, folder: Path) -> Results:
+        results: dict[str, Results] = {}
+        self._warm([task])
+        self._run(self._runner(task), folder, self.seconds, self.started + self.seconds, results)
+        return results.popitem()[1]
+
+    def suite(
+        self, tasks: dict[str, Lazy], folder: Path, make: SuiteMaker = of_latest_command, adds_up: bool = False
+    ) -> Suite:
+        """If it `adds_up`, the folder's earlier tasks stay in it."""
+        self._warm(list(tasks.values()))
+        # A task given as a function is built when its turn comes, so that a suite holds one such task's data at a time.
+        ready = {name: self._runner(each) for name, each in tasks.items() if isinstance(each, Trained)}
+        results: dict[str, Results] = {}
+        with folders.claim(folder):
+            try:
+                for position, (name, each) in enumerate(tasks.items()):
+                    runner = ready.pop(name) if name in ready else self._runner(each)
+                    folders.set_suite_tasks(folder, [*folders.suite_tasks(folder), name] if adds_up else tasks)
+                    deadline = monotonic() + (self.started + self.seconds - monotonic()) / (len(tasks) - position)
+                    trained = self._run(runner, folder / safe_name(name), self.seconds / len(tasks), deadline, results)
+                    if trained and position < len(tasks) - 1:  # so that a job that is killed leaves an overview
+                        load_suite(folder, make, results).save()
+            finally:
+                if results:
+                    suite = load_suite(folder, make, results)
+                    suite.save()
+        return suite
+
+    def _warm(self, tasks: list[Lazy]) -> None:
+        if self.site.is_asked_for or any(isinstance(task, Task) or callable(task) for task in tasks):
+            self.site.warm("steepest.runners.task.assignment")
+
+    def _runner(self, task: Lazy) -> Runner:
+        task = task if isinstance(task, Trained) else task()
+        contenders = gather(self.optimizers if isinstance(task, Task) else task.field(self.optimizers))
+        self.plan.check([contender.name for contender in contenders])
+        with self.display.activity(f"Checking {task.name}"):
+            if isinstance(task, Task):
+                return TaskRunner(task, contenders, self.tuning, self.site)
+            return task.runner(contenders, self.tuning, self.site)
+
+    def _conductor(self, runner: Runner, allowed: float, deadline: float) -> Conductor:
+        return Conductor(runner, self.plan, self.opener, self.command, self.display, self.callbacks, allowed, deadline)
+
+    def _run(self, runner: Runner, folder: Path, allowed: float, deadline: float, results: dict[str, Results]) -> bool:
+        """Run one study, add its results even if it is interrupted, and say whether anything was trained."""
+        conductor = self._conductor(runner, allowed, deadline)
+        if allowed == math.inf:
+            conductor.open(None).close()  # a budget that is too small leaves no folder behind
+        with ExitStack() as stack:
+            stack.enter_context(folders.claim(folder))
+            with self.display.activity("Starting"):
+                study = stack.enter_context(closing(conductor.open(folder)))
+                cost = conductor.cost(study)
+            if study.has_other_runs:
+                self.display.say(
+                    "The runs already in the folder are of other code, data or settings, so none is reused."
+                )
+            self.display.say(str(cost))
+
+            def report() -> Results:
+                made = results[runner.subject.facts.name] = study.results()
+                made.save()
+                return made
+
+            try:
+                with self.display.activity("Starting"):
+                    conductor.conduct(study)
+            except KeyboardInterrupt:
+                self.site.close()
+                self.display.say(f"{report()}\n\nInterrupted. The same command resumes the study.")
+                raise
+            report()
+            return study.told > 0
+
+
+def check_folders(folder: Path, names: Sequence[str] | None) -> None:
+    """Refuse a folder that holds something else, or is damaged. `names` are a suite's tasks."""
+    if names is not None:
+        folders.check_free(folder, SUITE_FILE, EXPORTS)
+    for place in [folder] if names is None else [folder / safe_name(name) for name in names]:
+        folders.check_free(place, STUDY_FILE, EXPORTS)
+        check_store(place)
+
+
+def _digest(contender: Contender) -> str:
+    space = {name: spaces.describe(values).description for name, values in (contender.space or {}).items()}
+    return fingerprint((contender.name, code_digest(contender), space, contender.fixed, contender.schedule))

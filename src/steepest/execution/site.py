@@ -1,0 +1,109 @@
+"""Where and how a call's runs train."""
+
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from steepest.errors import SteepestError, require_count, unknown
+from steepest.execution import devices
+from steepest.execution.jobs import Executor
+from steepest.execution.workers import LocalWorkers
+
+PRECISIONS = ("fp32", "bf16")
+_DECISIVE = "steepest", "torch", "device", "precision", "threads"
+
+
+@dataclass(frozen=True)
+class Site:
+    device: torch.device  # for what is trained in this process
+    threads: int
+    precision: str
+    fast: bool
+    executor: Executor | None
+    is_asked_for: bool  # the user wants the executor, whether or not it would save time
+    environment: dict[str, str]  # of the runs
+    has_default_threads: bool
+    has_default_device: bool
+
+    @property
+    def identity(self) -> list[str]:
+        """What of the environment decides a run's result."""
+        return [self.environment[key] for key in _DECISIVE]
+
+    @property
+    def can_train_here(self) -> bool:
+        """Not on a cluster's login node, which lacks the workers' kind of device."""
+        return self.environment["device"] == self.device.type
+
+    def one_at_a_time(self) -> "Site":
+        """For a runner that uses workers only if asked: a run by itself may have all of torch's threads."""
+        if self.is_asked_for or not self.has_default_threads:
+            return self
+        threads = torch.get_num_threads()
+        return replace(self, threads=threads, environment=self.environment | {"threads": str(threads)})
+
+    def warm(self, module: str) -> None:
+        if isinstance(self.executor, LocalWorkers) and (self.is_asked_for or self.executor.workers > 1):
+            self.executor.warm(module)
+
+    def size_for(self, job_bytes: int) -> None:
+        if isinstance(self.executor, LocalWorkers):
+            self.executor.size_for(job_bytes)
+
+    def close(self) -> None:
+        if self.executor is not None:
+            self.executor.close()
+
+
+def open_site(
+    workers: int | None = None,
+    threads: int | None = None,
+    device: Any = None,
+    precision: str = "fp32",
+    cluster: Any = None,
+    fast: bool = True,
+) -> Site:
+    """Takes `compare`'s options of these names."""
+    has_default_threads, threads = threads is None, 1 if threads is None else threads
+    require_count("threads", threads)
+    if workers is not None:
+        require_count("workers", workers, 0)
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, PRECISIONS)
+    chosen = devices.parse_devices(device or devices.best_device())
+    here, is_asked_for = chosen[0], bool(workers) or cluster is not None or len(chosen) > 1
+    executor: Executor | None = None
+    if cluster is not None:
+        if workers is not None or len(chosen) > 1:
+            raise SteepestError("A cluster has its own workers and devices: give no workers, and at most one device.")
+        if not fast:
+            raise SteepestError("fast=False trains every run in this process, so it cannot use a cluster.")
+        if find_spec("distributed") is None:
+            raise SteepestError("Clusters need Dask: install steepest with its `cluster` extra.")
+        from steepest.execution.cluster import Cluster
+
+        executor = Cluster(cluster, here if device else None)
+        here = executor.device if devices.is_present(executor.device) else torch.device("cpu")
+    else:
+        for each in chosen:
+            if not devices.is_present(each):
+                raise SteepestError(f"This machine has no {each} device that torch can use.")
+        if workers is not None and max(1, workers) < len(chosen):
+            raise SteepestError(f"{len(chosen)} devices need at least as many workers.")
+        if workers != 0 and fast:
+            executor = LocalWorkers(chosen, threads, workers)
+    environment = executor.environment if executor else devices.environment(here)
+    environment |= {"precision": precision, "threads": str(int(threads))}
+    return Site(
+        here,
+        int(threads),
+        precision,
+        fast,
+        executor,
+        is_asked_for,
+        environment,
+        has_default_threads,
+        not device and cluster is None,
+    )

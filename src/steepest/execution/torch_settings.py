@@ -1,0 +1,76 @@
+"""The process-wide settings that decide a run's numbers, fixed while it trains."""
+
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from steepest.execution.generators import borrowed_generators
+
+# Generators and thread counts belong to the process, so two threads must take turns.
+_TURN = threading.RLock()
+
+
+@contextmanager
+def torch_settings(device: torch.device, threads: int) -> Iterator[None]:
+    """Set what training needs, and afterwards put back what the caller had."""
+    with _TURN, ExitStack() as undo:
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
+            for flag, value in ("benchmark", False), ("deterministic", True):  # `cudnn.flags` would reset all others
+                undo.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+                setattr(torch.backends.cudnn, flag, value)
+        undo.enter_context(borrowed_generators(device))
+        undo.enter_context(torch.enable_grad())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        # A badly tuned run fills up with subnormal numbers, which many processors handle 10 to 100 times slower.
+        undo.callback(torch.set_flush_denormal, bool(torch.tensor(1e-40, dtype=torch.float32) * 1 == 0))
+        torch.set_flush_denormal(True)
+        yield
+
+
+class Arithmetic(NamedTuple):
+    """The user's global choices of number format, which workers must follow."""
+
+    default_dtype: torch.dtype
+    deterministic: bool
+    precisions: tuple[str, ...]
+
+    @classmethod
+    def current(cls) -> "Arithmetic":
+        precisions = tuple(backend.fp32_precision for backend in _backends())
+        return cls(torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), precisions)
+
+    def adopt(self) -> None:
+        if self == (present := Arithmetic.current()):
+            return
+        torch.set_default_dtype(self.default_dtype)
+        if self.deterministic != present.deterministic:
+            torch.use_deterministic_algorithms(self.deterministic)
+        # The older switches first: reading one raises unless it agrees with the newer ones.
+        on_gpu, on_cpu, convolutions = self.precisions[:3]
+        torch.set_float32_matmul_precision("medium" if on_cpu == "bf16" else "high" if on_gpu == "tf32" else "highest")
+        torch.backends.cudnn.allow_tf32 = convolutions == "tf32"
+        for backend, precision in zip(_backends(), self.precisions, strict=True):
+            backend.fp32_precision = precision
+
+
+def _backends() -> list[Any]:
+    backends: Any = torch.backends
+    return [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+
+
+def wait_for(device: torch.device) -> None:
+    """Return once the device has done all that it was asked to, so that a clock can be read."""
+    torch.get_device_module(device).synchronize()
+
+
+def processor_name() -> str:
+    with suppress(OSError, IndexError):
+        return Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
+    return platform.processor() or platform.machine()

@@ -1,0 +1,1 @@
+"""What decides a run's result, and its hash."""

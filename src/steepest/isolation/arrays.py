@@ -1,0 +1,104 @@
+"""Spare copies of tensors' and arrays' values. Memory that has not changed is never written to."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steepest.errors import SteepestError
+from steepest.memory import free_memory
+from steepest.torch_internals import hook_tables, is_under_vmap, version
+
+BULK_BYTES = 2**24  # a brief snapshot takes a tensor this large for data, unless it is known to be written to
+SMALL_BYTES = 2**16  # a quick restore compares these, and trusts the count of writes for the rest
+SPARE_SHARE = 0.25  # of free memory
+
+
+class EscapedError(RuntimeError):
+    """One tensor of this kind stands for all the runs of a stack."""
+
+
+class Arrays:
+    def __init__(self, brief: bool) -> None:
+        self.brief = brief
+        self.room: float | None = None
+        self.tensors: list[tuple[Tensor, Tensor, bool, Tensor | None, list[bool]]] = []
+        self.blocks: dict[Any, tuple[Tensor, Tensor | None, Tensor, int]] = {}  # by address
+        self.arrays: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def keep_tensor(self, tensor: Tensor, is_weight: bool = False) -> list[Any]:
+        """Returns the tables of its hooks."""
+        if is_under_vmap(tensor):
+            raise EscapedError("the task keeps a tensor of one step in a variable of its own")
+        is_lazy, tables = nn.parameter.is_lazy(tensor), hook_tables(tensor)
+        if tensor.is_leaf and (tensor.requires_grad or type(tensor) is not Tensor or is_weight or not self.brief):
+            unhooked = [table is None for table in tables]
+            self.tensors.append((tensor, tensor.data, tensor.requires_grad, tensor.grad, unhooked))
+        if not is_lazy and (address := _address(tensor)) and address not in self.blocks:
+            size = tensor.untyped_storage().nbytes()
+            if is_weight or not self.brief or size < BULK_BYTES or version(tensor):
+                block = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+                block = block if size % 8 or address[1] % 8 else block.view(torch.int64)  # much quicker to compare
+                spare = None
+                if is_weight or self._has_room(size):  # for a whole study, a GPU's memory is too dear
+                    spare = block.clone() if self.brief else block.to("cpu", copy=True)
+                self.blocks[address] = block, spare, tensor, version(tensor)
+        return list(tables)
+
+    def keep_array(self, array: np.ndarray) -> None:
+        is_bulk = isinstance(array, np.memmap) or (self.brief and array.nbytes >= BULK_BYTES)
+        if array.flags.writeable and not is_bulk and self._has_room(array.nbytes):
+            self.arrays.append((array, array.copy("K")))
+
+    def holds(self, tensor: Tensor) -> bool:
+        return _address(tensor) in self.blocks
+
+    def restore(self, quick: bool) -> None:
+        for tensor, data, requires_grad, grad, unhooked in self.tensors:
+            if tensor.grad is not grad:
+                tensor.grad = None
+            tensor.data = data
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
+            if grad is not None:
+                tensor.grad = grad
+            for table, had_none in zip(hook_tables(tensor), unhooked, strict=True):
+                if table and had_none:
+                    table.clear()
+        for block, spare, tensor, writes in self.blocks.values():
+            is_written = version(tensor) != writes
+            if spare is None:
+                if is_written:
+                    raise SteepestError(
+                        f"A run changes a tensor of shape {tuple(tensor.shape)} in place, and there is no memory for "
+                        "a copy to start the next run from. Change a clone of it."
+                    )
+            elif (is_written or not quick or block.nbytes <= SMALL_BYTES) and not block.equal(spare.to(block.device)):
+                block.copy_(spare)
+        for array, original in self.arrays:
+            if (not quick or array.nbytes <= 16 * SMALL_BYTES) and not _same(array, original):
+                array[...] = original
+
+    def _has_room(self, size: int) -> bool:
+        if size < BULK_BYTES:
+            return True
+        self.room = SPARE_SHARE * free_memory() if self.room is None else self.room
+        fits = size <= self.room
+        self.room -= size * fits
+        return fits
+
+
+def _address(tensor: Tensor) -> tuple[torch.device, int] | None:
+    """The same for tensors that share their memory."""
+    is_plain = type(tensor.data) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if is_plain and not tensor.is_meta and tensor.numel():
+        return tensor.device, tensor.untyped_storage().data_ptr()
+    return None
+
+
+def _same(array: np.ndarray, spare: np.ndarray) -> bool:
+    if array.dtype.hasobject:
+        return False
+    as_bits = f"u{array.itemsize}" if array.itemsize in (1, 2, 4, 8) else f"V{array.itemsize}"  # NaN equals itself
+    return bool(np.array_equal(array.view(as_bits), spare.view(as_bits)))

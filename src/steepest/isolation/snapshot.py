@@ -1,0 +1,244 @@
+"""The state of all that some objects can reach, put back in place.
+
+Nothing is replaced by a copy, so hooks, closures, tied weights and objects that cannot be pickled stay as the user
+wired them.
+"""
+
+import array
+import gc
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
+from operator import is_
+from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType, TracebackType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steepest.identity import reach
+from steepest.isolation.arrays import Arrays
+from steepest.isolation.iterators import Bookmark
+from steepest.origins import is_library_file, is_users
+
+BULK_LENGTH = 256  # a brief snapshot takes a longer container for data, and does not look inside its items
+_UNCHANGING = reach.ATOMS | {bytes, torch.dtype, torch.device, CodeType, FrameType, TracebackType}
+_LEFT_ALONE = "_pytest.", "numba.", "pathlib.", "sqlite3.", "torch._", "triton."
+_ABSENT = object()
+
+
+class Snapshot:
+    """Leaving it as a context restores it, any number of times.
+
+    A `brief` one is for a pause in a run: it skips what looks like data, but never the model's `weights`.
+    """
+
+    def __init__(self, *roots: Any, brief: bool = False, weights: Iterable[Tensor] = ()) -> None:
+        self.brief, self.arrays = brief, Arrays(brief)
+        self.seen: dict[int, Any] = {}
+        self.empties: list[Any] = []  # most of a model's tables are
+        self.kinds: list[tuple[Any, type]] = []
+        self.undo: list[Callable[[], None]] = []
+        self.bookmarks: list[Bookmark] = []
+        self.pinned: set[int] = set()  # of objects held where they cannot be replaced
+        self.replacements: dict[int, Any] = {}
+        for tensor in weights:
+            self.arrays.keep_tensor(tensor, is_weight=True)
+        self.add(*roots)
+        self.modules = None if brief else set(sys.modules)
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+    def add(self, *roots: Any) -> None:
+        waiting = list(roots)
+        while waiting:
+            value = waiting.pop()
+            if type(value) not in _UNCHANGING and id(value) not in self.seen:
+                self.seen[id(value)] = value
+                waiting += self._keep(value)
+
+    def restore(self, quick: bool = False) -> None:
+        """A `quick` restore misses writes to large tensors through `.data` or NumPy."""
+        moved = {id(mark.iterator): mark for mark in self.bookmarks}
+        try:
+            self.replacements = {key: mark.replacement(key not in self.pinned) for key, mark in moved.items()}
+        finally:
+            for value, kind in self.kinds:
+                if type(value) is not kind:
+                    value.__class__ = kind
+            for container in filter(None, self.empties):
+                container.clear()
+            for undo in self.undo:
+                undo()
+            self.arrays.restore(quick)
+        if self.modules is not None:
+            self.modules.update([name for name in sys.modules.keys() - self.modules if not _unload(name)])
+
+    def _keep(self, value: Any) -> Iterable[Any]:
+        """Note its own state, and return what it holds."""
+        kind: Any = type(value)
+        if kind is dict:
+            return self._keep_items(value)
+        if kind is FunctionType:
+            return self._keep_function(value)
+        if issubclass(kind, type | ModuleType):
+            return self._keep_namespace(value)
+        if _is_left_alone(kind):
+            return ()
+        if kind is reach.CachedFunction:
+            if not value.cache_info().currsize:
+                self.undo.append(value.cache_clear)
+            return value.__wrapped__, *reach.cached_values(value)
+        return *self._keep_contents(value), *self._keep_attributes(value)
+
+    def _keep_contents(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if issubclass(kind, nn.Module):
+            return ()
+        if issubclass(kind, dict | list | set | deque | bytearray | array.array):
+            return self._keep_items(value)
+        if issubclass(kind, Tensor):
+            return self.arrays.keep_tensor(value)
+        if issubclass(kind, np.ndarray):
+            self.arrays.keep_array(value)
+            return self._unless_bulk(value.ravel()) if value.dtype == object else ()
+        if kind is CellType:
+            return self._keep_places(value, ["cell_contents"], setattr, delattr)
+        if issubclass(kind, np.random.Generator):
+            return [value.bit_generator]
+        if issubclass(kind, np.random.BitGenerator):
+            self.undo.append(partial(setattr, value, "state", value.state))
+        elif issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+            self.undo.append(partial(value.setstate, value.getstate()))
+        elif issubclass(kind, torch.Generator | np.random.RandomState):
+            self.undo.append(partial(value.set_state, value.get_state()))
+        elif kind.__module__ == "tokenizers" and hasattr(value, "truncation"):  # each call sets these in native code
+            self.undo.append(partial(_set_tokenizer, value, value.padding, value.truncation))
+        elif (not hasattr(kind, "__slots__") and not kind.__dictoffset__) or kind is partial:
+            if isinstance(value, Iterator):
+                self.bookmarks.append(Bookmark(value, self.brief))
+            held = self._unless_bulk(gc.get_referents(value))
+            self.pinned.update(id(each) for each in held if isinstance(each, Iterator))
+            return held
+        elif issubclass(kind, tuple):
+            return self._unless_bulk(value)
+        return ()
+
+    def _keep_attributes(self, value: Any) -> Iterable[Any]:
+        kind: Any = type(value)
+        held = [kind, *self._keep_places(value, _slots(kind), object.__setattr__, object.__delattr__)]
+        if kind.__dictoffset__:
+            self.kinds.append((value, kind))
+            held.append(object.__getattribute__(value, "__dict__"))
+        return held
+
+    def _keep_items(self, container: Any) -> Iterable[Any]:
+        if not container and hasattr(container, "clear"):
+            self.empties.append(container)
+            return ()
+        keys = list(container)
+        values = list(container.values()) if isinstance(container, Mapping) else None
+        self.undo.append(partial(self._restore_items, container, keys, values))
+        return self._unless_bulk(keys if values is None else values)
+
+    def _restore_items(self, container: Any, keys: list[Any], values: list[Any] | None) -> None:
+        if self.replacements:
+            keys, values = self._renewed(keys), values and self._renewed(values)
+        is_same = len(container) == len(keys) and all(map(is_, container, keys))
+        if is_same and (values is None or all(map(is_, container.values(), values))):
+            return
+        if isinstance(container, array.array):
+            del container[:]
+        elif not is_same:
+            container.clear()
+        if values is None:
+            (container.update if isinstance(container, set) else container.extend)(keys)
+        else:
+            for key, value in zip(keys, values, strict=True):
+                container[key] = value
+
+    def _keep_places(self, owner: Any, names: Iterable[str], put: Any, delete: Any, get: Any = getattr) -> list[Any]:
+        """Named places of an object, which may be empty."""
+
+        def read(name: str) -> Any:
+            try:
+                return get(owner, name)
+            except (AttributeError, KeyError, ValueError):
+                return _ABSENT
+
+        def restore() -> None:
+            for name, value in zip(saved, self._renewed(saved.values()), strict=True):
+                if read(name) is not value:
+                    delete(owner, name) if value is _ABSENT else put(owner, name, value)
+
+        if saved := {name: read(name) for name in names}:
+            self.undo.append(restore)
+        return list(saved.values())
+
+    def _keep_function(self, function: FunctionType) -> Iterable[Any]:
+        if is_library_file(function.__code__.co_filename):
+            return (
+                [vars(function)["__wrapped__"]] if "__wrapped__" in vars(function) else reach.cells(function).values()
+            )
+        access = dict.__setitem__, dict.__delitem__, dict.__getitem__
+        held = self._keep_places(function.__globals__, reach.global_names(function), *access)
+        held += [module for module, _ in reach.imports(function)]
+        return *held, *(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__, vars(function)
+
+    def _keep_namespace(self, owner: Any) -> Iterable[Any]:
+        is_class = isinstance(owner, type)
+        if not is_users(sys.modules.get(owner.__module__) if is_class else owner):
+            return ()
+        names = [name for name, value in vars(owner).items() if not name.startswith("__") or callable(value)]
+
+        def drop_new() -> None:
+            for name in vars(owner).keys() - known:
+                if not name.startswith("__") and not isinstance(vars(owner)[name], ModuleType):
+                    delattr(owner, name)
+
+        known = set(vars(owner))
+        self.undo.append(drop_new)
+        held = self._keep_places(owner, names, setattr, delattr, lambda owner, name: vars(owner)[name])
+        return *held, *(owner.__bases__ if is_class else ())
+
+    def _unless_bulk(self, items: Any) -> Any:
+        return () if self.brief and len(items) > BULK_LENGTH else items
+
+    def _renewed(self, values: Iterable[Any]) -> list[Any]:
+        return [self.replacements.get(id(value), value) for value in values]
+
+
+def _unload(name: str) -> bool:
+    """Forget a module of the user's that a run has imported, so that the next imports it afresh."""
+    module = sys.modules[name]
+    if type(module) is not ModuleType or not is_users(module) or not str(vars(module).get("__file__")).endswith(".py"):
+        return False
+    del sys.modules[name]
+    package, _, own_name = name.rpartition(".")
+    if package in sys.modules and vars(sys.modules[package]).get(own_name) is module:
+        delattr(sys.modules[package], own_name)
+    return True
+
+
+@cache
+def _is_left_alone(kind: type) -> bool:
+    is_internal = f"{kind.__module__}.".startswith(_LEFT_ALONE) and not issubclass(kind, nn.Module | torch.Generator)
+    return is_internal or reach.is_bystander(kind)
+
+
+@cache
+def _slots(kind: type) -> list[str]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+def _set_tokenizer(tokenizer: Any, padding: dict[str, Any] | None, truncation: dict[str, Any] | None) -> None:
+    tokenizer.enable_padding(**padding) if padding else tokenizer.no_padding()
+    tokenizer.enable_truncation(**truncation) if truncation else tokenizer.no_truncation()

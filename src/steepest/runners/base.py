@@ -1,0 +1,62 @@
+"""What a runner tells a study, and what it must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from steepest.contenders.contender import Contender
+from steepest.contenders.entrants import Entrant, Tuning
+from steepest.execution.site import Site
+from steepest.records import Outcome, Planned, TaskFacts
+
+# Takes runs that ended together, and their outcomes.
+Finish = Callable[[Sequence[Planned], Sequence[Outcome]], None]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a study is about."""
+
+    facts: TaskFacts  # the runner keeps its `ways` up to date
+    key: str  # a hash of all that decides a run's result, but its optimizer, its seed and what it goes on to read
+    entrants: Mapping[str, Entrant]
+    environment: dict[str, str]
+    scores_untrained: bool = False  # whether it can do a run named UNTRAINED
+    baseline: str | None = None  # unless the user names one
+
+
+class Runner(Protocol):
+    subject: Subject
+
+    @property
+    def workers(self) -> int:
+        """How many runs it would train at once."""
+
+    def seconds(self, runs: Sequence[Planned]) -> float | None:
+        """What one worker should need for this round; None if only a run can tell."""
+
+    def train(self, runs: Sequence[Planned], due: Collection[Planned], extent: "Extent", finish: Finish) -> None:
+        """Train those of a round that are `due`. Which others are done already must not change a result."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """About how many runs a study has in all, and how many are still to train."""
+
+    total: int
+    left: int
+
+
+class Trainable(ABC):
+    """The user's own way to train, which `compare` takes in place of a `Task`. It is a dataclass with a `name`."""
+
+    name: str
+
+    @abstractmethod
+    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> Runner:
+        """Check all that can be checked before the first run."""
+
+    def field(self, optimizers: Any) -> Any:
+        """The optimizers to compare, given those that the user named, or None."""
+        return optimizers

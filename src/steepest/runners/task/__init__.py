@@ -1,0 +1,1 @@
+"""Trains a `Task` in our own loop."""

@@ -1,0 +1,111 @@
+"""All that it takes to do a task's jobs, here or in a worker."""
+
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from steepest.contenders.recipe import Recipe
+from steepest.execution.jobs import Ended, Job
+from steepest.execution.torch_settings import Arithmetic, torch_settings
+from steepest.identity.reads import Watcher
+from steepest.isolation.snapshot import Snapshot
+from steepest.records import UNTRAINED, Planned
+from steepest.runners.task import loop
+from steepest.runners.task.checks.optimizer import probe
+from steepest.runners.task.fast.audit import Finding, audit
+from steepest.runners.task.fast.ways import READ_ONCE, STACKS
+from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
+from steepest.tasks.sources import Columns, Examples, Source, leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class Assignment:
+    workload: Workload
+    recipes: Mapping[str, Recipe]
+    gathered: Mapping[str, Source]  # the data sets that can be read once, in tensors
+    probes: Mapping[str, dict[str, Any]]  # settings for each optimizer that is the user's own code
+    threads: int
+    is_large: bool
+    arithmetic: Arithmetic = field(default_factory=Arithmetic.current)
+    start: Snapshot | None = None
+
+    def for_workers(self, reads_once: bool) -> "Assignment":
+        return replace(self, workload=self._workload({READ_ONCE} if reads_once else set()), gathered={}, start=None)
+
+    def arrive(self, device: torch.device) -> "Assignment":
+        self.arithmetic.adopt()
+        return replace(self, start=Snapshot(*self.workload.state, self.recipes)).resident_on(device)
+
+    def resident_on(self, device: torch.device) -> "Assignment":
+        """With tensors of data moved to a GPU once, if they take under a quarter of what is free there."""
+        if device.type != "cuda":
+            return self
+        start = self.start
+        assert start is not None
+
+        def moved(source: Source) -> Source:
+            if not (isinstance(source, Examples) and isinstance(source.store, Columns)):
+                return source
+            columns = leaves(source.store)
+            if any(map(start.arrays.holds, columns)):  # the user's code may change them as it trains
+                return source
+            fits = sum(column.nbytes for column in columns) < torch.cuda.mem_get_info(device)[0] / 4
+            return replace(source, store=map_leaves(lambda column: column.to(device), source.store)) if fits else source
+
+        sources, gathered = ({k: moved(v) for k, v in each.items()} for each in (self.workload.sources, self.gathered))
+        return replace(self, workload=replace(self.workload, sources=sources), gathered=gathered)
+
+    def do(self, job: Job, device: torch.device) -> Ended:
+        first, trace = job.runs[0], list[float]()
+        with self._isolated(device) as watcher:
+            repeat = Repeat(self._workload(job.ways), first.seed, device)
+            if first.name == UNTRAINED:
+                outcomes = [loop.untrained(repeat)]
+            else:
+                settings = [(self.recipes[run.name], run.settings) for run in job.runs]
+                outcomes = loop.train(repeat, settings, first.is_tested, job.ways, trace if job.is_audited else None)
+        reading = watcher.reading
+        for outcome in outcomes:
+            outcome.ways, outcome.reading = sorted(job.ways), reading
+        return Ended(outcomes, self._probe_numbers(device) + trace if job.is_audited else [], watcher.rereads)
+
+    def audit(self, run: Planned, ways: frozenset[str], device: torch.device) -> tuple[Finding, Ended | None]:
+        """With the plain run too, if it is the one that workers would be held to."""
+        assert self.start is not None
+        setting = self.recipes[run.name], run.settings
+
+        def training(ways: frozenset[str]) -> loop.Training:
+            # What a way does to the user's code shows best where there is least rounding.
+            repeat = Repeat(replace(self._workload(ways), precision="fp32"), run.seed, device)
+            return loop.Training(repeat, [setting] * (2 if STACKS in ways else 1), ways)
+
+        with self._isolated(device) as watcher:
+            finding = audit(lambda: training(frozenset()), lambda: training(ways), ways, self.start, run.is_tested)
+        if finding.outcome is None or finding.outcome.status != "ok" or self.workload.precision != "fp32":
+            return finding, None
+        return finding, Ended([finding.outcome], self._probe_numbers(device) + (finding.trace or []), watcher.rereads)
+
+    def _probe_numbers(self, device: torch.device) -> list[float]:
+        """The audited run has one optimizer, and the others too may depend on something that a worker lacks."""
+        numbers = []
+        for name, settings in self.probes.items():
+            with self._isolated(device):
+                numbers += probe(self.recipes[name], settings, Repeat(self.workload, PROBE_SEED, device))[1]
+        return numbers
+
+    def _workload(self, ways: Any) -> Workload:
+        if READ_ONCE in ways and self.gathered:
+            return replace(self.workload, sources={**self.workload.sources, **self.gathered})
+        return self.workload
+
+    @contextmanager
+    def _isolated(self, device: torch.device) -> Iterator[Watcher]:
+        assert self.start is not None
+        if self.is_large:
+            gc.collect()  # optimizers and graphs hold the last model in cycles
+        with torch_settings(device, self.threads), self.start, Watcher(self.start.add) as watcher:
+            yield watcher

@@ -1,0 +1,201 @@
+"""One whole run, trained plainly and in some fast ways, and compared at every step.
+
+Rounding errors grow chaotically, so the fast run is given the plain run's gradients and weights as soon as its own
+have been compared with them. Any difference is then that of one step, and can be held to a tight bound.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from steepest.errors import SteepestError, is_our_bug
+from steepest.isolation.snapshot import Snapshot
+from steepest.records import Outcome
+from steepest.runners.task.fast.ways import CHANNELS_LAST, STACKS
+from steepest.runners.task.loop import Training
+from steepest.runners.task.workload import weights
+
+RECORD_BYTES = 2**28  # of the plain run's steps; when they are full, the fast run catches up
+TOLERANCE = 1e-4
+LOOSE_TOLERANCE = 3e-3  # for convolutions, whose long sums and ties of a max-pool depend on the layout, and for TF32
+# Rounding can put a ReLU on its other side, which changes a gradient by far more than itself, but seldom.
+KINK, KINK_SHARE = 0.1, 0.02
+FLOOR = 0.01  # a tensor's error is measured against no less than this share of the largest that all have been
+
+
+class Disagreement(SteepestError):
+    pass
+
+
+class _Step(NamedTuple):
+    loss: float
+    gradients: list[Tensor | None]
+    weights: list[Tensor]
+
+
+@dataclass
+class Finding:
+    outcome: Outcome | None = None  # of the plain run, if it came to its end
+    trace: list[float] | None = None
+    objection: str | None = None  # to the fast ways
+
+
+class _Side:
+    """A run that can be set aside. Both runs change the same objects of the user's, so each keeps their state."""
+
+    def __init__(self, begin: Callable[[], Training], start: Snapshot) -> None:
+        self.begin, self.state, self.start = begin, start, start
+        self.training: Training | None = None
+
+    def advance(self, steps: Iterator[None], count: int) -> None:
+        self.state.restore()
+        if self.training is None:
+            self.training = self.begin()
+        with self.training.clock():
+            deque(islice(steps, count), 0)
+        if self.training.done < self.training.workload.steps:
+            self.state = self.training.engine.snapshot()
+
+    def tensors(self, row: int = 0) -> tuple[list[nn.Parameter], list[Tensor]]:
+        """The parameters; and all the weights that a step may change."""
+        assert self.training is not None
+        engine, parameters = self.training.engine, self.training.learners[row].parameters
+        with engine.member(row):
+            buffers = list(engine.model.buffers())
+        return parameters, [*(each.detach() for each in parameters if each.requires_grad), *buffers]
+
+
+def audit(
+    plain: Callable[[], Training], fast: Callable[[], Training], ways: Collection[str], start: Snapshot, tested: bool
+) -> Finding:
+    leader, follower, finding = _Side(plain, start), _Side(fast, start), Finding(trace=[])
+    record = deque[_Step]()
+    leading = _lead(leader, record, finding, tested)
+    following = _Follower(follower, record, ways).follow(tested)
+    with start:
+        steps = 1
+        while finding.outcome is None and finding.objection is None:
+            try:
+                if leader.training is None:
+                    leader.training = plain()
+                    leader.state = leader.training.engine.snapshot()
+                    size = sum(each.nbytes for each in weights(leader.training.engine.model) if not each.is_sparse)
+                    steps = max(1, RECORD_BYTES // (2 * size))
+                leader.advance(leading, steps)
+            except Exception as error:  # the run will show it, when it is trained
+                if is_our_bug(error):
+                    raise
+                return Finding(Outcome("failed"))
+            try:
+                follower.advance(following, steps)
+            except Exception as error:
+                if is_our_bug(error):
+                    raise
+                cause = f"{type(error).__name__}: " * (not isinstance(error, SteepestError)) + str(error)
+                finding.objection = " ".join(cause.split()).partition(". ")[0][:200]
+    if finding.objection is None and finding.outcome is not None and follower.training is not None:
+        finding.objection = _compare_outcomes(finding.outcome, follower.training.learners[-1].outcome, ways)
+    return finding
+
+
+def _lead(side: _Side, record: deque[_Step], finding: Finding, tested: bool) -> Iterator[None]:
+    training, gradients = side.training, list[Tensor | None]()
+    assert training is not None
+    assert finding.trace is not None
+
+    def note_gradients() -> None:
+        gradients[:] = [None if each.grad is None else each.grad.detach().clone() for each in side.tensors()[0]]
+
+    training.on_gradients = note_gradients
+    for losses in training.steps(tested):
+        record.append(_Step(float(losses[0]), list(gradients), [each.clone() for each in side.tensors()[1]]))
+        finding.trace.append(record[-1].loss)
+        if training.done == training.workload.steps or not training.learners[0].alive:
+            finding.outcome = training.learners[0].outcome
+        yield
+
+
+class _Follower:
+    def __init__(self, side: _Side, record: deque[_Step], ways: Collection[str]) -> None:
+        self.side, self.record, self.tolerance = side, record, _tolerance(ways)
+        self.scales = {"loss": 0.0, "gradients": 0.0, "weights": 0.0}
+        self.kinks = 0
+
+    def follow(self, tested: bool) -> Iterator[None]:
+        training = self.side.training
+        assert training is not None
+        self.training, training.on_gradients = training, self._take_gradients
+        for losses in training.steps(tested):
+            expected = self.record.popleft()
+            if math.isfinite(expected.loss):
+                self._compare("loss", [losses[-1]], [torch.tensor(expected.loss)])
+            for row in range(training.engine.size):
+                self._take("weights", self.side.tensors(row)[1], expected.weights, row)
+            yield
+
+    def _take_gradients(self) -> None:
+        if not self.record:
+            raise Disagreement("it trains on where the plain run has stopped")
+        expected = self.record[0].gradients
+        for row, learner in enumerate(self.training.learners):
+            found = [parameter.grad for parameter in learner.parameters]
+            if [each is None for each in found] != [each is None for each in expected]:
+                raise Disagreement(f"other parameters have gradients, at step {self.training.done + 1}")
+            ours, theirs = ([each for each in side if each is not None] for side in (found, expected))
+            self._take("gradients", ours, theirs, row)
+
+    def _take(self, what: str, found: list[Tensor], expected: list[Tensor], row: int) -> None:
+        if [each.shape for each in found] != [each.shape for each in expected]:
+            raise Disagreement(f"its {what} have other shapes")
+        if row == self.training.engine.size - 1:
+            self._compare(what, found, expected)
+        for ours, theirs in zip(found, expected, strict=True):
+            ours.data.copy_(theirs) if not ours.is_sparse else None
+
+    def _compare(self, what: str, found: list[Tensor], expected: list[Tensor]) -> None:
+        pairs = [(_numbers(ours), _numbers(theirs)) for ours, theirs in zip(found, expected, strict=True)]
+        sizes = [float(theirs.norm()) for _, theirs in pairs]
+        errors = [0.0 if ours.equal(theirs) else float((ours - theirs).norm()) for ours, theirs in pairs]
+        self.scales[what] = max(self.scales[what], math.hypot(*filter(math.isfinite, sizes)))
+        bounds = (size + FLOOR * self.scales[what] for size in sizes)
+        shares = [error / (bound or 1e-30) for error, bound in zip(errors, bounds, strict=True) if math.isfinite(bound)]
+        if all(share <= self.tolerance for share in shares):
+            return
+        self.kinks += 1
+        is_kink = what == "gradients" and all(share <= KINK for share in shares)
+        if not is_kink or self.kinks > 1 + KINK_SHARE * self.training.done:
+            step = self.training.done + (what == "gradients")
+            raise Disagreement(f"the audit found its {what} to differ from the plain run's at step {step}")
+
+
+def _numbers(tensor: Tensor) -> Tensor:
+    dense = tensor.detach().to_dense()
+    return dense if dense.dtype in (torch.float32, torch.float64) or dense.is_complex() else dense.float()
+
+
+def _tolerance(ways: Collection[str]) -> float:
+    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    has_tf32 = torch.cuda.is_initialized() and any(backend.fp32_precision == "tf32" for backend in backends)
+    return LOOSE_TOLERANCE if CHANNELS_LAST in ways or (STACKS in ways and has_tf32) else TOLERANCE
+
+
+def _compare_outcomes(plain: Outcome, fast: Outcome, ways: Collection[str]) -> str | None:
+    if plain.status != "ok":
+        return None
+
+    def differences(ours: list[float | None], theirs: list[float | None]) -> int:
+        if len(ours) != len(theirs):
+            return len(ours) + len(theirs)
+        pairs = [(a or 0.0, b or 0.0) for a, b in zip(ours, theirs, strict=True)]
+        floor = _tolerance(ways) * FLOOR * max(abs(a) for a, _ in pairs)
+        return sum(not math.isclose(a, b, rel_tol=10 * _tolerance(ways), abs_tol=floor) for a, b in pairs)
+
+    losses = differences(*([*each.curves.held_out_loss, each.test_loss] for each in (plain, fast)))
+    metrics = differences(*([*each.curves.held_out_metric, each.test] for each in (plain, fast)))
+    return "the audit found its scores to differ from the plain run's" if losses or metrics else None

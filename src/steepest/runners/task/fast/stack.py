@@ -1,0 +1,119 @@
+"""Many runs of a small model under `vmap`, which pays PyTorch's cost per operation once for all of them."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from steepest.errors import SteepestError
+from steepest.isolation.snapshot import Snapshot
+from steepest.runners.task.engine import Engine, Measure, clipping_factor
+from steepest.runners.task.workload import Repeat, weights
+from steepest.torch_internals import tensor_tables
+
+IGNORED = -100  # the label that cross-entropy skips
+FEW_CLASSES = 64
+
+
+class Stack(Engine):
+    """There is one model, whose Python runs once for a step, as in a plain run. Only its tensors have rows.
+
+    A member's weights and gradients are rows of the stacked tensors, so it takes any optimizer that updates in place.
+    No operation mixes rows: a member that fills with NaN leaves the others alone.
+    """
+
+    def __init__(self, repeat: Repeat, size: int) -> None:
+        if _is_plain_cross_entropy(repeat.task.loss):
+            repeat.task = replace(repeat.task, loss=_cross_entropy)
+        super().__init__(repeat)
+        self.size = size
+        frozen = {parameter for parameter in self.parameters if not parameter.requires_grad}
+        self.own = [tensor for tensor in weights(self.model) if tensor not in frozen]
+        index = {tensor: place for place, tensor in enumerate(self.own)}
+        tables = [table for layer in self.model.modules() for table in tensor_tables(layer)]
+        self.slots = [(table, name, index[each]) for table in tables for name, each in table.items() if each in index]
+        self.stacked = [torch.stack([each.detach()] * size).requires_grad_(each.requires_grad) for each in self.own]
+        self.trainable = [tensor for tensor in self.stacked if tensor.requires_grad]
+        self.gradients = [torch.zeros_like(tensor) for tensor in self.trainable]
+        self.members = [self._tensors_of(row) for row in range(size)]
+
+    def _tensors_of(self, row: int) -> list[Tensor]:
+        tensors, gradients = [], iter(self.gradients)
+        for own, stacked in zip(self.own, self.stacked, strict=True):
+            tensors.append(_like(own, stacked.data[row]))
+            if own.requires_grad:
+                tensors[-1].grad = next(gradients).data[row]
+        return tensors
+
+    def member(self, row: int, apart: bool = False) -> Any:
+        tensors = self.members[row]
+        return self._holding([_like(each, each.detach().clone()) for each in tensors] if apart else tensors)
+
+    @contextmanager
+    def _holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        for table, name, index in self.slots:
+            table[name] = tensors[index]
+        try:
+            yield
+            if any(table.get(name) is not tensors[index] for table, name, index in self.slots):
+                raise SteepestError("the model replaces one of its tensors as it trains")
+        finally:
+            for table, name, index in self.slots:
+                table[name] = self.own[index]
+
+    def apply(self, measure: Measure, batch: Any) -> Any:
+        def one(*row: Tensor) -> Any:
+            with self._holding(row):
+                return measure(self.model, batch)
+
+        return torch.vmap(one, randomness="same")(*self.stacked)
+
+    def pause(self) -> Snapshot:
+        return self.snapshot([*self.stacked, *weights(self.model)])
+
+    def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
+        if is_inspected:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members
+                return self._differentiate(batch, share, first, create_graph, False)
+        losses = self.apply(self.repeat.loss, batch).reshape(-1)
+        losses = losses if share == 1 else losses * share
+        for total, gradient in zip(self.gradients, torch.autograd.grad(losses.sum(), self.trainable), strict=True):
+            (total.copy_ if first else total.add_)(gradient)
+        return losses.detach()
+
+    def _clip(self, limit: float) -> None:
+        rows = [gradient.view(self.size, -1) for gradient in self.gradients]
+        norms = torch.stack([row.norm(dim=1) for row in rows]).norm(dim=0)
+        for row in rows:
+            row.mul_(clipping_factor(norms, limit)[:, None])
+
+
+def _like(own: Tensor, values: Tensor) -> Tensor:
+    tensor = nn.Parameter(values, own.requires_grad) if isinstance(own, nn.Parameter) else values
+    vars(tensor).update(vars(own))  # tags such as `_no_weight_decay`
+    return tensor
+
+
+def _is_plain_cross_entropy(loss: Any) -> bool:
+    if type(loss) is nn.CrossEntropyLoss:
+        return loss.weight is None and (loss.reduction, loss.label_smoothing, loss.ignore_index) == ("mean", 0, IGNORED)
+    return loss is functional.cross_entropy
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Under `vmap`, torch's own runs in Python, and its softmax is slow along rows as short as ten classes."""
+    if logits.ndim != 2 or targets.ndim != 1 or logits.shape[1] > FEW_CLASSES:
+        return functional.cross_entropy(logits, targets)
+    counted = targets != IGNORED
+    picked = (
+        logits.mT.contiguous()
+        .log_softmax(0, torch.promote_types(logits.dtype, torch.float32))
+        .gather(0, (targets * counted)[None])
+    )
+    return picked.where(counted, 0).sum() / -counted.sum()

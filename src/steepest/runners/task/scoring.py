@@ -1,0 +1,106 @@
+"""The loss and the metric of an engine's models on held-out data. Training sees nothing of it."""
+
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from steepest.errors import SteepestError
+from steepest.isolation.snapshot import Snapshot
+from steepest.records import Status
+from steepest.runners.scores import as_number
+from steepest.runners.task.accuracy import count_hits
+from steepest.runners.task.engine import Engine
+from steepest.runners.task.precision import widened
+from steepest.runners.task.workload import Repeat, batch_length
+from steepest.tasks.sources import join, map_leaves
+
+
+class Score(NamedTuple):
+    metric: float
+    loss: float
+
+    @property
+    def status(self) -> Status:
+        return "diverged" if not math.isfinite(self.loss) else "ok" if math.isfinite(self.metric) else "undefined"
+
+
+@torch.no_grad()
+def score(engine: Engine, split: str) -> list[Score]:
+    """A score for each row. The user's metric is never shown a model whose loss is not finite."""
+    repeat, task = engine.repeat, engine.repeat.task
+    with engine.pause() as before:
+        losses, measured, targets = _pass(engine, split, before)
+    hits = torch.stack([part["hits"] for part in measured]).sum(0).tolist() if task.is_accuracy else []
+
+    def metric(row: int, loss: float) -> Any:
+        if task.evaluate is not None:
+            with engine.member(row), before if engine.size == 1 else engine.snapshot(), repeat.precision():
+                engine.model.eval()
+                return as_number(task.evaluate(engine.model, repeat.held_out_batches(split)), "The metric")
+        if callable(task.metric):
+            outputs = [map_leaves(lambda leaf: leaf[row], part["outputs"]) for part in measured]
+            pair = _whole(outputs, "outputs"), _whole(targets, "targets")
+            with of_metric:
+                return as_number(
+                    task.metric(*(pair[::-1] if _takes_targets_first(task.metric) else pair)), "The metric"
+                )
+        return (hits[row][0] / hits[row][1] if hits[row][1] else math.nan) if task.is_accuracy else loss
+
+    of_metric = Snapshot(task.metric, brief=True)
+    return [Score(metric(row, loss) if math.isfinite(loss) else math.nan, loss) for row, loss in enumerate(losses)]
+
+
+def _pass(engine: Engine, split: str, before: Snapshot) -> tuple[list[float], list[dict[str, Any]], list[Any]]:
+    """The mean loss of each row, what was measured on each batch, and the targets if the metric needs them."""
+    repeat, task = engine.repeat, engine.repeat.task
+    measured, lengths, targets = [], [], []
+    engine.model.eval()
+    for batch in repeat.held_out_batches(split):
+        counted = repeat.counted(batch) if repeat.workload.labels.is_mean else None
+        lengths.append(batch_length(batch) if counted is None else counted.sum())
+        if callable(task.metric):
+            targets.append(map_leaves(Tensor.cpu, batch[-1]))
+        measured.append(engine.apply(partial(_measure, repeat), batch))
+        if task.batch_loss is not None:  # it is a training step, which may have learnt the batch's labels
+            before.restore(quick=True)
+            engine.model.eval()
+    if not measured:
+        raise SteepestError(f"{split} gave no batches. Its function must start afresh each time it is called.")
+    shares = list(map(int, lengths))  # only now, as reading a number makes a GPU wait
+    table = torch.stack([part["loss"].reshape(-1) for part in measured]).cpu().double()
+    # A batch with no labels has no share, and a loss of NaN.
+    losses = sum((row * n for row, n in zip(table, shares, strict=True) if n), torch.zeros_like(table[0])) / sum(shares)
+    if (penalty := task.penalty) is not None:
+        losses = losses + engine.apply(lambda model, _: torch.as_tensor(penalty(model)), None).cpu().reshape(-1)
+    return losses.tolist(), measured, targets
+
+
+def _takes_targets_first(metric: Callable[..., Any]) -> bool:
+    """As scikit-learn's do."""
+    with suppress(ValueError):  # a built-in with no signature
+        return list(inspect.signature(metric).parameters)[:1] == ["y_true"]
+    return False
+
+
+def _measure(repeat: Repeat, model: nn.Module, batch: Any) -> dict[str, Any]:
+    if repeat.task.is_accuracy:
+        return dict(zip(("loss", "hits"), count_hits(repeat, model, batch), strict=True))
+    loss, outputs = repeat.forward(model, batch)
+    if callable(repeat.task.metric):  # NumPy, which most metrics use, has no bf16
+        return {"loss": loss, "outputs": map_leaves(lambda leaf: widened(leaf).cpu(), outputs)}
+    return {"loss": loss.clone()}  # it may be a tensor of the model's, which is about to be restored
+
+
+def _whole(batches: list[Any], what: str) -> Any:
+    try:
+        return join(batches)
+    except RuntimeError as error:
+        raise SteepestError(
+            f"The batches' {what} differ in shape, so metric cannot see them whole: use evaluate."
+        ) from error

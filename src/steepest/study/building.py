@@ -1,0 +1,54 @@
+"""Makes an optimizer as a study tuned it."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from steepest.contenders.schedules import schedule
+from steepest.contenders.spaces import as_json
+from steepest.errors import SteepestError
+from steepest.records import OWN_SCHEDULE, ContenderFacts
+
+if TYPE_CHECKING:
+    from steepest.contenders.entrants import Entrant
+
+
+class Builder:
+    """Makes an optimizer and its scheduler as tuned. The user's own code is at hand only straight after `compare`."""
+
+    def __init__(self, entrants: Mapping[str, "Entrant"]) -> None:
+        self.entrants = entrants
+
+    def __call__(self, facts: ContenderFacts, recommended: dict[str, Any], model: Any, steps: int) -> tuple[Any, Any]:
+        hyperparameters = {name: tuple(v) if isinstance(v, list) else v for name, v in recommended.items()}
+        if entrant := self.entrants.get(facts.name):
+            for name, choices in entrant.space.items():  # the choices themselves, in place of their JSON
+                if isinstance(choices, list):
+                    matches = (choice for choice in choices if as_json(choice) == recommended[name])
+                    hyperparameters[name] = next(matches, hyperparameters[name])
+            optimizer = entrant.recipe.build(model, hyperparameters | entrant.fixed)
+        else:
+            optimizer = _stock_recipe(facts, hyperparameters).build(model, hyperparameters)
+        if facts.has_modes:
+            optimizer.train()
+        if facts.schedule == OWN_SCHEDULE:
+            return optimizer, None
+        return optimizer, schedule(optimizer, facts.schedule, steps=steps)
+
+
+def _stock_recipe(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> Any:
+    """Only these two modules' optimizers: a name in a file must not decide what gets imported or called."""
+    import torch
+
+    from steepest.contenders.recipe import PARAMETERS, Recipe
+
+    module, _, name = facts.factory.rpartition(".")
+    literal = not any(isinstance(value, str) and value.startswith("<") for value in hyperparameters.values())
+    if module in ("steepest.optim", "torch.optim") and facts.parameters in PARAMETERS and literal:
+        factory = getattr(import_module(module), name, None)
+        if isinstance(factory, type) and issubclass(factory, torch.optim.Optimizer):
+            return Recipe(factory, facts.parameters, facts.schedule)
+    raise SteepestError(
+        f"{facts.name} needs your own code, which a folder does not hold. Call compare() again as before: it redoes "
+        "no run, and its results can build it."
+    )

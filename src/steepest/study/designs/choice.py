@@ -1,0 +1,86 @@
+"""How large a study is to be, and the design that follows from that."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from steepest.errors import SteepestError, require_count
+from steepest.records import TaskFacts
+from steepest.study.designs.base import Design, Search
+from steepest.study.designs.grid import Grid
+
+MAX_RUNS = 1_000_000
+RUNS_EACH = 15
+GRID_REPEATS, GRID_TRIALS = 10, 8
+TIMED_REPEATS = 100  # the most that a time alone will fit in
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_SPAN = r"(\d+(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Takes `compare`'s options of these names. `round_runs` is set under a time, to stop between rounds."""
+
+    runs: int | None = None
+    repeats: int | None = None
+    trials: int | None = None
+    seed: int = 0
+    baseline: str | None = None
+    round_runs: float = math.inf
+
+    def __post_init__(self) -> None:
+        for name, least in ("runs", 1), ("repeats", 1), ("trials", 0), ("seed", 0):
+            if (value := getattr(self, name)) is not None or name == "seed":
+                require_count(name, value, least)
+                object.__setattr__(self, name, int(value))  # NumPy's integers hash and print differently
+        if self.runs is not None and self.is_grid:
+            raise SteepestError("Give either runs, for a budget, or repeats and trials, for the grid.")
+
+    @property
+    def is_grid(self) -> bool:
+        return self.repeats is not None or self.trials is not None
+
+    def budget(self, optimizers: int) -> int:
+        return self.runs or RUNS_EACH * optimizers
+
+    def grid_size(self) -> tuple[int, int]:
+        repeats = GRID_REPEATS if self.round_runs == math.inf else TIMED_REPEATS
+        return self.repeats or repeats, GRID_TRIALS if self.trials is None else self.trials
+
+    def check(self, names: Sequence[str]) -> str | None:
+        """Refuse what can be refused before any task is read, and return the baseline as it is spelt in `names`."""
+        repeats, trials = self.grid_size()
+        if (runs := len(names) * repeats * max(1, trials) if self.is_grid else self.budget(len(names))) > MAX_RUNS:
+            raise SteepestError(f"That is {runs:,} runs, and a study holds at most {MAX_RUNS:,}.")
+        if self.baseline is None or self.baseline in names:
+            return self.baseline
+        if str(self.baseline).lower() in names:  # built-in names may be typed in any case
+            return self.baseline.lower()
+        raise SteepestError(f"The baseline {self.baseline!r} is not one of the optimizers: {', '.join(names)}.")
+
+
+def grid(plan: Plan, searches: Sequence[Search], facts: TaskFacts, untrained: bool) -> Grid:
+    return Grid(searches, *plan.grid_size(), facts.higher_is_better, plan.seed, untrained, plan.round_runs)
+
+
+def choose(plan: Plan, searches: Sequence[Search], facts: TaskFacts, untrained: bool, budgets: Sequence[int]) -> Design:
+    """`budgets` are all that the study has had, rising. `Cost.outlook` is for what the design can detect."""
+    return grid(plan, searches, facts, untrained)
+
+
+def smallest_budget(searches: Sequence[Search]) -> int:
+    return 8 * len(searches)
+
+
+def parse_time(time: str | float) -> float:
+    """Seconds in "20m", "1h30m" or "45 s", or in a number."""
+    seconds = 0.0
+    if isinstance(time, str):
+        if re.fullmatch(f"({_SPAN})+", time.strip().lower()):
+            seconds = sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_SPAN, time.lower()))
+    elif isinstance(time, int | float):
+        seconds = float(time)
+    if not 0 < seconds < math.inf:
+        raise SteepestError(f"time must be a length such as 90s, 20m or 1h30m, not {time!r}.")
+    return seconds

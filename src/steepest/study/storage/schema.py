@@ -1,0 +1,59 @@
+"""The tables of study.db, and the way to them from each earlier format."""
+
+import re
+import sqlite3
+import zlib
+from typing import Any
+
+FORMAT = 2
+APPLICATION_ID = int.from_bytes(b"stpt")
+
+# A run's `key` is a hash of what decides its result beforehand. It has an outcome for each state of what it then read,
+# and the plan names the one that holds now. Outcomes that no plan names are kept, for when an edit is undone.
+_TABLES = """
+    CREATE TABLE outcomes (key TEXT, reading TEXT, outcome TEXT NOT NULL, checksum INTEGER, PRIMARY KEY (key, reading));
+    CREATE TABLE artifacts (
+        key TEXT, reading TEXT, name TEXT, content BLOB NOT NULL, checksum INTEGER, PRIMARY KEY (key, reading, name)
+    );
+    CREATE TABLE readings (digest TEXT PRIMARY KEY, names TEXT NOT NULL);
+    CREATE TABLE memos (scope TEXT, name TEXT, value TEXT NOT NULL, checksum INTEGER, PRIMARY KEY (scope, name));
+    CREATE TABLE study (scope TEXT NOT NULL, description TEXT NOT NULL, checksum INTEGER);
+    CREATE TABLE plan (run TEXT NOT NULL, key TEXT NOT NULL, checksum INTEGER, reading TEXT);
+    CREATE INDEX plan_by_key ON plan (key);
+"""
+_VERSION = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
+_FORMAT_1 = "outcomes", "artifacts", "probes", "looks", "study", "plan"
+_FROM_FORMAT_1 = """
+    INSERT INTO outcomes SELECT key, '', outcome, checksum(key, '', outcome) FROM old_outcomes;
+    INSERT INTO artifacts SELECT key, '', name, content, checksum(key, name, content) FROM old_artifacts;
+    INSERT INTO memos SELECT scope, 'looks', value, checksum(scope, 'looks', value)
+        FROM (SELECT scope, json_group_array(repeats) AS value FROM old_looks GROUP BY scope);
+    INSERT INTO study SELECT scope, description, checksum(scope, description) FROM old_study;
+    INSERT INTO plan SELECT run, key, checksum(run, key), (SELECT '' FROM old_outcomes WHERE key = listed.key) FROM (
+        SELECT key, printf('[%s, %d, %d, %s, "%s"]', json_quote(optimizer), repeat, trial, hyperparameters,
+            CASE WHEN repeat < 0 THEN 'pilot' ELSE 'grid' END) AS run FROM old_plan ORDER BY rowid
+    ) AS listed;
+"""
+
+
+def checksum(*values: Any) -> int:
+    total = 0
+    for value in values:
+        total = zlib.crc32(value if isinstance(value, bytes) else str(value).encode("utf-8", "surrogatepass"), total)
+    return total
+
+
+def tables(format: int) -> set[str]:
+    return set(_FORMAT_1 if format == 1 else re.findall(r"CREATE TABLE (\w+)", _TABLES))
+
+
+def create(database: sqlite3.Connection) -> None:
+    database.executescript(f"BEGIN; {_VERSION} {_TABLES} COMMIT;")
+
+
+def migrate(database: sqlite3.Connection) -> None:
+    """From format 1, in one transaction. Its records lack only fields that have defaults."""
+    database.create_function("checksum", -1, checksum)
+    aside = "".join(f"ALTER TABLE {table} RENAME TO old_{table};" for table in _FORMAT_1)
+    dropped = "".join(f"DROP TABLE old_{table};" for table in _FORMAT_1)
+    database.executescript(f"BEGIN; {aside} {_TABLES} {_FROM_FORMAT_1} {dropped} {_VERSION} COMMIT;")

@@ -1,0 +1,263 @@
+"""A design and a store: it hands out runs, and keeps what comes of them."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from steepest.contenders import spaces
+from steepest.contenders.contender import gather
+from steepest.contenders.entrants import Tuning, enter
+from steepest.errors import SteepestError
+from steepest.files import STUDY_FILE
+from steepest.identity.fingerprint import fingerprint
+from steepest.identity.reach import ATOMS
+from steepest.identity.reads import still_holds
+from steepest.records import OWN_SCHEDULE, UNTRAINED, Outcome, Planned, StudyRecord, TaskFacts
+from steepest.results import EXPORTS, Results
+from steepest.runners.base import Subject
+from steepest.runners.scores import as_outcome
+from steepest.study.building import Builder
+from steepest.study.designs.base import Design, Search
+from steepest.study.designs.choice import Plan, choose
+from steepest.study.storage import folders
+from steepest.study.storage.assembly import assemble, note_cut_short
+from steepest.study.storage.store import Store
+
+
+class Study:
+    """A study whose runs you train yourself, anywhere and in any order.
+
+    Args:
+        optimizers: As for `compare`.
+        runs: The budget; by default 15 for each optimizer.
+        higher_is_better: False for a loss or an error.
+        out: A folder, with which the same call carries on after a restart. With None, nothing is stored.
+        name: What reports call the task. The study cannot see your code, so change the name when you change that.
+        metric: What reports call the score.
+        repeats, trials, seed, baseline, options: As for `compare`: `tune`, `lr` and `weight_decay` are the others.
+    """
+
+    def __init__(
+        self,
+        optimizers: Any = None,
+        *,
+        runs: int | None = None,
+        higher_is_better: bool = True,
+        out: str | os.PathLike[str] | None = None,
+        name: str = "study",
+        metric: str = "score",
+        repeats: int | None = None,
+        trials: int | None = None,
+        seed: int = 0,
+        baseline: str | None = None,
+        **options: Any,
+    ) -> None:
+        tuning = Tuning(searches=trials != 0, schedule="constant", **options)
+        entrants = {contender.name: enter(contender, tuning) for contender in gather(optimizers)}
+        for entrant in entrants.values():
+            entrant.facts.schedule = OWN_SCHEDULE
+        facts = TaskFacts(name, metric, bool(higher_is_better), None, None, None, None, {}, [], "val")
+        folder = None if out is None else Path(out).expanduser()
+        if folder is not None:
+            folders.check_free(folder, STUDY_FILE, EXPORTS)
+        subject, plan = Subject(facts, f"told {name}", entrants, {}), Plan(runs, repeats, trials, seed, baseline)
+        self._settle(subject, plan)
+        with nullcontext() if folder is None else folders.claim(folder):
+            self._open(folder, "")
+        self._retries = False
+        self._advance()
+
+    @classmethod
+    def over(cls, subject: Subject, plan: Plan, folder: Path | None, command: str = "") -> Self:
+        """The study of a runner's subject. It tries again the runs that failed in an earlier call."""
+        study = cls.__new__(cls)
+        study._settle(subject, plan)
+        study._open(folder, command)
+        study._advance()
+        return study
+
+    def _settle(self, subject: Subject, plan: Plan) -> None:
+        self.subject = subject
+        self.plan = replace(plan, baseline=plan.check(list(subject.entrants)) or subject.baseline)
+        self.searches = [Search(name, e.space, e.fixed, e.start_rate) for name, e in subject.entrants.items()]
+        self._budgets, self._retries = [plan.budget(len(self.searches))], True
+        choose(self.plan, self.searches, subject.facts, False, self._budgets)  # it refuses a budget that is too small
+
+    def _open(self, folder: Path | None, command: str) -> None:
+        self.folder, self._command, self._lock = folder, command, threading.RLock()
+        self._store = Store(folder, write=True)
+        self._stored, self._holds = self._store.outcomes(), cache(still_holds)
+        self._scope = f"{self.subject.key} {self.plan.seed}"
+        searched = [(each.name, _described(each.space), each.fixed, each.start_rate) for each in self.searches]
+        self._own_scope = fingerprint((self._scope, searched, [each.key for each in self.subject.entrants.values()]))
+        if not self.plan.is_grid:
+            had = self.recall("budgets", [])
+            self._budgets = had + [budget for budget in self._budgets if budget > max(had, default=0)]
+        self.design = self._design()
+        self._rounds = self.design.rounds()
+        self._keys: dict[Planned, str] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        self._shown: int | None = None  # how many of the runs so far are in the folder's plan
+        self._due: dict[tuple[Any, ...], Planned] = {}
+        self.round: list[Planned] = []
+        self.reused = self.told = 0
+
+    def _design(self) -> Design:
+        return choose(self.plan, self.searches, self.subject.facts, self.subject.scores_untrained, self._budgets)
+
+    def ask(self) -> list[Planned]:
+        """The runs of this round that have no score yet, each with a `name`, `settings` and `seed`; none at the end."""
+        with self._lock:
+            if self._shown != len(self._keys):
+                self._show(self._keys)
+            return self.upcoming()
+
+    def tell(self, run: Planned, score: Any) -> None:
+        """Give a run its score: a number, or `{"val": …, "test": …}`. NaN means that it diverged."""
+        self.tell_together([run], [as_outcome(score)])
+
+    def results(self) -> Results:
+        """As far as the study has come. It draws nothing until it is saved or shown."""
+        with self._lock:
+            if self._shown is None:
+                self._show(self._keys if self._due and not self.reused else self._begun())
+            else:
+                self._show(list(self._keys)[: max(self._shown, len(self._begun()))])
+            record, ahead = assemble(self._store, note_look=True)
+        return Results(record, self.folder, Builder(self.subject.entrants), ahead)
+
+    def upcoming(self) -> list[Planned]:
+        """What `ask` would give. Until it is asked, the round is no part of the study."""
+        return list(self._due.values())
+
+    def tell_together(self, runs: Sequence[Planned], outcomes: Sequence[Outcome]) -> None:
+        """They are stored all or not at all."""
+        with self._lock:
+            if unknown := [run for run in runs if not isinstance(run, Planned) or _place(run) not in self._due]:
+                raise SteepestError(f"{unknown[0]!r} is not waiting for a score: it has one, or ask() did not give it.")
+            ended = [(self._keys[self._due[_place(run)]], outcome) for run, outcome in zip(runs, outcomes, strict=True)]
+            if self._shown != len(self._keys):
+                self._show(self._keys)
+            self._store.add(ended)
+            self._outcomes.update(ended)
+            self.told += sum(run.name != UNTRAINED for run in runs)
+            for run in runs:
+                del self._due[_place(run)]
+            if not self._due:
+                self._advance()
+
+    @property
+    def left(self) -> int:
+        """About how many runs are still to train, if the study does not end early."""
+        due = sum(run.name != UNTRAINED for run in self._due.values())
+        taken = sum(run.name != UNTRAINED for run in self._keys)
+        total = sum(self.design.expected.values())
+        total = total if self.plan.is_grid else min(total, self.plan.budget(len(self.searches)))
+        return due + max(0, total - taken) if self._due else 0
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return list(self._outcomes.values())
+
+    @property
+    def has_other_runs(self) -> bool:
+        """Whether the folder has runs, and none is of this study."""
+        return bool(self._stored) and not self.reused
+
+    def recall(self, name: str, default: Any = None) -> Any:
+        """What an earlier call about these optimizers on this task has settled."""
+        return self._store.recall(self._own_scope, name, default)
+
+    def remember(self, name: str, value: Any) -> None:
+        self._store.remember(self._own_scope, name, value)
+
+    def close(self) -> None:
+        """Let go of the folder's database."""
+        self._store.close()
+
+    def _advance(self) -> None:
+        """Through every round whose outcomes are known."""
+        while not self._due:
+            outcomes = [self._outcomes[self._keys[run]] for run in self.round]
+            try:
+                runs = self._rounds.send(outcomes) if self._keys else next(self._rounds)
+            except StopIteration:
+                self.round = []
+                return
+            keys = {run: self._key(run) for run in runs}
+            found = {key: self._found(run, key) for run, key in keys.items() if key not in self._outcomes}
+            # A list of choices can come up twice.
+            due = {key: run for run, key in reversed(keys.items()) if key in found and found[key] is None}
+            counted = sum(run.name != UNTRAINED for run in (*self._keys, *runs))
+            if due and not self.plan.is_grid and counted > self.plan.budget(len(self.searches)):
+                self.round = []  # an earlier, larger budget still sets the tests, but this one is spent
+                return
+            self.round = runs
+            self._keys |= keys
+            self._outcomes |= {key: outcome for key, outcome in found.items() if outcome is not None}
+            self.reused += len(found) - len(due)
+            self._due = {_place(run): run for run in runs if due.get(keys[run]) is run}
+
+    def _key(self, run: Planned) -> str:
+        settings = sorted(run.settings.items())
+        is_plain = all(type(value) in ATOMS for _, value in settings)
+        entrant = run.name and self.subject.entrants[run.name].key
+        decisive = self.subject.key, entrant, run.seed, run.is_tested, settings if is_plain else fingerprint(settings)
+        return hashlib.sha256(ascii(decisive).encode()).hexdigest()
+
+    def _found(self, run: Planned, key: str) -> Outcome | None:
+        valid = [outcome for outcome in self._stored.get(key, ()) if self._holds(outcome.reading)]
+        sound = [outcome for outcome in valid if outcome.status != "failed"]
+        return next(iter(sound if self._is_retried(run) else sound + valid), None)
+
+    def _is_retried(self, run: Planned) -> bool:
+        return self._retries
+
+    def _begun(self) -> list[Planned]:
+        """The runs so far, less a round that nobody has asked for."""
+        is_untouched = all(self._keys[run] not in self._outcomes for run in self.round)
+        return list(self._keys)[: len(self._keys) - len(self.round) * is_untouched]
+
+    def _show(self, runs: Iterable[Planned]) -> None:
+        """Make the folder show this study, with these of its runs."""
+        runs = list(runs)
+        if self._shown is None:
+            note_cut_short(self._store)
+        if not self.plan.is_grid and any(run.stage == "confirm" for run in runs[self._shown or 0 :]):
+            self.remember("budgets", self._budgets)  # the settings are frozen now
+        self._publish(self.design.describe(self._record()), runs[self._shown or 0 :], anew=self._shown is None)
+        self._shown = len(runs)
+
+    def _publish(self, record: StudyRecord, runs: Iterable[Planned], anew: bool) -> None:
+        plan = ((run, self._keys[run], self._outcomes.get(self._keys[run])) for run in runs)
+        self._store.show(self._scope, record, plan, anew)
+
+    def _record(self) -> StudyRecord:
+        subject = self.subject
+        ways = self.recall("ways", {})
+        if subject.facts.ways and (ways := ways | subject.facts.ways):
+            self.remember("ways", ways)
+        contenders = [entrant.facts for entrant in subject.entrants.values()]
+        record = StudyRecord(
+            replace(subject.facts, ways=ways), contenders, 0, 0, self.plan.seed, self.plan.baseline, subject.environment
+        )
+        record.command = self._command
+        return record
+
+
+Opener = Callable[[Subject, Plan, Path | None, str], Study]
+
+
+def _place(run: Planned) -> tuple[Any, ...]:
+    """The same for a copy that has been to another process."""
+    return run.name, run.stage, run.repeat, run.trial, run.seed
+
+
+def _described(space: Any) -> dict[str, str]:
+    return {name: spaces.describe(values).description for name, values in space.items()}

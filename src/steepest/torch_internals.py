@@ -1,0 +1,65 @@
+"""The private names of torch that studies rely on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._functorch import is_functorch_wrapped_tensor as is_under_vmap
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+__all__ = ["BatchNorm", "is_under_vmap"]
+
+Hooks = tuple[list[Callable[..., Any]], list[Callable[..., Any]]]
+
+
+def hook_tables(tensor: Tensor) -> tuple[Any, Any]:
+    """The hooks that run before and after its gradient is stored, each a dict or None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def gradient_hooks(tensor: Tensor) -> Hooks:
+    """Pickling drops them."""
+    before, after = hook_tables(tensor)
+    return list((before or {}).values()), list((after or {}).values())
+
+
+def add_gradient_hooks(tensor: Tensor, hooks: Hooks) -> None:
+    for hook in hooks[0]:
+        tensor.register_hook(hook)
+    for hook in hooks[1]:
+        tensor.register_post_accumulate_grad_hook(hook)
+
+
+def process_hooks() -> list[Any]:
+    """Those that act on every module or optimizer of the process."""
+    of_modules = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
+    tables = [*of_modules, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    return [hook for table in tables if isinstance(table, dict) for hook in table.values() if callable(hook)]
+
+
+def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where a layer keeps its own parameters and buffers. Any tensor may be put there."""
+    return layer._parameters, layer._buffers
+
+
+def is_compiled(layer: nn.Module) -> bool:
+    return "_orig_mod" in layer._modules or layer._compiled_call_impl is not None
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the writes in place, except those through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from steepest.contenders.contender import gather
+from steepest.contenders.entrants import Tuning
+from steepest.execution.site import open_site
+from steepest.execution.torch_settings import torch_settings
+from steepest.runners.task.checks.preflight import preflight
+from steepest.runners.task.workload import Repeat
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    device = torch.device(request.param)
+    with torch_settings(device, threads=1):
+        yield device
+
+
+@pytest.fixture
+def repeat_of(device):
+    """One repeat of a task."""
+
+    def make(task, precision="fp32"):
+        site = open_site(workers=0, device=device, precision=precision)
+        return Repeat(preflight(task, gather("sgd"), Tuning(), site).assignment.workload, 5, device)
+
+    return make

@@ -1,0 +1,98 @@
+"""Edits that must change a hash, and edits that must not."""
+
+import importlib
+import random
+import sys
+
+import numpy as np
+import pytest
+
+from steepest.identity.fingerprint import fingerprint
+
+HELPERS = """
+SCALE = 2
+def used(x): return x * SCALE
+def lazily(x): return x + 1
+def unused(x): return x - 1
+"""
+MAIN = """
+import argparse, dataclasses, functools, torch
+from random import uniform
+from numpy.random import rand
+import fp_helpers
+
+args = argparse.Namespace(width=4, repeats=10)
+TABLE = {"cat": 0, "dog": 1}
+lookup = TABLE.get
+
+@dataclasses.dataclass
+class Config:
+    depth: int = 3
+    out: str = "here"
+    def size(self) -> int: return self.depth
+
+config = Config()
+
+@functools.lru_cache
+def cached(): return 5
+
+class Base(torch.nn.Module):
+    @property
+    def gain(self): return 0.5
+
+@torch.no_grad()
+def task(x, epsilon=1e-8):
+    from fp_helpers import lazily
+    class Net(Base):
+        def forward(self, x): return [fp_helpers.used(each) for each in x if each in {"a", "b"}]
+    return Net, lazily(x), args.width, config.depth, uniform(0, 1), rand(), cached(), lookup(x)
+"""
+
+
+@pytest.fixture
+def digest(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def after(old="", new=""):
+        assert old in HELPERS + MAIN
+        for name, source in ("fp_helpers", HELPERS), ("fp_main", MAIN):
+            (tmp_path / f"{name}.py").write_text(source.replace(old, new))
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        importlib.invalidate_caches()
+        random.random(), np.random.rand()
+        return fingerprint(importlib.import_module("fp_main").task)
+
+    return after
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("SCALE = 2", "SCALE = 3"),
+        ("x * SCALE", "x / SCALE"),
+        ("x + 1", "x + 2"),
+        ("width=4", "width=5"),
+        ("depth: int = 3", "depth: int = 4"),
+        ("return 5", "return 6"),
+        ("return 0.5", "return 0.25"),
+        ("epsilon=1e-8", "epsilon=1e-7"),
+        ('"dog": 1', '"dog": 2'),
+        ('"b"}', '"c"}'),
+    ],
+)
+def test_an_edit_that_the_code_can_reach_changes_the_hash(digest, old, new):
+    assert digest(old, new) != digest()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("import fp_helpers\n", "import fp_helpers\n\n# More lines\n"),
+        ("x - 1", "x - 2"),
+        ("repeats=10", "repeats=20"),
+        ("here", "there"),
+    ],
+)
+def test_other_edits_do_not(digest, old, new):
+    assert digest(old, new) == digest()
