@@ -70,6 +70,12 @@ def cut_short(folder):
         (lambda folder: (folder / "study.db").write_text("not a database" * 50), "damaged"),
         (partial(execute, statement="DROP TABLE memos"), "damaged"),
         (partial(execute, statement="UPDATE outcomes SET outcome = '[]'"), "damaged"),
+        (
+            partial(execute, statement="UPDATE outcomes SET outcome = replace(outcome, '\"test\": 1', '\"test\": 0')"),
+            "checksum",
+        ),
+        (partial(execute, statement="UPDATE plan SET run = replace(run, '0.001', '0.002')"), "checksum"),
+        (partial(execute, statement="DELETE FROM outcomes WHERE rowid = 1"), "missing"),
         (partial(execute, statement="PRAGMA user_version = 3"), "Upgrade steepest"),
         (partial(execute, statement="PRAGMA application_id = 0"), "not a steepest study"),
     ],
@@ -178,3 +184,14 @@ def test_a_study_of_format_1_opens_whole(tmp_path):
     means = dict(zip(results.summary["optimizer"], results.summary["mean"], strict=True))
     assert means == pytest.approx({"adam": 2.38 / 3, "sgd": 2.056 / 3})
     assert type(results.build("adam", nn.Linear(1, 1))[0]) is steepest.optim.Adam
+    assert contents(tmp_path / "copy") == contents(FORMAT_1)
+
+
+def test_writing_to_format_1_migrates_it_and_keeps_every_run(run, folder):
+    before = steepest.load(shutil.copytree(FORMAT_1, folder)).study
+    store.Store(folder, write=True).close()
+    assert steepest.load(folder).study == before
+    run()
+    with closing(store.Store(folder)) as migrated:
+        kept = [outcome for outcomes in migrated.outcomes().values() for outcome in outcomes]
+    assert all(each.outcome in kept for each in before.pilot + before.runs)

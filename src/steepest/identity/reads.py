@@ -24,6 +24,7 @@ _SYSTEM = "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/zoneinfo/"
 _HOUSEKEEPERS = (
     *("filelock", "linecache", "llvmlite", "loky", "numba", "psutil", "steepest.identity", "steepest.optim", "triton"),
     *("importlib.metadata", "tempfile", "tokenize", "torch._dynamo", "torch._functorch", "torch._inductor"),
+    *("steepest.origins", "torch.multiprocessing"),
 )
 _CONFIGURERS = "decouple", "dotenv", "environs", "omegaconf", "pydantic_settings"  # they read on the user's behalf
 _active: list["Watcher"] = []
@@ -78,6 +79,8 @@ class Watcher:
 
     def note_file(self, path: str) -> None:
         with paused():
+            if os.path.isdir(path):
+                return
             is_new = os.path.isfile(path) and self.began <= os.stat(path).st_ctime_ns <= time.time_ns()
         if path in self.written or is_new:  # native code writes unseen
             self.rereads |= is_new

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from steepest.contenders.schedules import schedule
 from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
@@ -24,7 +26,8 @@ class Builder:
         if entrant := self.entrants.get(facts.name):
             for name, choices in entrant.space.items():  # the choices themselves, in place of their JSON
                 if isinstance(choices, list):
-                    matches = (choice for choice in choices if as_json(choice) == recommended[name])
+                    plain = (each.item() if isinstance(each, np.generic) else each for each in choices)
+                    matches = (choice for choice in plain if as_json(choice) == recommended[name])
                     hyperparameters[name] = next(matches, hyperparameters[name])
             optimizer = entrant.recipe.build(model, hyperparameters | entrant.fixed)
         else:

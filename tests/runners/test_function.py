@@ -1,0 +1,145 @@
+"""The user's own loop."""
+
+import copy
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from steepest import Contender, Function, SteepestError
+
+INPUTS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
+TARGETS = INPUTS[:, :1] * INPUTS[:, 1:2]
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+
+def fit(model, optimizer, log=lambda *_, **__: None, evaluate=True):
+    for step in range(10):
+        optimizer.zero_grad()
+        loss = functional.mse_loss(model(INPUTS + 0.1 * random.random() * np.random.rand()), TARGETS)
+        loss.backward()
+        optimizer.step()
+        log(step, train=loss, val=loss)
+    if evaluate:
+        model.eval()
+    return functional.mse_loss(model(INPUTS), TARGETS)
+
+
+def train(run):
+    model = network()
+    return fit(model, run.optimizer(model), run.log)
+
+
+loss_of = partial(Function, higher_is_better=False)
+
+
+def test_a_run_is_the_function_with_that_optimizer_and_seed(study):
+    seen = []
+
+    def noting(run):
+        return {"val": train(run), "seed": run.seed}
+
+    results = study(loss_of(noting), ["adam"], repeats=2, lr=(0.01, 0.1), callbacks=[seen.append])
+    assert len(seen) == len(results.study.runs) == 4
+    for run in results.study.runs:
+        for seed in random.seed, np.random.seed, torch.manual_seed:
+            seed(int(run.outcome.metrics["seed"]))
+        model = network()
+        expected = fit(model, torch.optim.Adam(model.parameters(), lr=run.hyperparameters["lr"]))
+        assert run.outcome.test == pytest.approx(expected.item(), rel=1e-5)
+        assert run.outcome.curves.held_out_steps == list(range(10))
+
+
+def test_nothing_passes_between_runs_and_the_same_call_trains_nothing(study):
+    model, trained = network(), []
+    before = copy.deepcopy(model.state_dict())
+    function = loss_of(lambda run: fit(model, run.optimizer(model)))
+    twins = [Contender(name, "sgd", fixed={"lr": 0.1 + index * 1e-12}) for index, name in enumerate("ab")]
+    for _ in range(2):
+        first, second = study(function, twins, callbacks=[trained.append]).study.runs
+    assert (len(trained), first.outcome.test) == (2, pytest.approx(second.outcome.test))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_schedule_free_is_scored_at_its_average_or_not_at_all(study):
+    schedulefree = pytest.importorskip("schedulefree")
+
+    def by_hand(run):
+        model = network()
+        optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=run.settings["lr"])
+        optimizer.train()
+        fit(model, optimizer)
+        optimizer.eval()
+        return functional.mse_loss(model(INPUTS), TARGETS)
+
+    def never_evaluates(run):
+        return fit(model := network(), run.optimizer(model), evaluate=False)
+
+    contender = Contender("free", "schedulefree", fixed={"lr": 0.05})
+    ours, theirs, wrong = (study(loss_of(each), [contender]) for each in (train, by_hand, never_evaluates))
+    assert ours.study.runs[0].outcome.test == pytest.approx(theirs.study.runs[0].outcome.test, rel=1e-5)
+    assert "did not call model.eval()" in str(wrong).replace("\n", "")
+
+
+def test_several_optimizers_and_groups(study):
+    def gan(run):
+        models = network(), network()
+        groups = [{"params": models[1].parameters(), "lr": run.settings["lr"] / 10}]
+        optimizers = run.optimizer(models[0]), run.optimizer(groups)
+        assert [each.param_groups[0]["lr"] for each in optimizers] == pytest.approx([0.001, 0.0001])
+        return sum(fit(*pair) for pair in zip(models, optimizers, strict=True))
+
+    assert {run.outcome.status for run in study(loss_of(gan), ["adam", "muon"], trials=0).study.runs} == {"ok"}
+
+
+def test_workers_give_the_same_numbers(study, numbers, tmp_path):
+    run = partial(study, loss_of(train), ["adam", "sgd"], lr=(0.01, 0.1), threads=1)
+    there = run(workers=1)
+    assert sum(each.outcome.ways == ["workers"] for each in there.study.runs) == 3
+    assert numbers(there) == numbers(run(out=tmp_path / "here"))
+
+
+def seeds_itself(run):
+    torch.manual_seed(0)
+    return train(run)
+
+
+def never_steps(run):
+    run.optimizer(model := network())
+    return fit(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+
+def keeps_its_rates(run):
+    return fit(model := network(), run.optimizer([{"params": model.parameters(), "lr": 0.1}]))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda run: 1.0, "never called run.optimizer"),
+        (never_steps, "never called step"),
+        (seeds_itself, "seed of its own"),
+        (keeps_its_rates, "sets its own lr"),
+        (lambda run: train(run) and None, "one number, not None"),
+        (lambda run: {"loss": train(run)}, 'key "val" or "test"'),
+    ],
+)
+def test_a_loop_whose_scores_would_mislead_is_stopped_at_its_first_run(study, function, message):
+    with pytest.raises(SteepestError, match=message):
+        study(loss_of(function), ["adam"])
+
+
+def test_nan_is_divergence_and_an_error_is_a_failure(study):
+    def function(run):
+        return {"adam": lambda: train(run) * torch.nan, "sgd": lambda: 1 / 0, "lion": lambda: train(run)}[run.name]()
+
+    ended = []
+    study(loss_of(function), ["adam", "sgd", "lion"], trials=0, callbacks=[ended.append])
+    assert [run.outcome.status for run in ended] == ["diverged", "failed", "ok"]
