@@ -27,11 +27,14 @@ RULES = CLASSES | {
     # Seeded, and damped enough for its steps to stay small where the curvature is.
     "ESGD": functools.partial(optim.ESGD, seed=0, probe_every=3, damping=0.1),
     "SOAP": functools.partial(optim.SOAP, precondition_frequency=2),
+    "KLSOAP": functools.partial(optim.KLSOAP, precondition_frequency=2),
+    "Shampoo": functools.partial(optim.Shampoo, precondition_frequency=2, damping=1e-3),
+    "cautious": functools.partial(optim.NAdamW, cautious=True),
 }
 MATRIX = [name for name, value in CLASSES.items() if issubclass(value, optim.MatrixOptimizer)]
 # Most tests' tensors belong to no model, and looking for one takes longer than the test.
 RULES |= {name: functools.partial(RULES[name], model=nn.Module()) for name in MATRIX}
-WHOLE_TENSOR = ["Adafactor", "LAMB", "Prodigy", "Muon", "SOAP"]
+WHOLE_TENSOR = ["Adafactor", "LAMB", "Prodigy", "MARS", "cautious", *MATRIX]
 ELEMENTWISE = [name for name in RULES if name not in WHOLE_TENSOR]
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
@@ -45,8 +48,16 @@ def on_path(path):
     """Gives the options that select a path. "triton" runs the CUDA kernels on the CPU, in Triton's interpreter."""
     with contextlib.ExitStack() as stack:
         if path == "triton":
+            import triton.language as tl
+
             stack.enter_context(mock.patch.dict(os.environ, TRITON_INTERPRET="1"))
             stack.enter_context(mock.patch.dict(planner.LAUNCHERS, cpu=cuda.TritonLauncher))
+            # Triton chooses between compiling and interpreting as it decorates a function: its own when it is imported,
+            # and ours when they are built, perhaps for a real GPU.
+            stack.enter_context(
+                mock.patch.object(tl, "sum", lambda x, axis: tl.reduce(x, axis, tl.standard._sum_combine))
+            )
+            forget_triton_kernels()
             stack.callback(forget_triton_kernels)
         if path == "cuda":
             stack.enter_context(torch.device("cuda"))

@@ -153,11 +153,11 @@ def test_parameters_added_later_are_judged_by_their_place_in_the_model():
     assert optimizer.choice().matrices == ("hidden.weight", "conv.weight")
 
 
-@pytest.mark.parametrize("name", ["Muon"])
+@pytest.mark.parametrize("name", MATRIX)
 def test_stacked_experts_step_as_separate_matrices(name, float64):
     stack, apart = nn.Parameter(noise((3, 4, 4), 0)), [nn.Parameter(part) for part in noise((3, 4, 4), 0)]
     optimizers = [CLASSES[name]([("experts", stack)]), CLASSES[name](apart)]
-    for step in range(1, 13):
+    for step in range(1, 23):
         stack.grad = noise(stack.shape, step) * torch.tensor([1, 10, 0.1]).view(3, 1, 1)
         for param, grad in zip(apart, stack.grad, strict=True):
             param.grad = grad
@@ -172,8 +172,9 @@ def test_a_groups_betas_and_eps_reach_adamw(float64):
     assert_close(ours, trajectory(torch.optim.AdamW, shapes=[(5,)], weight_decay=0.1, **settings), 1e-12)
 
 
-@pytest.mark.parametrize("written_down", [True, False])
-@pytest.mark.parametrize("name", ["Muon", "SOAP"])
+@pytest.mark.parametrize(
+    ("name", "written_down"), [*((name, True) for name in MATRIX), ("Muon", False), ("SOAP", False)]
+)
 def test_a_checkpoint_keeps_its_choice(name, written_down):
     model = mixed()
     saver = CLASSES[name](model, roles={"stem.weight": "matrix", "mixture.w": "matrix", "hidden.weight": "other"})

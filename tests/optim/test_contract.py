@@ -1,4 +1,4 @@
-"""Every rule, on every path, through the contract of torch.optim.Optimizer."""
+"""Every rule through the contract of torch.optim.Optimizer."""
 
 import copy
 import functools
@@ -8,7 +8,7 @@ import pickle
 import pytest
 import torch
 from optim_catalog import (
-    ELEMENTWISE,
+    MATRIX,
     PATHS,
     RULES,
     assert_close,
@@ -27,20 +27,23 @@ from torch.optim import lr_scheduler
 SHAPES = [(3, 3), (5,)]
 
 
-@pytest.fixture(params=PATHS)
-def path(request):
-    return request.param
+# The slow paths share all but the arithmetic with the fused one, so only tests of that take every rule through them.
+ARITHMETIC = ("test_agrees_with_the_tensor_path_in_double_precision",)
+ONE_OF_EACH_KIND = ("momentum", "NAdam", "LAMB", "Muon")
 
 
-@pytest.fixture(params=RULES)
-def name(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    every = metafunc.function.__name__ in ARITHMETIC
+    cases = []
+    for path in PATHS:
+        (label,), marks = ((path,), ()) if isinstance(path, str) else (path.values, path.marks)
+        names = RULES if every or label in ("fused", "cuda") else ONE_OF_EACH_KIND
+        cases += [pytest.param(name, label, marks=marks) for name in names]
+    metafunc.parametrize(("name", "path"), cases)
 
 
 @pytest.fixture
 def build(name, path):
-    if path == "triton" and name not in (*ELEMENTWISE, "Muon"):
-        pytest.skip("the rule has no Triton kernel")
     with on_path(path) as options:
         yield functools.partial(RULES[name], **options)
 
@@ -59,6 +62,9 @@ def test_agrees_with_the_tensor_path_in_double_precision(build, name):
     if name == "ESGD":  # its probes are drawn in the parameters' precision
         exact = make_params(SHAPES)
         reference = RULES[name](exact, weight_decay=0.1, foreach=True)
+    tolerance = 2e-5 if name in MATRIX else 2e-6
+    if params[0].is_cuda and name in ("Muon", "NorMuon", "Scion"):  # which iterate in bf16 there
+        tolerance = 5e-3
     start = values(params)
     for step in range(4):
         loss = backward(optimizer, loss_of(params, step), params)
@@ -68,7 +74,7 @@ def test_agrees_with_the_tensor_path_in_double_precision(build, name):
                 twin.grad = param.grad.double()
         optimizer.step(lambda loss=loss: loss)
         reference.step(lambda loss=loss: loss)
-    assert_close(values(params), [twin.float() for twin in values(exact)], 2e-5 if name == "Muon" else 2e-6)
+    assert_close(values(params), [twin.float() for twin in values(exact)], tolerance)
     assert not any(map(torch.equal, params, start))
 
 

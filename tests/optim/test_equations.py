@@ -184,7 +184,8 @@ def test_newton_schulz_applies_its_polynomial_to_the_singular_values(shape, rank
     u, s, vh = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
     for _ in range(5):
         s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
-    assert_close(orthogonalise(matrix.to(dtype), (3.4445, -4.775, 2.0315), 5, 1e-7).double(), u * s @ vh, tolerance)
+    orthogonalise(stack := matrix.to(dtype)[None])
+    assert_close(stack[0].double(), u * s @ vh, tolerance)
 
 
 class Net(nn.Module):

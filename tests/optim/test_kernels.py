@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +48,12 @@ def test_cpu_kernels_are_vectorised_in_single_precision(name, dtype):
     assert any("x float>" in line for line in arithmetic)
     assert not any("double" in line for line in arithmetic)
     assert all("@llvm." in line for line in code.splitlines() if line.startswith("declare"))
+
+
+def test_cpu_sums_are_vectorised():
+    program, _ = programs_of("MARS", torch.float32)
+    assert program.sums
+    assert "fadd reassoc <" in str(machine_code.compile_module(cpu.kernel_source(program, torch.float32)))
 
 
 @pytest.mark.parametrize("openmp", [True, False])
@@ -233,25 +240,40 @@ print(round(p.sum().item(), 4), "numba" in sys.modules, "torch._dynamo" in sys.m
     assert len(list((tmp_path / "kernels").iterdir())) == 1
 
 
+def programs_of(name, dtype):
+    """Those of a rule's first two steps."""
+    params = make_params([(4, 4), (3,)], dtype)
+    with mock.patch.object(cpu, "_kernel", side_effect=cpu._kernel) as kernel:
+        train(RULES[name](params), params, 2)
+    programs = [call.args[0] for call in kernel.call_args_list]
+    assert programs
+    return dict.fromkeys(programs)
+
+
+# Between them they use every operation, sums, and numbers for each tensor. The interpreter runs all the others.
 @needs_triton
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, "fp32") for name in ELEMENTWISE), ("AdamW", "bf16"), ("AdamW", "fp16")],
+    [
+        *((name, "fp32") for name in ("amsbound", "SCAdagrad", "Lion", "Muon", "Prodigy", "Adafactor", "cautious")),
+        ("LAMB", "bf16"),
+        ("AdamW", "fp16"),
+    ],
 )
 def test_triton_kernels_compile_for_sm90_with_vector_loads(name, dtype):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    program = program_of(name, dtype != "fp32")
     stored = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[dtype]
     forget_triton_kernels()
-    signature = {"owners": "*i32", "table": "*i64", "count": "i32"}
-    signature |= {f"n{k}": "fp32" for k in range(program.coefficients)} | {"ALIGNED": "constexpr"}
-    kernel = triton.compiler.ASTSource(cuda._kernel(program, stored), signature, {"ALIGNED": True})
-    ptx = triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=cuda.OPTIONS).asm["ptx"]
-    assert "ld.global.v4" in ptx
-    assert "st.global.v4" in ptx
-    assert ".f64" not in ptx
+    for program in programs_of(name, stored):
+        signature = {"owners": "*i32", "table": "*i64", "count": "i32"} | ({"parts": "*fp32"} if program.sums else {})
+        signature |= {f"n{k}": "fp32" for k in range(program.coefficients)} | {"ALIGNED": "constexpr"}
+        kernel = triton.compiler.ASTSource(cuda._kernel(program, stored), signature, {"ALIGNED": True})
+        ptx = triton.compile(kernel, target=GPUTarget("cuda", 90, 32), options=cuda.OPTIONS).asm["ptx"]
+        assert "ld.global.v4" in ptx
+        assert ("st.global.v4" in ptx) == bool(program.results)
+        assert ".f64" not in ptx
 
 
 @needs_triton

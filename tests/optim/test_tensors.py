@@ -176,10 +176,11 @@ def test_sixteen_bit_weights_follow_the_fp32_trajectory(name, dtype, path):
             for optimizer in optimizers:
                 optimizer.step()
         for optimizer in optimizers:
-            getattr(optimizer, "eval", list)()
+            if path != "triton":  # whose interpreter truncates, and so leaves remainders that torch would disown
+                getattr(optimizer, "eval", list)()
     assert_close([p + optimizers[0].state[p]["compensation"] for p in narrow], wide, 3e-7)
     assert not any(map(torch.equal, wide, start))
-    if path != "triton":  # whose interpreter truncates
+    if path != "triton":
         assert_equal(narrow, [param.to(dtype) for param in wide])
 
 
@@ -288,7 +289,7 @@ def test_muon_is_stable_where_fp32_products_are_taken_in_bf16(request):
 
     class InBf16(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function.__name__ in ("mm", "addmm", "matmul"):
+            if function.__name__ in ("matmul", "baddbmm"):
                 args = [*args[:-2], *(factor.bfloat16().float() for factor in args[-2:])]
             return function(*args, **(kwargs or {}))
 

@@ -46,6 +46,13 @@ OPTIMIZERS = {
     "prodigy": Builtin("Prodigy", "Adam that estimates its own step size", {"safeguard_warmup": True}),
     "muon": Builtin("Muon", "Orthogonalised momentum for hidden matrices", {"adjust_lr_fn": "match_rms_adamw"}),
     "soap": Builtin("SOAP", "Adam in the eigenbasis of Shampoo"),
+    "nadamw": Builtin("NAdamW", "NAdam with decoupled weight decay"),
+    "shampoo": Builtin("Shampoo", "Kronecker-factored preconditioning, at the length of Adam's step"),
+    "kron": Builtin("Kron", "PSGD, which learns to whiten the momentum"),
+    "klsoap": Builtin("KLSOAP", "SOAP with factors that are fitted together"),
+    "normuon": Builtin("NorMuon", "Muon with a scale for each neuron"),
+    "scion": Builtin("Scion", "Steps of a fixed size in the norm that suits each layer"),
+    "mars": Builtin("MARS", "AdamW on a gradient whose variance is reduced"),
 }
 
 _PAPERS = tuple(OPTIMIZERS)[: tuple(OPTIMIZERS).index("aadam") + 1]

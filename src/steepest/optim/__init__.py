@@ -18,16 +18,22 @@ from steepest.optim.rules.ademamix import AdEMAMix
 from steepest.optim.rules.adopt import ADOPT
 from steepest.optim.rules.esgd import ESGD
 from steepest.optim.rules.eve import Eve
+from steepest.optim.rules.klsoap import KLSOAP
+from steepest.optim.rules.kron import Kron
 from steepest.optim.rules.lamb import LAMB
 from steepest.optim.rules.lion import Lion
+from steepest.optim.rules.mars import MARS
 from steepest.optim.rules.muon import Muon
-from steepest.optim.rules.nadam import NAdam
+from steepest.optim.rules.nadam import NAdam, NAdamW
+from steepest.optim.rules.normuon import NorMuon
 from steepest.optim.rules.nosadam import NosAdam
 from steepest.optim.rules.prodigy import Prodigy
 from steepest.optim.rules.radam import RAdam
 from steepest.optim.rules.rmsprop import RMSprop
 from steepest.optim.rules.schedulefree import ScheduleFreeAdamW
+from steepest.optim.rules.scion import Scion
 from steepest.optim.rules.sgd import SGD
+from steepest.optim.rules.shampoo import Shampoo
 from steepest.optim.rules.soap import SOAP
 from steepest.optim.rules.strongly_convex import SCAdagrad, SCRMSprop
 from steepest.optim.rules.yogi import Yogi
@@ -36,7 +42,9 @@ from steepest.optim.wholetensor import WholeTensorOptimizer
 __all__ = [
     "ADOPT",
     "ESGD",
+    "KLSOAP",
     "LAMB",
+    "MARS",
     "SGD",
     "SOAP",
     "AAdam",
@@ -53,10 +61,13 @@ __all__ = [
     "BaseOptimizer",
     "ElementwiseOptimizer",
     "Eve",
+    "Kron",
     "Lion",
     "MatrixOptimizer",
     "Muon",
     "NAdam",
+    "NAdamW",
+    "NorMuon",
     "NosAdam",
     "Prodigy",
     "RAdam",
@@ -64,6 +75,8 @@ __all__ = [
     "SCAdagrad",
     "SCRMSprop",
     "ScheduleFreeAdamW",
+    "Scion",
+    "Shampoo",
     "WholeTensorOptimizer",
     "Yogi",
     "ops",

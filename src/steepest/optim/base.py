@@ -1,8 +1,10 @@
 """What every steepest optimizer shares: argument checks, the step's entry, and checkpoints."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeAlias, TypedDict, Unpack
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._pytree import tree_map_only
 
 from steepest.optim.engine import layout
+from steepest.optim.engine.bundler import Bundler
+from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.program import is_sequence
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -29,6 +33,7 @@ class Options(TypedDict, total=False):
     fused: bool | None
     capturable: bool
     differentiable: bool
+    cautious: bool
 
 
 _NOT_NEGATIVE = {"lr": "learning rate", "eps": "epsilon value", "weight_decay": "weight_decay value"}
@@ -78,6 +83,13 @@ def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+@contextlib.contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """No autograd, and no autocast lowering the precision of matrix products."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
 def has_hooks(optimizer: Optimizer) -> bool:
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
@@ -106,13 +118,32 @@ class BaseOptimizer(Optimizer):
     recordable: ClassVar[bool] = False
     """Whether the step can be captured in a CUDA graph, or differentiated."""
 
+    always_decouples: ClassVar[bool] = False
+    """Whether the rule has no form with L2 decay."""
+
+    shared_options: ClassVar[tuple[str, ...]] = ()
+    """Options that have one value for all groups."""
+
     def __init__(self, params: Params, defaults: Group, **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
         defaults = {"weight_decay": 0.0, "maximize": False, **defaults, **options}
         defaults = {key: _plain(value) for key, value in defaults.items()}
         self.check_group(defaults)
+        self._bundlers: dict[Hashable, Bundler] = defaultdict(Bundler)
         super().__init__(params, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._bundlers = defaultdict(Bundler)
+
+    def initial_state(self, name: str, param: Tensor, group: Group) -> float | Tensor:
+        """What the buffer `name` starts as."""
+        return 0.0
+
+    def has_momentum(self, group: Group) -> bool:
+        """Whether a step can go against the gradient, so that `cautious` has something to mask."""
+        return False
 
     def check_group(self, group: Group) -> None:
         """Refuse bad hyperparameters, in the defaults or in any one group."""
@@ -128,6 +159,23 @@ class BaseOptimizer(Optimizer):
                 raise RuntimeError(f"`fused` and `{other}` cannot be `True` together.")
         if not self.recordable and (group.get("capturable") or group.get("differentiable")):
             raise ValueError(f"{type(self).__name__} supports neither capturable=True nor differentiable=True")
+        if self.always_decouples and not group.get("decoupled_weight_decay", True):
+            raise ValueError(f"{type(self).__name__} does not support decoupled_weight_decay=False")
+        if group.get("cautious") and not self.has_momentum(group):
+            raise ValueError(f"cautious=True needs a momentum to mask, and this {type(self).__name__} has none")
+        if group.get("cautious") and (group.get("capturable") or group.get("differentiable")):
+            raise ValueError("cautious=True goes with neither capturable=True nor differentiable=True")
+
+    def bundles(
+        self,
+        key: Hashable,
+        params: list[Tensor],
+        stacked: list[bool] | None = None,
+        counters: Mapping[str, float] | None = None,
+    ) -> Iterator[Bundle]:
+        """The parameters, sorted for a whole-tensor step. `key` tells this list from the optimizer's others."""
+        counters = self.counters if counters is None else counters
+        return self._bundlers[key].bundles(self, params, stacked or [False] * len(params), counters)
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
         """Update `params`: those of `param_groups[index]` that have gradients."""
@@ -165,7 +213,15 @@ class BaseOptimizer(Optimizer):
         if isinstance(param_group, dict) and len(param_group) > 1:
             param_group.update({key: _plain(param_group[key]) for key in self.defaults.keys() & param_group})
             self.check_group(self.defaults | param_group)
+        for key in self.shared_options if self.param_groups and isinstance(param_group, dict) else ():
+            if param_group.setdefault(key, first := self.param_groups[0][key]) != first:
+                raise ValueError(f"{type(self).__name__} has one {key} for all groups: give it to the optimizer")
         self._add_param_group(param_group)
+
+    def complete_state(self, param: Tensor, state: dict[str, Any], group: Group) -> dict[str, Any]:
+        """A parameter's saved state in this rule's form. Other packages count the steps in the group."""
+        count = group.get("step", group.get("k"))
+        return state if count is None or "step" not in self.counters else {"step": count} | state
 
     def check_loaded(self, param: Tensor, state: dict[str, Any], group: Group) -> None:
         """Refuse a parameter's saved state if it is not this rule's."""
@@ -183,6 +239,7 @@ class BaseOptimizer(Optimizer):
                 for group, own in zip(groups, self.param_groups, strict=True):
                     for key, param in zip(group["params"], own["params"], strict=True):
                         if state := rest.pop(key, None):
+                            state = self.complete_state(param, state, group)
                             self.check_loaded(param, state, group)
                             states[param] = {name: self._adopt(param, name, value) for name, value in state.items()}
             return {**saved, "state": rest, "param_groups": groups}

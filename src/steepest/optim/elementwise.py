@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Unpack
 
 from torch import Tensor
 
-from steepest.optim.base import BaseOptimizer, Group, Options, Params
+from steepest.optim.base import BaseOptimizer, Group, Options, Params, plain_arithmetic
 from steepest.optim.engine.planner import Planner, read_counters
 from steepest.optim.engine.program import Rule, program_for
 from steepest.optim.ops import Value
@@ -41,9 +41,8 @@ class ElementwiseOptimizer(BaseOptimizer):
             return p * (1 - h.lr * h.weight_decay), g
         return p, g + h.weight_decay * p
 
-    def initial_state(self, name: str, param: Tensor, group: Group) -> float | Tensor:
-        """What the buffer `name` starts as."""
-        return 0.0
+    def has_momentum(self, group: Group) -> bool:
+        return "betas" in group or "beta1" in group or bool(group.get("momentum"))
 
     def rests_without_gradient(self, group: Group) -> bool:
         """Whether a zero gradient changes nothing, so that a sparse one need touch only its own rows."""
@@ -54,10 +53,15 @@ class ElementwiseOptimizer(BaseOptimizer):
         return Rule(self.update, self.decay, tuple(self.counters))
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
-        self._planners[index].step(self, params, group)
+        if not group.get("cautious"):
+            self._planners[index].step(self, params, group)
+            return
+        with plain_arithmetic():  # the mask's share of a tensor is no elementwise matter
+            for bundle in self.bundles(index, params):
+                bundle.descend(self.update, group, self.decay)
 
     def check_loaded(self, param: Tensor, state: dict[str, Any], group: Group) -> None:
-        counters = dict(zip(self.counters, read_counters(self, state), strict=True))
+        counters = dict(zip(self.counters, read_counters(self.counters, state), strict=True))
         if not counters.get("step"):
             return
         # The buffers of the step last taken: a rule that branches on the count may make others later.

@@ -6,13 +6,25 @@ from typing import Any, ClassVar, Unpack, get_args
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Options, Params, check_beta, check_range
+from steepest.optim.base import Group, Options, Params, check_beta, check_range, plain_arithmetic
 from steepest.optim.choice import Assignment, Choice
 from steepest.optim.elementwise import ElementwiseOptimizer
+from steepest.optim.engine.bundles import Bundle
+from steepest.optim.engine.layout import refuse_flattened
 from steepest.optim.groups import parameter_groups
+from steepest.optim.ops import Value
 from steepest.optim.roles import MATRIX_ROLES, Finding, Role, models_holding, role_by_name, survey
 from steepest.optim.rules.adam import Adam
-from steepest.optim.wholetensor import State, refuse_flattened
+from steepest.optim.wholetensor import State
+
+_RANGES = {
+    "momentum": (0, 1),
+    "ns_steps": (0, 99),
+    "precondition_frequency": (1,),
+    "max_precondition_dim": (0,),
+    "adamw_lr_ratio": (0,),
+    "adamw_eps": (0,),
+}
 
 
 class MatrixOptions(Options, total=False):
@@ -37,6 +49,8 @@ class MatrixOptimizer(ElementwiseOptimizer):
     """A study hands it the model, not the parameters."""
 
     recordable: ClassVar[bool] = False
+    always_decouples: ClassVar[bool] = True
+    matrix_counters: ClassVar[dict[str, float]] = {"step": 0.0}
     matrix_state: ClassVar[str]
     """How the name of some state begins that only a matrix has."""
 
@@ -76,9 +90,19 @@ class MatrixOptimizer(ElementwiseOptimizer):
     def groups_of(model: nn.Module) -> list[Group]:
         return parameter_groups(model)
 
-    def step_matrices(self, index: int, params: list[Tensor], stacked: list[bool], group: Group) -> None:
-        """Update the hidden matrices of `param_groups[index]`. One that is `stacked` holds several."""
+    def step_matrices(self, bundle: Bundle, group: Group) -> None:
+        """Update hidden matrices."""
         raise NotImplementedError
+
+    def step_others(self, index: int, params: list[Tensor], roles: list[Role], group: Group) -> None:
+        super().step_group(index, params, self.adamw_group(group))
+
+    def descend_along_work(self, bundle: Bundle, group: Group, rate: float) -> None:
+        """θ ← (1 − ηλ)θ − rate·work."""
+        bundle.descend(_along_work, group | {"rate": rate}, ElementwiseOptimizer.decay)
+
+    def has_momentum(self, group: Group) -> bool:
+        return True
 
     def rule_of(self, role: Role) -> str:
         """What `choice` calls the rule for a role."""
@@ -96,8 +120,9 @@ class MatrixOptimizer(ElementwiseOptimizer):
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
-        check_range("adamw_lr_ratio", group.get("adamw_lr_ratio", 1))
-        check_range("adamw_eps", group.get("adamw_eps", 0))
+        for name, limits in _RANGES.items():
+            if group.get(name) is not None:
+                check_range(name, group[name], *limits)
         for beta in group.get("adamw_betas", ()):
             check_beta("adamw_betas", beta)
         for role in group.get("roles", ()):
@@ -119,7 +144,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
         }
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
-        matrices, stacked, others = [], [], []
+        matrices, stacked, others, roles = [], [], [], []
         for param, role in zip(group["params"], self._roles(group), strict=True):
             if param.grad is None:
                 continue
@@ -128,12 +153,15 @@ class MatrixOptimizer(ElementwiseOptimizer):
                 stacked.append(role == "stack")
             else:
                 others.append(param)
+                roles.append(role)
         if others:
             if _forced(group) is not False:
                 refuse_flattened(others[0])  # every matrix has passed for a vector
-            super().step_group(index, others, self.adamw_group(group))
+            self.step_others(index, others, roles, group)
         if matrices:
-            self.step_matrices(index, matrices, stacked, group)
+            with plain_arithmetic():
+                for bundle in self.bundles((index, "matrices"), matrices, stacked, self.matrix_counters):
+                    self.step_matrices(bundle, group)
 
     def check_loaded(self, param: Tensor, state: State, group: Group) -> None:
         if not self._is_matrix_state(state):
@@ -191,6 +219,14 @@ class MatrixOptimizer(ElementwiseOptimizer):
             if fnmatchcase(name, pattern):
                 role = _possible(param, wanted, role)
         return role
+
+
+def take_gradient(p: Value, g: Value, s: Any, h: Any) -> None:
+    s.work = g
+
+
+def _along_work(p: Value, g: Value, s: Any, h: Any) -> Value:
+    return p - h.rate * s.work
 
 
 def _has_roles(group: Group) -> bool:

@@ -34,8 +34,9 @@ _TEMPLATES = {
 
 # `owners` gives each block's tensor. `table` gives each tensor's first block, then its length, then its address,
 # operand by operand. Only a tensor's last block needs a mask, and only aligned, unmasked loads become vector loads.
+# Each block writes its part of a sum to `parts`: atomic additions would round differently from run to run.
 _KERNEL = """
-def kernel(owners, table, count, {coefficients}ALIGNED: tl.constexpr):
+def kernel(owners, table, count, {parts}{coefficients}ALIGNED: tl.constexpr):
     block = tl.program_id(0)
     entry = table + tl.load(owners + block)
     start = (block - tl.load(entry)) * {block}
@@ -57,18 +58,27 @@ def kernel_source(program: Program, dtype: torch.dtype) -> str:
     types = [stored if k in (0, operands[-1]) else "tl.float32" for k in operands]
 
     def body(mask: str) -> str:
-        loads = [f"x{k} = tl.load(a{k} + i{mask}).to(tl.float32)" for k in operands]
+        places = ["i * 0" if k in program.per_tensor else f"i{mask}" for k in operands]
+        loads = [f"x{k} = tl.load(a{k} + {places[k]}).to(tl.float32)" for k in operands]
         arithmetic = source.statements(program, _TEMPLATES | {"round": f"{{0}}.to({stored}).to(tl.float32)"})
         stores = [f"tl.store(a{k} + i, {value}.to({types[k]}){mask})" for k, value in program.results.items()]
+        for k, value in enumerate(program.sums.values()):
+            total = f"tl.sum(tl.where(i < left, {value}, 0.0), 0)"
+            stores.append(f"tl.store(parts + {k} * tl.num_programs(0) + block, {total})")
         return source.indent(loads + arithmetic + stores, 2)
 
     broadcasts = [f"c{k} = tl.full([{BLOCK}], n{k}, tl.float32)" for k in range(program.coefficients)]
-    pointers = [f"a{k} = tl.load(entry + count * {k + 2}).to(tl.pointer_type({types[k]})) + start" for k in operands]
+    arrays = [k for k in operands if k not in program.per_tensor]
+    pointers = [
+        f"a{k} = tl.load(entry + count * {k + 2}).to(tl.pointer_type({types[k]}))" + " + start" * (k in arrays)
+        for k in operands
+    ]
     return _KERNEL.format(
         block=BLOCK,
+        parts="parts, " * bool(program.sums),
         coefficients="".join(f"n{k}, " for k in range(program.coefficients)),
         prologue=source.indent(broadcasts + pointers, 1),
-        hints=source.indent([f"a{k} = tl.multiple_of(a{k}, 16)" for k in operands], 2),
+        hints=source.indent([f"a{k} = tl.multiple_of(a{k}, 16)" for k in arrays], 2),
         full=body(""),
         partial=body(", mask=i < left"),
     )
@@ -105,6 +115,7 @@ class TritonLauncher:
         self._owner_of_block = np.repeat(np.arange(len(lengths), dtype=np.int32), blocks)
         self._count = len(lengths)
         self._extents = [*(np.cumsum(blocks) - blocks).tolist(), *lengths]
+        self._segments = np.cumsum([0, *blocks.tolist() * len(program.sums)])
         self._addresses: list[int] = []
         self._stream: int | None = None
 
@@ -117,26 +128,42 @@ class TritonLauncher:
         # From pinned memory the copy waits for nothing.
         return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
 
-    def __call__(self, addresses: list[int], coefficients: Sequence[float]) -> None:
+    def __call__(self, addresses: list[int], coefficients: Sequence[float]) -> torch.Tensor | None:
+        """Gives each of the program's sums for each tensor, if it has any."""
         if not len(self._owner_of_block):
-            return
+            return None
         # A table serves only the stream that uploaded it. Another could read it before the copy ends, or after the
         # allocator has given its memory away.
         stream = _current_stream(self._device)
         if stream != self._stream:
             self._owners = self._upload(self._owner_of_block)
             self._stream, self._addresses = stream, []
+            if self._program.sums:
+                self._offsets = self._upload(self._segments)
         if addresses != self._addresses:
             self._table = self._upload(np.array(self._extents + addresses, dtype=np.int64))
-            self._aligned = not any(address % 16 for address in addresses)
+            numbers = self._program.per_tensor
+            self._aligned = not any(at % 16 for i, at in enumerate(addresses) if i // self._count not in numbers)
             self._addresses = addresses
+        size = int(self._segments[-1])
+        parts = [torch.empty(size, dtype=torch.float32, device=self._device)] if size else []
         try:
             launch = _kernel(self._program, self._dtype)[(len(self._owners),)]
             with torch.cuda.device(self._device.index if self._device.type == "cuda" else -1):
                 launch(
-                    self._owners, self._table, self._count, *map(float, coefficients), ALIGNED=self._aligned, **OPTIONS
+                    self._owners,
+                    self._table,
+                    self._count,
+                    *parts,
+                    *map(float, coefficients),
+                    ALIGNED=self._aligned,
+                    **OPTIONS,
                 )
         except Exception as error:  # an old GPU, no C compiler, an unwritable cache: Triton has no one type for them
             TritonLauncher.usable = False
             warnings.warn(f"Triton cannot run here, so steps use tensor operations: {error}", stacklevel=2)
             raise KernelUnavailable from error
+        if not parts:
+            return None
+        # Checking the offsets would wait for the device.
+        return torch.segment_reduce(parts[0], "sum", offsets=self._offsets, unsafe=True).view(-1, self._count)

@@ -22,11 +22,16 @@ _FOREACH = {
 _CPU_SLICE, _DEVICE_SLICE = 1 << 16, 1 << 26
 
 
-def run(program: Program, rows: Sequence[Sequence[Tensor]], coefficients: Sequence[Any]) -> None:
-    """Update in place. A row is a parameter, its buffers and its dense gradient; all rows share device and dtype."""
+def run(program: Program, rows: Sequence[Sequence[Tensor]], coefficients: Sequence[Any]) -> list[Tensor]:
+    """Update in place, and give each of the program's sums for each row.
+
+    A row is a parameter, its buffers and its dense gradient. All rows share device and dtype.
+    """
+    sums = []
     for part in _slices(rows):
         operands = [[layout.as_real(layout.local(tensor)) for tensor in column] for column in zip(*part, strict=True)]
-        _run_slice(program, operands, coefficients)
+        sums.append(_run_slice(program, operands, coefficients))
+    return [torch.cat(parts) for parts in zip(*sums, strict=True)]
 
 
 def _slices(rows: Sequence[Sequence[Tensor]]) -> Iterator[Sequence[Sequence[Tensor]]]:
@@ -39,7 +44,7 @@ def _slices(rows: Sequence[Sequence[Tensor]]) -> Iterator[Sequence[Sequence[Tens
             start, size = end, 0
 
 
-def _run_slice(program: Program, operands: list[list[Tensor]], coefficients: Sequence[Any]) -> None:
+def _run_slice(program: Program, operands: list[list[Tensor]], coefficients: Sequence[Any]) -> list[Tensor]:
     stored, exact = operands[0][0].dtype, layout.state_dtype(operands[0][0])
     recording = torch.is_grad_enabled()  # autograd needs the old values, so it gets copies and nothing in place
     values: dict[str, Any] = {
@@ -62,10 +67,12 @@ def _run_slice(program: Program, operands: list[list[Tensor]], coefficients: Seq
         for name in step.spent:
             del values[name]
 
+    sums = [torch.stack([value.sum(dtype=exact) for value in values[name]]) for name in program.sums.values()]
     for index, name in program.results.items():
         for target, value in zip(operands[index], _each(values[name]), strict=False):
             if value is not target:
                 target.copy_(value)
+    return sums
 
 
 def _foreach(name: str, arguments: list[Any], in_place: bool, **options: float) -> Any:

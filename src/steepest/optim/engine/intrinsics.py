@@ -56,6 +56,12 @@ def select(_: Any, condition: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def accumulate(_: Any, total: Any, x: Any) -> Any:
+    """Add in any order, which lets the loop be vectorised."""
+    return _inline(total(total, total), lambda builder, a, b: builder.fadd(a, b, flags=["reassoc"]))
+
+
+@intrinsic
 def sqrt(_: Any, x: Any) -> Any:
     return _inline(x(x), _llvm_call("llvm.sqrt"))
 

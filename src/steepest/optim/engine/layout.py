@@ -10,6 +10,9 @@ from torch._C._dynamo.guards import TensorGuards
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+# State of a 16-bit parameter: what rounding took from its fp32 value.
+COMPENSATION = "compensation"
+
 # Dtype of a parameter -> dtype of its state and arithmetic.
 STATE_DTYPES = {
     torch.float16: torch.float32,
@@ -34,6 +37,13 @@ def is_sixteen_bit(param: Tensor) -> bool:
     return param.dtype in (torch.float16, torch.bfloat16)
 
 
+def drop_stale_remainder(param: Tensor, state: dict[str, Any]) -> None:
+    """Forget the remainder of a weight that has been resized, or is no longer of 16 bits."""
+    remainder = state.get(COMPENSATION)
+    if isinstance(remainder, Tensor) and (remainder.shape != param.shape or not is_sixteen_bit(param)):
+        del state[COMPENSATION]
+
+
 def is_sharded(tensor: Tensor) -> bool:
     if type(tensor) in _PLAIN_TYPES:
         return False
@@ -44,6 +54,17 @@ def is_sharded(tensor: Tensor) -> bool:
 def is_flattened(param: Tensor) -> bool:
     """Whether FullyShardedDataParallel has replaced the parameter's shape by a piece of one long vector."""
     return getattr(param, "_fsdp_flattened", False)
+
+
+def refuse_flattened(param: Tensor) -> None:
+    if is_flattened(param):
+        raise TypeError("this optimizer needs whole tensors, which FullyShardedDataParallel flattens: use fully_shard")
+
+
+def refuse_unless_whole_and_real(param: Tensor) -> None:
+    if state_dtype(param).is_complex:
+        raise TypeError("this optimizer does not support complex parameters")
+    refuse_flattened(param)
 
 
 def _placed_alike(a: Any, b: Any) -> bool:

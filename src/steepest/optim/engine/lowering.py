@@ -58,10 +58,11 @@ def _merge(instruction: Instruction, used_once: dict[str, Instruction]) -> Pass:
 def lower(program: Program, merge: bool) -> list[Pass]:
     """`merge` is for coefficients that are plain numbers: torch's compound operations take no others."""
     uses = Counter(name for instruction in program.instructions for name in instruction.arguments)
-    uses.update(program.results.values())
+    outputs = [*program.results.values(), *program.sums.values()]
+    uses.update(outputs)
     used_once = {i.result: i for i in program.instructions if merge and uses[i.result] == 1}
 
-    needed = set(program.results.values())
+    needed = set(outputs)
     # A value -> the operand that it may be computed in, because it ends up there.
     homes = {name: f"x{index}" for index, name in program.results.items()}
     passes = []

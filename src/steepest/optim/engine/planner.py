@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -14,7 +14,6 @@ from steepest.optim.engine.counters import Counters, SharedCounters, are_shared,
 from steepest.optim.engine.cpu import CpuLauncher
 from steepest.optim.engine.cuda import TritonLauncher
 from steepest.optim.engine.program import (
-    COMPENSATION,
     Group,
     Program,
     Rule,
@@ -39,23 +38,33 @@ class Owner(Protocol):
     def rests_without_gradient(self, group: Group) -> bool: ...
 
 
-def read_counters(owner: Owner, state: dict[str, Any]) -> tuple[float, ...]:
-    return tuple(float(state.get(name, start)) for name, start in owner.counters.items())
+def read_counters(counters: Mapping[str, float], state: dict[str, Any]) -> tuple[float, ...]:
+    return tuple(float(state.get(name, start)) for name, start in counters.items())
+
+
+def new_buffer(initial_state: Callable[..., Any], name: str, param: Tensor, group: Group) -> Tensor:
+    dtype = layout.state_dtype(param)
+    start = 0 if name == layout.COMPENSATION else initial_state(name, param, group)
+    if isinstance(start, Tensor):
+        return torch.empty_like(param, dtype=dtype).copy_(start.detach())
+    return torch.full_like(param, complex(start, start) if dtype.is_complex else start, dtype=dtype)
 
 
 def prepare_state(owner: Owner, program: Program, param: Tensor, group: Group) -> None:
     """Give the parameter each buffer that the program uses, in a form that any backend can take."""
-    dtype = layout.state_dtype(param)
+    layout.state_dtype(param)  # raises for one that cannot be stepped
     state = owner.state[param]
+    layout.drop_stale_remainder(param, state)
     for name in program.buffers:
-        if state.get(name) is not None:
-            state[name] = layout.conform(name, state[name], param)
-            continue
-        start = 0 if name == COMPENSATION else owner.initial_state(name, param, group)
-        if isinstance(start, Tensor):
-            state[name] = torch.empty_like(param, dtype=dtype).copy_(start.detach())
-        else:
-            state[name] = torch.full_like(param, complex(start, start) if dtype.is_complex else start, dtype=dtype)
+        old = state.get(name)
+        state[name] = (
+            new_buffer(owner.initial_state, name, param, group) if old is None else layout.conform(name, old, param)
+        )
+
+
+def refuse_capture(param: Tensor) -> None:
+    if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a step inside a CUDA graph needs capturable=True: the graph would freeze its numbers")
 
 
 def _batch_type(owner: Owner, param: Tensor, group: Group) -> type[Batch]:
@@ -85,7 +94,7 @@ def _plan(owner: Owner, params: Sequence[Tensor], group: Group) -> list[Batch]:
     members: dict[Any, list[Tensor]] = defaultdict(list)
     distinct_grads = len({id(tensor) for param in params for tensor in (param, param.grad)}) == 2 * len(params)
     for param in params:
-        counters = read_counters(owner, state[param])
+        counters = read_counters(owner.counters, state[param])
         variant = (counters, layout.is_sixteen_bit(param))
         if variant not in programs:
             programs[variant] = program_for(rule, group, *variant)
@@ -141,8 +150,7 @@ class Planner:
             for param in params:
                 _step_recordably(owner, param, group)
             return
-        if params[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a step inside a CUDA graph needs capturable=True: the graph would freeze its numbers")
+        refuse_capture(params[0])
 
         path = (wants_kernel(group), owner.rests_without_gradient(group))
         if path == self._path and len(params) == len(self._params) and all(map(operator.is_, params, self._params)):

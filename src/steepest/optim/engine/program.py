@@ -6,10 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from steepest.optim.engine.layout import COMPENSATION
 from steepest.optim.engine.symbols import OPERATIONS, Instruction, Kind, Symbol, Tape, expression_of, is_number
-
-# State of a 16-bit parameter: what rounding took from its fp32 value.
-COMPENSATION = "compensation"
 
 Group = dict[str, Any]
 
@@ -18,6 +16,7 @@ class Rule(NamedTuple):
     update: Callable[..., Any]
     decay: Callable[..., Any]
     counters: tuple[str, ...]
+    partial: bool = False  # one pass of several, which need not move the parameter
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +25,29 @@ class Program:
 
     Instructions call the operands x0 (the parameter), x1, x2… (the buffers) and last the gradient, and the
     coefficients c0, c1…. `evaluate(group, counters, convert)` gives this step's coefficients and the new
-    counters, or None if the rule would now branch another way.
+    counters, or None if the rule would now branch another way. A buffer named in brackets is one number for each
+    tensor.
     """
 
     buffers: tuple[str, ...]
     coefficients: int
     instructions: tuple[Instruction, ...]
     results: dict[int, str]  # operand -> the value to store in it
+    sums: dict[str, str]  # name -> the value to sum over each tensor
     evaluate: Callable[[Group, Sequence[Any], Callable[[Any], Any]], tuple[tuple[Any, ...], tuple[Any, ...]] | None]
 
     @property
     def operands(self) -> int:
         return len(self.buffers) + 2
+
+    @property
+    def per_tensor(self) -> list[int]:
+        """The operands that are one number for each tensor."""
+        return [index for index, name in enumerate(self.buffers, 1) if is_per_tensor(name)]
+
+
+def is_per_tensor(buffer: str) -> bool:
+    return buffer.startswith("[")
 
 
 class _Hyperparameters:
@@ -75,6 +85,13 @@ class _State:
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
+        self._sums: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Symbol:
+        return getattr(self, f"[{name}]")
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._sums[name] = value
 
     def __getattr__(self, name: str) -> Symbol:
         symbol = Symbol(self._tape, f"s.{name}", Kind.ELEMENT)
@@ -95,14 +112,19 @@ def _as_float(value: Any) -> float:
 
 def _run(rule: Rule, tape: Tape, s: Any, h: Any, sixteen_bit: bool) -> Any:
     """The rule, inside what all rules share: the sign of the gradient, weight decay, and 16-bit rounding."""
-    p, g = Symbol(tape, "p", Kind.ELEMENT), Symbol(tape, "g", Kind.ELEMENT)
+    stored, g = Symbol(tape, "p", Kind.ELEMENT), Symbol(tape, "g", Kind.ELEMENT)
+    p = stored
     if sixteen_bit:
-        p = p + getattr(s, COMPENSATION)
+        # A remainder that does not round away was taken from a weight that has since been overwritten.
+        p = stored + getattr(s, COMPENSATION)
+        p = tape.record("where", tape.record("round", p) == stored, p, stored)
     if h.maximize:
         g = -g
     if h.weight_decay != 0:
         p, g = rule.decay(p, g, h)
     p = rule.update(p, g, s, h)
+    if p is None and rule.partial:
+        return stored
     if not isinstance(p, Symbol):
         raise TypeError("a rule's update must return the new value of the parameter")
     if sixteen_bit:
@@ -122,7 +144,7 @@ def _trace(rule: Rule, group: Group, counters: Sequence[Any], sixteen_bit: bool)
     new_counters = [getattr(state, name) for name in rule.counters]
     if not all(map(is_number, new_counters)):
         raise TypeError(f"the counters {rule.counters} hold one number for a tensor, and cannot depend on its elements")
-    buffers = {name: value for name, value in vars(state).items() if name not in ("_tape", *rule.counters)}
+    buffers = {name: value for name, value in vars(state).items() if name not in ("_tape", "_sums", *rule.counters)}
     inputs = ["p", *(f"s.{name}" for name in buffers), "g"]
     results = {}
     for index, value in enumerate([new_param, *buffers.values()]):
@@ -130,6 +152,7 @@ def _trace(rule: Rule, group: Group, counters: Sequence[Any], sixteen_bit: bool)
         if name != inputs[index]:
             # A copy of another operand is taken before that one is overwritten.
             results[index] = (value * 1).name if name in inputs else name
+    sums = {name: (value * 1).name for name, value in state._sums.items()}
 
     operand_names = {name: f"x{index}" for index, name in enumerate(inputs)}
     instructions = tuple(
@@ -140,7 +163,7 @@ def _trace(rule: Rule, group: Group, counters: Sequence[Any], sixteen_bit: bool)
     body = [*tape.lines, "return " + ", ".join(f"({''.join(f'{name}, ' for name in names)})" for names in returned)]
     scope: dict[str, Any] = {**OPERATIONS, "inf": math.inf, "nan": math.nan}
     exec("\n    ".join(["def evaluate(group, counters, convert):", *body]), scope)
-    return Program(tuple(buffers), len(tape.coefficients), instructions, results, scope["evaluate"])
+    return Program(tuple(buffers), len(tape.coefficients), instructions, results, sums, scope["evaluate"])
 
 
 @functools.cache

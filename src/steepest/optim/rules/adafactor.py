@@ -1,18 +1,19 @@
 """Adafactor, which keeps a matrix's second moments as one row and one column."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from steepest.optim.base import Group, Params, check_range
-from steepest.optim.engine.single import run_fused
-from steepest.optim.ops import Value, maximum, sqrt
-from steepest.optim.wholetensor import State, WholeTensorOptimizer, buffer, norm
+from steepest.optim.base import BaseOptimizer, Group, Params, check_range, plain_arithmetic
+from steepest.optim.elementwise import ElementwiseOptimizer
+from steepest.optim.engine.bundles import Bundle
+from steepest.optim.engine.stacks import Stack
+from steepest.optim.ops import Value, maximum, minimum, sqrt
 
 
-class Adafactor(WholeTensorOptimizer):
+class Adafactor(BaseOptimizer):
     """Adafactor (Shazeer and Stern, 2018). A drop-in for `torch.optim.Adafactor`. With β = 1 − t^beta2_decay:
 
         R and C average, by β, the means of g² over each of the last two axes;  V = RC/mean(R)
@@ -21,6 +22,8 @@ class Adafactor(WholeTensorOptimizer):
 
     A vector keeps all of V. ε₁ defaults to the machine epsilon of the state's dtype.
     """
+
+    always_decouples: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -55,30 +58,48 @@ class Adafactor(WholeTensorOptimizer):
         check_range("beta2_decay", group["beta2_decay"], -math.inf, 0)
         check_range("d", group["d"], 1)
 
-    def update_tensor(self, param: Tensor, grad: Tensor, state: State, group: Group, step: int) -> None:
-        floor, least_scale = group["eps"]
-        floor = torch.finfo(param.dtype).eps if floor is None else floor
-        lr, weight, root_size = float(group["lr"]), step ** group["beta2_decay"], math.sqrt(param.numel())
-        rate = min(lr, step**-0.5) * max(least_scale, float(norm(param)) / root_size)
-
-        scratch = grad * grad
-        if grad.ndim > 1:
-            rows, columns = (
-                buffer(state, name, means).lerp_(means, weight)
-                for name, means in (
-                    ("row_var", scratch.mean(-1, keepdim=True)),
-                    ("col_var", scratch.mean(-2, keepdim=True)),
-                )
-            )
-            torch.mul(rows / rows.mean(-2, keepdim=True).clamp_(min=floor), columns, out=scratch)
-        else:
-            scratch.copy_(buffer(state, "variance", param).lerp_(scratch, weight))
-        run_fused(_normalise, scratch, grad, {}, group | {"floor": floor})
-
-        if group["weight_decay"]:
-            param.mul_(1 - lr * group["weight_decay"])
-        param.sub_(scratch, alpha=rate / max(1.0, float(norm(scratch)) / (root_size * group["d"])))
+    def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
+        with plain_arithmetic():
+            for factored in (False, True):
+                for bundle in self.bundles((index, factored), [p for p in params if (p.ndim > 1) == factored]):
+                    _step(bundle, group, factored)
 
 
-def _normalise(variance: Value, g: Value, s: Any, h: Any) -> Value:
-    return g / sqrt(maximum(variance, h.floor * h.floor))
+def _step(bundle: Bundle, group: Group, factored: bool) -> None:
+    floor = group["eps"][0]
+    if floor is None:
+        floor = torch.finfo(bundle.number("size").dtype).eps
+    group = group | {"floor": floor, "factored": factored, "weight": bundle.step ** group["beta2_decay"]}
+    if factored:
+        bundle.run(_square, group)
+        bundle.fill("weight", group["weight"])
+        bundle.on_stacks(_factor, float(floor))
+    bundle.run(_measure, group)
+    bundle.descend(_descend, group, ElementwiseOptimizer.decay)
+
+
+def _square(p: Value, g: Value, s: Any, h: Any) -> None:
+    s.work = g * g
+
+
+def _factor(stack: Stack, floor: float) -> None:
+    """From g² to V."""
+    means = {"row_var": stack.work.mean(-1, keepdim=True), "col_var": stack.work.mean(-2, keepdim=True)}
+    weight = stack.numbers["weight"][0]
+    rows, columns = (stack.factor(name, *mean.shape[1:]).lerp_(mean, weight) for name, mean in means.items())
+    torch.mul(rows / rows.mean(-2, keepdim=True).clamp_(min=floor), columns, out=stack.work)
+
+
+def _direction(g: Value, s: Any, h: Any) -> Value:
+    return g / sqrt(maximum(s.work if h.factored else s.variance, h.floor * h.floor))
+
+
+def _measure(p: Value, g: Value, s: Any, h: Any) -> None:
+    if not h.factored:
+        s.variance = s.variance + h.weight * (g * g - s.variance)
+    s["weights"], s["direction"] = p * p, _direction(g, s, h) ** 2
+
+
+def _descend(p: Value, g: Value, s: Any, h: Any) -> Value:
+    rate = minimum(h.lr, s.step**-0.5) * maximum(sqrt(s["weights"] / s["size"]), h.eps[1])
+    return p - rate / maximum(sqrt(s["direction"] / s["size"]) / h.d, 1) * _direction(g, s, h)

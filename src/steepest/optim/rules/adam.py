@@ -57,6 +57,7 @@ class Adam(ElementwiseOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(
             params,
@@ -73,6 +74,7 @@ class Adam(ElementwiseOptimizer):
                 "fused": fused,
                 "decoupled_weight_decay": decoupled_weight_decay,
             },
+            **options,
         )
 
     @staticmethod
@@ -101,6 +103,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(
             params,
@@ -115,6 +118,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            **options,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

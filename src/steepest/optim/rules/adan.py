@@ -1,6 +1,6 @@
 """Adan, adaptive Nesterov momentum."""
 
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 from torch import Tensor
 
@@ -16,6 +16,8 @@ class Adan(ElementwiseOptimizer):
     m, d and n average g, δ and (g + β₂δ)², by β₁, β₂ and β₃, each corrected for bias
     θ ← (θ − η(m̂ + β₂d̂)/(√n̂ + ε))/(1 + ηλ)
     """
+
+    always_decouples: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -45,5 +47,5 @@ class Adan(ElementwiseOptimizer):
         s.exp_avg_diff = average(s.exp_avg_diff, change, beta2)
         s.exp_avg_sq = average(s.exp_avg_sq, (g + beta2 * change) ** 2, beta3)
         ahead = s.exp_avg / (1 - beta1**s.step) + beta2 / (1 - beta2**s.step) * s.exp_avg_diff
-        p = p - h.lr * ahead / (corrected_root(s.exp_avg_sq, beta3, s.step) + h.eps)
-        return p / (1 + h.lr * h.weight_decay)
+        shrink = 1 / (1 + h.lr * h.weight_decay)
+        return shrink * p - shrink * h.lr * ahead / (corrected_root(s.exp_avg_sq, beta3, s.step) + h.eps)

@@ -32,6 +32,7 @@ class ESGD(ElementwiseOptimizer):
 
     counters: ClassVar[dict[str, float]] = {"step": 0.0, "probes": 0.0}
     recordable: ClassVar[bool] = False
+    shared_options: ClassVar[tuple[str, ...]] = ("probe_every", "seed", "synchronize")
     # GradScaler then leaves the gradients scaled and tells us the scale, which the product has too.
     _step_supports_amp_scaling = True
 

@@ -1,7 +1,7 @@
 """Eve, Adam with a rate that follows the loss."""
 
 import math
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ class Eve(ElementwiseOptimizer):
     that returns the loss, or `loss=`. Under torch.distributed the loss is averaged over all processes, which keeps
     replicas equal; pass `synchronize=False` if they train separate models.
     """
+
+    shared_options: ClassVar[tuple[str, ...]] = ("synchronize",)
 
     def __init__(
         self,

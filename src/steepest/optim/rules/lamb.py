@@ -2,17 +2,16 @@
 
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 
 from steepest.optim.base import Group, Options, Params
-from steepest.optim.engine.single import run_fused
-from steepest.optim.ops import Value
+from steepest.optim.bundled import BundledOptimizer
+from steepest.optim.engine.bundles import Bundle
+from steepest.optim.ops import Value, sqrt, where
 from steepest.optim.rules.adam import adam_step, update_moments
-from steepest.optim.wholetensor import State, WholeTensorOptimizer, buffer, norm
 
 
-class LAMB(WholeTensorOptimizer):
+class LAMB(BundledOptimizer):
     """LAMB (You et al., 2020).
 
     u = m̂/(√v̂ + ε) + λθ
@@ -34,15 +33,21 @@ class LAMB(WholeTensorOptimizer):
             **options,
         )
 
-    def update_tensor(self, param: Tensor, grad: Tensor, state: State, group: Group, step: int) -> None:
-        direction = torch.empty_like(param)
-        moments = {name: buffer(state, name, param) for name in ("exp_avg", "exp_avg_sq")}
-        run_fused(_direction, direction, grad, {"param": param, **moments}, group | {"step": step})
-        size, length = float(norm(param)), float(norm(direction))
-        param.sub_(direction, alpha=float(group["lr"]) * (size / length if size and length else 1))
+    def step_bundle(self, bundle: Bundle, group: Group) -> None:
+        bundle.run(_measure, group)
+        bundle.descend(_descend, group)
 
 
-def _direction(_: Value, g: Value, s: Any, h: Any) -> Value:
+def _direction(p: Value, s: Any, h: Any) -> Value:
+    direction = adam_step(1, s.exp_avg, s.exp_avg_sq, s.step, h)
+    return direction + h.weight_decay * p if h.weight_decay else direction
+
+
+def _measure(p: Value, g: Value, s: Any, h: Any) -> None:
     update_moments(g, s, h.betas)
-    direction = adam_step(1, s.exp_avg, s.exp_avg_sq, h.step, h)
-    return direction + h.weight_decay * s.param if h.weight_decay else direction
+    s["weights"], s["direction"] = p * p, _direction(p, s, h) ** 2
+
+
+def _descend(p: Value, g: Value, s: Any, h: Any) -> Value:
+    trust = where((s["weights"] == 0) | (s["direction"] == 0), 1, sqrt(s["weights"]) / sqrt(s["direction"]))
+    return p - h.lr * trust * _direction(p, s, h)

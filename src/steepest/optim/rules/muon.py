@@ -2,15 +2,17 @@
 
 import math
 import re
-from typing import ClassVar, Unpack
+from typing import Any, ClassVar, Unpack
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, check_range
+from steepest.optim.base import Group, Params
+from steepest.optim.engine.bundles import Bundle
+from steepest.optim.engine.stacks import Stack
 from steepest.optim.groups import parameter_groups
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
-from steepest.optim.rules.newton_schulz import orthogonalise
-from steepest.optim.wholetensor import State, buffer, exact_gradient, exact_value, plain_arithmetic, store_value
+from steepest.optim.ops import Value, average
+from steepest.optim.rules.newton_schulz import QUINTIC, orthogonalise
 
 _SECOND_GROUP = re.compile(r"(embed\w*|(\b|_)(emb|token)|\b(wte|wpe|head|lm_head|classifier))(\.weight)?$", re.I)
 _RATE_SCALES = {
@@ -35,6 +37,7 @@ class Muon(MatrixOptimizer):
     has `betas` or `eps`. `MatrixOptimizer` says which tensors those are.
     """
 
+    matrix_counters: ClassVar[dict[str, float]] = {}
     matrix_state: ClassVar[str] = "momentum_buffer"
 
     def __init__(
@@ -44,7 +47,7 @@ class Muon(MatrixOptimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: tuple[float, float, float] = QUINTIC,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -76,8 +79,6 @@ class Muon(MatrixOptimizer):
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
-        check_range("momentum", group["momentum"], 0, 1)
-        check_range("ns_steps", group["ns_steps"], 0, 99)
         if group["adjust_lr_fn"] not in _RATE_SCALES:
             raise ValueError(f"Invalid adjust_lr_fn: {group['adjust_lr_fn']!r} is not one of {list(_RATE_SCALES)}")
 
@@ -94,10 +95,11 @@ class Muon(MatrixOptimizer):
             groups[:1] = [{"params": [p for p in weights if (p in second) == side]} for side in (False, True)]
         return [group for group in groups if group["params"]]
 
-    def step_matrices(self, index: int, params: list[Tensor], stacked: list[bool], group: Group) -> None:
-        with plain_arithmetic():
-            for param, several in zip(params, stacked, strict=True):
-                _step_matrix(param, several, self.state[param], group)
+    def step_matrices(self, bundle: Bundle, group: Group) -> None:
+        bundle.run(take_momentum, group)
+        iteration = (tuple(map(float, group["ns_coefficients"])), group["ns_steps"], float(group["eps"]))
+        bundle.on_stacks(_orthogonalise, iteration, group["adjust_lr_fn"])
+        self.descend_along_work(bundle, group, group["lr"])
 
     def complete_group(self, saved: Group) -> Group:
         # torch.optim.Muon's checkpoints have no AdamW part.
@@ -105,14 +107,10 @@ class Muon(MatrixOptimizer):
         return super().complete_group(ours | saved)
 
 
-def _step_matrix(param: Tensor, stacked: bool, state: State, group: Group) -> None:
-    grad, value, lr = exact_gradient(param, group), exact_value(param, state), float(group["lr"])
-    momentum = buffer(state, "momentum_buffer", value).lerp_(grad, 1 - group["momentum"])
-    blend = grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
-    if group["weight_decay"]:
-        value.mul_(1 - lr * group["weight_decay"])
-    for part, source in zip(value, blend, strict=True) if stacked else [(value, blend)]:
-        matrix = source.flatten(1)
-        direction = orthogonalise(matrix, group["ns_coefficients"], group["ns_steps"], group["eps"])
-        part.sub_(direction.reshape(part.shape), alpha=lr * _RATE_SCALES[group["adjust_lr_fn"]](*matrix.shape))
-    store_value(param, state, value)
+def take_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
+    s.momentum_buffer = average(s.momentum_buffer, g, h.momentum)
+    s.work = average(s.momentum_buffer, g, h.momentum) if h.get("nesterov") else s.momentum_buffer
+
+
+def _orthogonalise(stack: Stack, iteration: tuple[Any, int, float], scaling: str | None) -> None:
+    orthogonalise(stack.work, *iteration, scale=_RATE_SCALES[scaling](stack.shape[0], stack.shape[1:].numel()))

@@ -1,10 +1,10 @@
 """NAdam, Adam with Nesterov momentum."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Params, check_range
+from steepest.optim.base import Group, Options, Params, check_range
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value
 from steepest.optim.rules.adam import corrected_root, update_moments
@@ -65,3 +65,21 @@ class NAdam(ElementwiseOptimizer):
         now = h.lr * (1 - mu) / (1 - s.mu_product) * g
         ahead = h.lr * next_mu / (1 - s.mu_product * next_mu) * s.exp_avg
         return p - (now + ahead) / (corrected_root(s.exp_avg_sq, beta2, s.step) + h.eps)
+
+
+class NAdamW(NAdam):
+    """NAdam with decoupled weight decay, as `AdamW` is to `Adam`."""
+
+    always_decouples: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        momentum_decay: float = 4e-3,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, momentum_decay, True, **options)

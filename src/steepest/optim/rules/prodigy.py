@@ -1,19 +1,19 @@
 """Prodigy, Adam that estimates its own step size."""
 
 import math
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
-import torch
 from torch import Tensor
 
-from steepest.optim.base import BaseOptimizer, Group, Options, Params, check_beta, check_range, with_gradients
-from steepest.optim.engine.single import run_fused
-from steepest.optim.ops import Value, sqrt
+from steepest.optim.base import Group, Options, Params, check_beta, check_range, plain_arithmetic, with_gradients
+from steepest.optim.bundled import BundledOptimizer
+from steepest.optim.ops import Value, maximum, minimum, sqrt, where
 from steepest.optim.rules.adam import update_moments
-from steepest.optim.wholetensor import buffer, count_step, exact_gradient, exact_value, store_value
+
+_ESTIMATE = ("d", "d_max", "d_numerator")
 
 
-class Prodigy(BaseOptimizer):
+class Prodigy(BundledOptimizer):
     """Prodigy (Mishchenko and Defazio, 2024). Leave `lr` at 1, and under a warm-up set `safeguard_warmup`.
 
         m and v are Adam's uncorrected moments of dg
@@ -21,8 +21,11 @@ class Prodigy(BaseOptimizer):
         d ← max(d, d_coef·r/‖s‖₁), from d₀
         θ ← (1 − ηdλ)θ − ηd·m/(√v + dε)
 
-    β₃ defaults to √β₂. The estimate d is shared by all groups, and is `param_groups[0]["d"]`.
+    β₃ defaults to √β₂. The estimate d is shared by all groups, and is each one's `"d"`. On a GPU that is a tensor,
+    since reading it would wait for the device.
     """
+
+    shared_options: ClassVar[tuple[str, ...]] = ("d0", "d_coef", "growth_rate")
 
     def __init__(
         self,
@@ -68,57 +71,87 @@ class Prodigy(BaseOptimizer):
         check_range("growth_rate", group["growth_rate"], 1)
         check_beta("beta3", _beta3(group))
 
-    @torch.no_grad()
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        first, new = self.param_groups[0], self.param_groups[-1]
+        if new is first:
+            first["d"] = first["d_max"] = first["d0"]
+        new.update({key: first[key] for key in _ESTIMATE})
+
+    def complete_group(self, saved: Group) -> Group:
+        if saved.get("slice_p", 1) != 1 or not saved.get("decouple", True):  # options of prodigyopt
+            raise ValueError("this checkpoint has slice_p or decouple=False, which Prodigy does not support")
+        return super().complete_group(saved | {key: float(saved[key]) for key in _ESTIMATE if key in saved})
+
+    def complete_state(self, param: Tensor, state: dict[str, Any], group: Group) -> dict[str, Any]:
+        state = super().complete_state(param, state, group)
+        if "slice_p" in group and state["s"].numel() == param.numel():  # prodigyopt's are flat, and p0 may be one zero
+            s = state["s"]
+            state = state | {"s": s.reshape(param.shape), "p0": state["p0"].expand_as(s).reshape(param.shape)}
+        return state
+
+    def initial_state(self, name: str, param: Tensor, group: Group) -> float | Tensor:
+        return param if name == "p0" else 0.0
+
     def step_groups(self, loss: Any) -> None:
         shared = self.param_groups[0]
-        d = shared["d"]
-        members = [(param, group) for group in self.param_groups for param in with_gradients(group) if param.numel()]
-        gathered = [self._gather(param, group | {"d": d, "d0": shared["d0"]}) for param, group in members]
+        with plain_arithmetic():
+            members = [
+                (bundle, group | {"d0": shared["d0"], "beta3": _beta3(group)})
+                for index, group in enumerate(self.param_groups)
+                for bundle in self.bundles(index, with_gradients(group))
+            ]
+            gain = size = 0
+            for bundle, group in members:
+                bundle.fill("d", shared["d"])
+                bundle.run(_accumulate, group)
+                if group["lr"]:  # a frozen group must not sway the estimate
+                    gain = gain + _total(bundle.number("gain"), shared["params"][0])
+                    size = size + _total(bundle.number("length"), shared["params"][0])
+            estimate = _estimate(shared, gain, size)
+            for group in self.param_groups:
+                group.update(estimate)
+            for bundle, group in members:
+                bundle.fill("new_d", shared["d"])
+                bundle.descend(_descend, group)
 
-        if size := sum(size for _, _, size in gathered):
-            shared["d_numerator"] = _beta3(shared) * shared["d_numerator"] + sum(gain for _, gain, _ in gathered)
-            estimate = shared["d_coef"] * shared["d_numerator"] / size
-            shared["d_max"] = max(shared["d_max"], estimate)
-            # The first growth is not limited: d₀ is only a placeholder.
-            shared["d"] = min(shared["d_max"], (max(d, estimate) if d == shared["d0"] else d) * shared["growth_rate"])
 
-        for (param, group), (rate, _, _) in zip(members, gathered, strict=True):
-            state = self.state[param]
-            value = exact_value(param, state)
-            run_fused(_descend, value, state["exp_avg"], state, group | {"rate": rate, "d": shared["d"]})
-            store_value(param, state, value)
+def _total(numbers: Tensor, home: Tensor) -> Value:
+    total = numbers.sum().to(home.device)
+    return total.item() if total.is_cpu else total
 
-    def _gather(self, param: Tensor, group: Group) -> tuple[float, float, float]:
-        """Update a parameter's moments. Gives its rate, and its shares of r and of ‖s‖₁."""
-        state = self.state[param]
-        grad, value = exact_gradient(param, group), exact_value(param, state)
-        if "p0" not in state:
-            state["p0"] = value.clone()
-        buffers = {name: buffer(state, name, value) for name in ("exp_avg", "exp_avg_sq", "s", "p0")}
-        step, (beta1, beta2) = count_step(state), group["betas"]
-        rate = group["d"] * float(group["lr"])
-        if not rate:  # a frozen group must not sway the estimate
-            return 0.0, 0.0, 0.0
-        if group["use_bias_correction"]:
-            rate *= math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        scratch = torch.empty_like(value)
-        run_fused(
-            _accumulate, scratch, grad, {"param": value, **buffers}, group | {"rate": rate, "beta3": _beta3(group)}
-        )
-        gain = group["d"] / group["d0"] * rate * float(scratch.sum())
-        return rate, gain, float(torch.abs(buffers["s"], out=scratch).sum())
+
+def _estimate(group: Group, gain: Value, size: Value) -> dict[str, Value]:
+    """The new d and what it is made from, on numbers or on a device's tensors. Without gradients they stay."""
+    d, idle = group["d"], size == 0
+    numerator = _beta3(group) * group["d_numerator"] + gain
+    estimate = group["d_coef"] * numerator / (size + idle)
+    d_max = maximum(group["d_max"], estimate)
+    # The first growth is not limited: d₀ is only a placeholder.
+    d = minimum(d_max, where(d == group["d0"], maximum(d, estimate), d) * group["growth_rate"])
+    return {key: where(idle, group[key], value) for key, value in zip(_ESTIMATE, (d, d_max, numerator), strict=True)}
 
 
 def _beta3(group: Group) -> float:
     return math.sqrt(group["betas"][1]) if group["beta3"] is None else group["beta3"]
 
 
-def _accumulate(_: Value, g: Value, s: Any, h: Any) -> Value:
-    update_moments(h.d * g, s, h.betas)
+def _rate(s: Any, h: Any) -> Value:
+    correction = sqrt(1 - h.betas[1] ** s.step) / (1 - h.betas[0] ** s.step) if h.use_bias_correction else 1
+    return s["d"] * (h.lr * correction)
+
+
+def _accumulate(p: Value, g: Value, s: Any, h: Any) -> None:
+    moved = s.p0 - p
+    if h.lr == 0:
+        return
+    d, rate = s["d"], _rate(s, h)
+    update_moments(d * g, s, h.betas)
     # r and s are both kept divided by d₀, away from underflow.
-    s.s = h.beta3 * s.s + h.d / h.d0 * (h.d if h.safeguard_warmup else h.rate) * g
-    return g * (s.p0 - s.param)
+    s.s = h.beta3 * s.s + d / h.d0 * (d if h.safeguard_warmup else rate) * g
+    s["gain"], s["length"] = d / h.d0 * rate * (g * moved), abs(s.s)
 
 
-def _descend(p: Value, m: Value, s: Any, h: Any) -> Value:
-    return p * (1 - h.rate * h.weight_decay) - h.rate * m / (sqrt(s.exp_avg_sq) + h.d * h.eps)
+def _descend(p: Value, g: Value, s: Any, h: Any) -> Value:
+    rate = _rate(s, h)
+    return p * (1 - rate * h.weight_decay) - rate * s.exp_avg / (sqrt(s.exp_avg_sq) + s["new_d"] * h.eps)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.compensation import keep_remainder, with_remainder
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine import layout
-from steepest.optim.engine.program import COMPENSATION
 from steepest.optim.ops import Value, average
 from steepest.optim.rules.adam import corrected_root
 
@@ -17,13 +17,14 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
     """Schedule-Free AdamW (Defazio et al., 2024). Use it with a warm-up at most, and no decay of the rate.
 
         z ← z − η(g/(√v̂ + ε) + λy),  with g taken at y = (1 − β₁)z + β₁x
-        x = the mean of all z so far, weighted by η²
+        x = the mean of all z so far, weighted by tʳ·η^weight_lr_power
 
     The parameters hold y while training. Call `eval()` before you evaluate or save the model, which puts x in
     them, and `train()` before you go on. BatchNorm's statistics are those of y: refresh them at x with a few batches.
     """
 
     recordable: ClassVar[bool] = False
+    always_decouples: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -33,6 +34,8 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0,
         warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(
@@ -43,6 +46,8 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
                 "eps": eps,
                 "weight_decay": weight_decay,
                 "warmup_steps": warmup_steps,
+                "r": r,
+                "weight_lr_power": weight_lr_power,
                 "decoupled_weight_decay": True,
                 "train_mode": True,
                 "k": 0,
@@ -57,6 +62,14 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
         super().check_group(group)
         check_range("warmup_steps", group["warmup_steps"])
         check_range("beta parameter at index 0", group["betas"][0], open_low=True)
+
+    def has_momentum(self, group: Group) -> bool:
+        return False
+
+    def complete_group(self, saved: Group) -> Group:
+        if "scheduled_lr" in saved:  # the schedulefree package's, where `foreach` is on without anyone asking
+            saved = {"share": 0.0} | {key: saved[key] for key in saved if key not in ("foreach", "scheduled_lr")}
+        return super().complete_group({"r": 0.0, "weight_lr_power": 2.0} | saved)
 
     def train(self) -> None:
         """Put the training point y in the parameters."""
@@ -83,8 +96,9 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
         group["k"] += 1
         rate = float(group["lr"]) * min(1, group["k"] / max(1, group["warmup_steps"]))
         group["lr_max"] = max(group["lr_max"], rate)
-        group["weight_sum"] += group["lr_max"] ** 2
-        group["share"] = group["lr_max"] ** 2 / group["weight_sum"] if group["weight_sum"] else 0.0
+        weight = group["k"] ** group["r"] * group["lr_max"] ** group["weight_lr_power"]
+        group["weight_sum"] += weight
+        group["share"] = weight / group["weight_sum"] if group["weight_sum"] else 0.0
         super().step_group(index, params, group | {"lr": rate})
 
     def initial_state(self, name: str, param: Tensor, group: Group) -> float | Tensor:
@@ -109,9 +123,8 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
 @torch.no_grad()
 def _move_towards_z(param: Tensor, state: dict[str, Any], weight: float) -> None:
     z = layout.conform("z", state["z"], param)
-    if COMPENSATION not in state or not layout.is_sixteen_bit(param):
-        param.copy_(param.to(z.dtype).lerp(z, weight))
+    if not layout.is_sixteen_bit(param):
+        param.lerp_(z, weight)
         return
-    exact = (param + state[COMPENSATION]).lerp_(z, weight)
-    param.copy_(exact)
-    state[COMPENSATION].copy_(exact - param)
+    exact = with_remainder(param, state).lerp_(z, weight)
+    keep_remainder(exact, param.copy_(exact), state)

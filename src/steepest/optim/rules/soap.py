@@ -1,17 +1,16 @@
 """SOAP, Adam in the eigenbases of Shampoo's preconditioners."""
 
-import math
 from typing import Any, ClassVar, Unpack
 
-import torch
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, check_range
-from steepest.optim.engine.single import run_fused
-from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
+from steepest.optim.base import Group, Params
+from steepest.optim.engine.bundles import Bundle
+from steepest.optim.engine.stacks import Stack
+from steepest.optim.matrix import MatrixOptimizer, MatrixOptions, take_gradient
 from steepest.optim.ops import Value, sqrt
+from steepest.optim.rules import factors
 from steepest.optim.rules.adam import update_moments
-from steepest.optim.wholetensor import State, WholeTensorOptimizer, buffer
 
 
 class SOAP(MatrixOptimizer):
@@ -53,11 +52,6 @@ class SOAP(MatrixOptimizer):
             **options,
         )
 
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("precondition_frequency", group["precondition_frequency"], 1)
-        check_range("max_precondition_dim", group["max_precondition_dim"])
-
     @staticmethod
     def decay(p: Value, g: Value, h: Any) -> tuple[Value, Value]:
         return p, g  # it comes after the step
@@ -66,80 +60,69 @@ class SOAP(MatrixOptimizer):
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
         if s.step == 1:
             return p
-        rate = h.lr * sqrt(1 - h.betas[1] ** (s.step - 1)) / (1 - h.betas[0] ** (s.step - 1))
-        return (p - rate * _normalise(p, g, s, h)) * (1 - h.lr * h.weight_decay)
+        update_moments(g, s, h.betas)
+        return p * (1 - h.lr * h.weight_decay) - _rate(h.lr, h.betas, h.weight_decay, s.step - 1) * _direction(s, h)
 
-    def step_matrices(self, index: int, params: list[Tensor], stacked: list[bool], group: Group) -> None:
-        WholeTensorOptimizer.step_group(self, index, params, group)  # type: ignore[arg-type]
-
-    def update_tensor(self, param: Tensor, grad: Tensor, state: State, group: Group, step: int) -> None:
-        limit = group["max_precondition_dim"] if param.ndim > 1 else 0
-        axes = [axis for axis, size in enumerate(param.shape) if 1 < size <= limit]
-        # Both moments are kept in the rotated space, which saves a rotation at each step.
-        moments = {name: buffer(state, name, param) for name in ("exp_avg", "exp_avg_sq")}
-        beta1, beta2 = group["betas"]
-        moves = step - 1
-        bases = {axis: state[f"basis_{axis}"].to(param) for axis in axes} if moves else {}
-        if moves:
-            direction = torch.empty_like(param)
-            run_fused(_normalise, direction, _rotate(grad, bases), moments, group)
-            lr = float(group["lr"])
-            param.sub_(_rotate_back(direction, bases), alpha=lr * math.sqrt(1 - beta2**moves) / (1 - beta1**moves))
-            if group["weight_decay"]:
-                param.mul_(1 - lr * group["weight_decay"])
-
-        grams = {}
-        for axis in axes:
-            rows = grad.movedim(axis, 0).flatten(1)
-            gram = state[f"gram_{axis}"].to(param) if moves else param.new_zeros(len(rows), len(rows))
-            grams[axis] = state[f"gram_{axis}"] = gram.addmm_(rows, rows.T, beta=beta2, alpha=1 - beta2)
+    def step_matrices(self, bundle: Bundle, group: Group) -> None:
+        limit, beta2, moves = group["max_precondition_dim"], float(group["betas"][1]), bundle.step - 1
+        bundle.run(take_gradient, group)
         if not moves:
-            bases = {axis: _eigenvectors(gram) for axis, gram in grams.items()}
-        elif moves % group["precondition_frequency"] == 0:
-            bases = _refresh(bases, grams, moments["exp_avg"], moments["exp_avg_sq"])
-        state.update({f"basis_{axis}": basis for axis, basis in bases.items()})
+            for stack in bundle.stacks:
+                factors.average_grams(stack, limit, beta2)
+                find_bases(stack, limit)
+            bundle.finish()
+            return
+        bundle.on_stacks(_rotate, limit, beta2)
+        # Both moments are kept in the rotated space, which saves a rotation at each step.
+        bundle.run(normalise_work, group)
+        bundle.on_stacks(rotate_back, limit)
+        self.descend_along_work(bundle, group, _rate(group["lr"], group["betas"], group["weight_decay"], moves))
+        if moves % group["precondition_frequency"] == 0:
+            for stack in bundle.stacks:
+                refresh_bases(stack, limit, sort=True)
 
 
-def _for_solver(matrix: Tensor) -> Tensor:
-    """MPS has no fp64, and in torch 2.11 neither `eigh` nor `qr`."""
-    return matrix.cpu() if matrix.is_mps else matrix
+def _rate(lr: Value, betas: tuple[Value, Value], decay: Value, moves: Value) -> Value:
+    return lr * sqrt(1 - betas[1] ** moves) / (1 - betas[0] ** moves) * (1 - lr * decay)
 
 
-def _eigenvectors(gram: Tensor) -> Tensor:
-    # In 32 bits the solver can fail on these matrices of low rank, and it raises on a diverged one.
-    precise = _for_solver(gram).nan_to_num(0, 0, 0).double()
-    return torch.linalg.eigh(precise).eigenvectors.flip(1).to(gram.dtype).to(gram.device)
-
-
-def _refresh(bases: dict[int, Tensor], grams: dict[int, Tensor], m: Tensor, v: Tensor) -> dict[int, Tensor]:
-    """New bases, by one power iteration. The moments are carried over to them in place."""
-    fresh = {}
-    for axis, basis in bases.items():
-        product = grams[axis] @ basis
-        order = (basis * product).sum(0).argsort(descending=True)
-        v.copy_(v.index_select(axis, order))
-        fresh[axis] = torch.linalg.qr(_for_solver(product.index_select(1, order))).Q.to(basis.device)
-    m.copy_(_rotate(_rotate_back(m, bases), fresh))
-    return fresh
-
-
-def _rotate_back(tensor: Tensor, bases: dict[int, Tensor]) -> Tensor:
-    return _rotate(tensor, {axis: basis.T for axis, basis in bases.items()})
-
-
-def _rotate(tensor: Tensor, bases: dict[int, Tensor]) -> Tensor:
-    """Multiply each given axis by its matrix."""
-    shape = tensor.shape
-    for axis, basis in bases.items():
-        if axis == len(shape) - 1:
-            tensor = tensor.reshape(-1, shape[-1]) @ basis
-        elif axis == 0:
-            tensor = basis.T @ tensor.reshape(shape[0], -1)
-        else:
-            tensor = tensor.reshape(shape).movedim(axis, -1).matmul(basis).movedim(-1, axis)
-    return tensor.reshape(shape)
-
-
-def _normalise(_: Value, g: Value, s: Any, h: Any) -> Value:
-    update_moments(g, s, h.betas)
+def _direction(s: Any, h: Any) -> Value:
     return s.exp_avg / (sqrt(s.exp_avg_sq) + h.eps)
+
+
+def normalise_work(p: Value, g: Value, s: Any, h: Any) -> None:
+    update_moments(s.work, s, h.betas)
+    s.work = _direction(s, h)
+
+
+def bases(stack: Stack, limit: int) -> dict[int, Tensor]:
+    return factors.squares(stack, "basis", limit, factors.set_identity)
+
+
+def find_bases(stack: Stack, limit: int) -> None:
+    for axis, basis in bases(stack, limit).items():
+        basis.copy_(factors.eigenvectors(stack.factors[f"gram_{axis}"]))
+
+
+def _rotate(stack: Stack, limit: int, beta: float) -> None:
+    factors.average_grams(stack, limit, beta)
+    stack.work.copy_(factors.multiply(stack.work, bases(stack, limit)))
+
+
+def rotate_back(stack: Stack, limit: int) -> None:
+    stack.work.copy_(factors.multiply(stack.work, factors.transposed(bases(stack, limit))))
+
+
+def refresh_bases(stack: Stack, limit: int, sort: bool) -> None:
+    """One power iteration, to whose bases m is carried over. `sort` first orders them, and v, by their eigenvalues."""
+    own = bases(stack, limit)
+    m, v = factors.multiply(stack.gather("exp_avg"), factors.transposed(own)), stack.gather("exp_avg_sq")
+    for axis, basis in own.items():
+        product = stack.factors[f"gram_{axis}"] @ basis
+        if sort:
+            order = (basis * product).sum(1).argsort(descending=True)
+            v = v.gather(axis + 1, factors.along(order, axis, v).expand_as(v))
+            product = product.gather(2, order.unsqueeze(1).expand_as(product))
+        basis.copy_(factors.orthonormalise(product))
+    stack.scatter("exp_avg", factors.multiply(m, own))
+    stack.scatter("exp_avg_sq", v)

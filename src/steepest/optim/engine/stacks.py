@@ -1,0 +1,62 @@
+"""Tensors of one shape, side by side in memory, so that one batched product serves them all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steepest.optim.engine import layout
+
+
+class Stack:
+    """The first axis of `work` and of each factor counts the matrices, and `shape` is that of one.
+
+    A parameter that is `stacked` is itself several matrices, such as a layer's experts.
+    """
+
+    def __init__(self, like: Tensor, states: list[dict[str, Any]], stacked: bool, numbers: dict[str, Tensor]) -> None:
+        self._states, self.numbers = states, numbers
+        self._lead = like.shape[: int(stacked)]
+        self.shape = like.shape[int(stacked) :]
+        self.factors: dict[str, Tensor] = {}
+        # Each row is in its parameter's order in memory, as a kernel needs.
+        self.rows = torch.empty_strided(
+            (len(states), *like.shape),
+            (like.numel(), *like.stride()),
+            dtype=layout.state_dtype(like),
+            device=like.device,
+        )
+        self.work = self.rows.flatten(0, int(stacked))
+
+    def factor(self, name: str, *shape: int, start: float | Callable[[Tensor], Any] = 0.0) -> Tensor:
+        """State of the given shape for each matrix. Each parameter's `state[name]` is a view of its part."""
+        if name not in self.factors:
+            factor = self.work.new_full((len(self.work), *shape), 0.0 if callable(start) else start)
+            if callable(start):
+                start(factor)
+            for state, row in zip(self._states, factor.view(-1, *self._lead, *shape), strict=True):
+                _adopt(state, name, row)
+            self.factors[name] = factor
+        return self.factors[name]
+
+    def gather(self, name: str) -> Tensor:
+        """A stacked copy of a buffer that the kernels keep."""
+        return torch.stack([state[name] for state in self._states]).view(self.work.shape)
+
+    def scatter(self, name: str, stacked: Tensor) -> None:
+        torch._foreach_copy_([state[name] for state in self._states], stacked.reshape(self.rows.shape).unbind())
+
+
+def _adopt(state: dict[str, Any], name: str, row: Tensor) -> None:
+    old = state.get(name)
+    if old is not None:
+        row.copy_(layout.conform(name, old, row))
+    if type(old) is Tensor and _kind(old) == _kind(row):
+        old.data = row  # whoever else holds the tensor goes on seeing the state
+    else:
+        state[name] = row
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.layout, tensor.is_inference()

@@ -1,0 +1,158 @@
+"""PSGD with a Kronecker-factored preconditioner that whitens the momentum."""
+
+import math
+from typing import Any, ClassVar, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from steepest.optim.base import Group, Params, check_beta
+from steepest.optim.engine.bundles import Bundle
+from steepest.optim.engine.stacks import Stack
+from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
+from steepest.optim.ops import Value, average
+from steepest.optim.rules import factors
+
+_LARGEST_RMS = 1.1
+
+
+class Kron(MatrixOptimizer):
+    """PSGD Kron (Li, 2018 and 2022). Q is a Kronecker product of one triangular factor for each axis.
+
+        m ← μm + (1 − μ)g,  m̂ = m/(1 − μᵗ)
+        θ ← (1 − ηλ)θ − η·QᵀQm̂, shortened to an rms of 1.1 if it is longer
+
+    Q is fitted with noise V ~ N(0, I). With A = Qm̂ and B = Q⁻ᵀV unfolded along an axis, that axis's factor takes
+
+        Q ← Q − precondition_lr·triu(AAᵀ − BBᵀ)·Q/‖AAᵀ + BBᵀ‖₂
+
+    That is done every `precondition_frequency` steps. By default it is every step for 500, and then ever more rarely,
+    down to one step in 34. An axis longer than `max_precondition_dim` has a diagonal factor. V comes from `seed`, never
+    from the global random stream. All but hidden matrices take AdamW's step, as in `Muon`.
+    """
+
+    matrix_counters: ClassVar[dict[str, float]] = {"step": 0.0, "since_fit": 0.0}
+    matrix_state: ClassVar[str] = "momentum_buffer"
+
+    def __init__(
+        self,
+        params: Params | nn.Module,
+        lr: float | Tensor = 3e-4,
+        momentum: float = 0.9,
+        weight_decay: float = 0,
+        *,
+        precondition_lr: float = 0.1,
+        precondition_frequency: int | None = None,
+        max_precondition_dim: int = 8192,
+        seed: int = 0,
+        adamw_lr_ratio: float = 1.0,
+        adamw_betas: tuple[float, float] = (0.9, 0.95),
+        adamw_eps: float = 1e-8,
+        **options: Unpack[MatrixOptions],
+    ) -> None:
+        super().__init__(
+            params,
+            {
+                "lr": lr,
+                "momentum": momentum,
+                "weight_decay": weight_decay,
+                "precondition_lr": precondition_lr,
+                "precondition_frequency": precondition_frequency,
+                "max_precondition_dim": max_precondition_dim,
+                "seed": seed,
+                "adamw_lr_ratio": adamw_lr_ratio,
+                "adamw_betas": adamw_betas,
+                "adamw_eps": adamw_eps,
+                "decoupled_weight_decay": True,
+            },
+            **options,
+        )
+
+    def check_group(self, group: Group) -> None:
+        super().check_group(group)
+        check_beta("momentum", group["momentum"])
+        check_beta("precondition_lr", group["precondition_lr"])
+
+    def step_matrices(self, bundle: Bundle, group: Group) -> None:
+        limit, waited = group["max_precondition_dim"], bundle.counts["since_fit"] + 1
+        due = waited >= (group["precondition_frequency"] or _annealed_wait(bundle.step))
+        bundle.counts["since_fit"] = 0 if due else waited
+        bundle.run(_take_momentum, group)
+        if due:
+            for stack in bundle.stacks:
+                noise = probe(stack.shape, group["seed"], bundle.step, stack.work.device)
+                _fit(stack, limit, noise.to(stack.work.dtype), group["precondition_lr"])
+        bundle.on_stacks(_precondition, limit)
+        self.descend_along_work(bundle, group, group["lr"])
+
+
+def _annealed_wait(step: int) -> float:
+    return 1 / min(1, max(0.03, math.exp((501 - step) / 1000)))
+
+
+def probe(shape: torch.Size, seed: int, step: int, device: torch.device) -> Tensor:
+    """V. All tensors of a shape share it, so that it does not depend on how they are stacked or sharded."""
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(hash((seed, step)))
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+
+
+def _take_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
+    s.momentum_buffer = average(s.momentum_buffer, g, h.momentum)
+    s.work = s.momentum_buffer / (1 - h.momentum**s.step)
+
+
+def _factors(stack: Stack, limit: int) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """The triangular ones and the diagonal ones."""
+    triangles = factors.squares(stack, "triangle", limit, factors.set_identity)
+    rest = [axis for axis in range(len(stack.shape)) if axis not in triangles]
+    return triangles, {axis: stack.factor(f"diagonal_{axis}", stack.shape[axis], start=1.0) for axis in rest}
+
+
+def _scale(x: Tensor, diagonals: dict[int, Tensor], power: int) -> Tensor:
+    for axis, diagonal in diagonals.items():
+        x = x * factors.along(diagonal**power, axis, x)
+    return x
+
+
+def _precondition(stack: Stack, limit: int) -> None:
+    triangles, diagonals = _factors(stack, limit)
+    x = _scale(factors.multiply(factors.multiply(stack.work, factors.transposed(triangles)), triangles), diagonals, 2)
+    longest = _LARGEST_RMS * math.sqrt(stack.shape.numel())
+    torch.mul(x, (longest / factors.norms(x)).clamp_(max=1), out=stack.work)
+
+
+def _fit(stack: Stack, limit: int, noise: Tensor, rate: float) -> None:
+    triangles, diagonals = _factors(stack, limit)
+    a = _scale(factors.multiply(stack.work, factors.transposed(triangles)), diagonals, 1)
+    b = _scale(noise.expand_as(a), diagonals, -1)
+    for axis, q in triangles.items():
+        b = factors.fold(torch.linalg.solve_triangular(q.mT, factors.unfold(b, axis), upper=False), axis, b)
+
+    # Without any gradient only the noise would be fitted, and Q would grow until it overflowed.
+    rates = rate * (factors.norms(stack.work) != 0).to(a.dtype).view(-1, 1)
+    for axis, q in (triangles | diagonals).items():
+        x, y = factors.unfold(a, axis), factors.unfold(b, axis)
+        if axis in triangles:
+            xx, yy = x @ x.mT, y @ y.mT
+            steps = rates.unsqueeze(2) / _spectral_norm_from_below(xx + yy)
+            q.sub_(xx.sub_(yy).triu_().mul_(steps) @ q)
+        else:
+            xx, yy = x.square().sum(2), y.square().sum(2)
+            q.sub_(rates / (xx + yy).amax(1, keepdim=True) * (xx - yy) * q)
+    _balance([*triangles.values(), *diagonals.values()])
+
+
+def _spectral_norm_from_below(symmetric: Tensor) -> Tensor:
+    """One round of power iteration from the longest row."""
+    scale = symmetric.diagonal(dim1=1, dim2=2).amax(1).view(-1, 1, 1)
+    matrix = symmetric / scale
+    longest = torch.linalg.vector_norm(matrix, dim=2, keepdim=True).argmax(1, keepdim=True)
+    x = matrix.gather(1, longest.expand(-1, 1, matrix.shape[2])) @ matrix
+    return scale * factors.norms(x / factors.norms(x) @ matrix)
+
+
+def _balance(qs: list[Tensor]) -> None:
+    """Give the factors the same size, which leaves their product as it is and keeps each in range."""
+    logs = torch.stack([q.flatten(1).abs().amax(1) for q in qs]).log()
+    for q, scale in zip(qs, (logs.mean(0) - logs).exp(), strict=True):
+        q.view(len(q), -1).mul_(scale.unsqueeze(1))

@@ -1,0 +1,107 @@
+"""Shampoo, with the length of its step grafted from Adam."""
+
+from typing import Any, ClassVar, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from steepest.optim.base import Group, Params, check_range
+from steepest.optim.engine.bundles import Bundle
+from steepest.optim.engine.stacks import Stack
+from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
+from steepest.optim.ops import Value
+from steepest.optim.rules import factors
+from steepest.optim.rules.adam import adam_step, update_moments
+
+
+class Shampoo(MatrixOptimizer):
+    """Shampoo (Gupta, Koren and Singer, 2018) with Adam grafting (Shi et al., 2023), the form that won AlgoPerf.
+
+        L ← β₂L + (1 − β₂)GGᵀ,  R ← β₂R + (1 − β₂)GᵀG,  S = L^(−1/4)·m·R^(−1/4), with Adam's m
+        θ ← (1 − ηλ)θ − η·S·‖m̂/(√v̂ + ε)‖/‖S‖
+
+    A tensor has a factor for each axis no longer than `max_precondition_dim`, and with k factors the exponent is
+    −1/2k; nothing is cut into blocks. The roots are taken every `precondition_frequency` steps, after adding `damping`
+    times the largest eigenvalue. Until the first ones, and for all but hidden matrices, the step is AdamW's.
+    """
+
+    matrix_state: ClassVar[str] = "graft_length"
+
+    def __init__(
+        self,
+        params: Params | nn.Module,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        precondition_frequency: int = 20,
+        max_precondition_dim: int = 8192,
+        damping: float = 1e-6,
+        **options: Unpack[MatrixOptions],
+    ) -> None:
+        super().__init__(
+            params,
+            {
+                "lr": lr,
+                "betas": betas,
+                "eps": eps,
+                "weight_decay": weight_decay,
+                "precondition_frequency": precondition_frequency,
+                "max_precondition_dim": max_precondition_dim,
+                "damping": damping,
+                "decoupled_weight_decay": True,
+            },
+            **options,
+        )
+
+    def check_group(self, group: Group) -> None:
+        super().check_group(group)
+        check_range("damping", group["damping"], open_low=True)
+
+    def step_matrices(self, bundle: Bundle, group: Group) -> None:
+        limit, frequency = group["max_precondition_dim"], group["precondition_frequency"]
+        bundle.run(_take_gradient, group)
+        bundle.on_stacks(factors.average_grams, limit, float(group["betas"][1]))
+        bundle.run(_take_adams_step, group)
+        bundle.on_stacks(_measure)
+        if bundle.step >= frequency:
+            if bundle.step % frequency == 0:
+                for stack in bundle.stacks:
+                    _take_roots(stack, limit, group["damping"])
+            bundle.run(_take_momentum, group)
+            bundle.on_stacks(_precondition, limit)
+        self.descend_along_work(bundle, group, group["lr"])
+
+
+def _take_gradient(p: Value, g: Value, s: Any, h: Any) -> None:
+    update_moments(g, s, h.betas)
+    s.work = g
+
+
+def _take_adams_step(p: Value, g: Value, s: Any, h: Any) -> None:
+    s.work = adam_step(1, s.exp_avg, s.exp_avg_sq, s.step, h)
+
+
+def _take_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
+    s.work = s.exp_avg
+
+
+def _measure(stack: Stack) -> None:
+    stack.factor("graft_length").copy_(factors.norms(stack.work).flatten())
+
+
+def _take_roots(stack: Stack, limit: int, damping: float) -> None:
+    roots = factors.squares(stack, "root", limit, factors.set_identity)
+    for axis, root in roots.items():
+        values, vectors = factors.eigendecomposition(stack.factors[f"gram_{axis}"])
+        # Grafting sets the length, so any multiple of the root will do. This one cannot overflow.
+        relative = values.clamp(min=0) / values[:, -1:].clamp(min=torch.finfo(values.dtype).tiny)
+        torch.bmm(vectors * (relative + damping).pow(-0.5 / len(roots)).unsqueeze(1), vectors.mT, out=root)
+
+
+def _precondition(stack: Stack, limit: int) -> None:
+    direction = factors.multiply(stack.work, factors.squares(stack, "root", limit, factors.set_identity))
+    length = factors.norms(direction)
+    scale = (stack.factors["graft_length"].view_as(length) / length).where(length != 0, 0)
+    torch.mul(direction, scale, out=stack.work)
