@@ -1,6 +1,7 @@
 """Times optimizer steps beside torch.optim, other packages and the memory floor.
 
 python benchmarks/optimizers.py steps [--rule adam nadam] [--size mlp gpt2] [--device cuda]
+python benchmarks/optimizers.py whole [--cpu-time]    the whole-tensor rules, at sizes that take a few minutes in all
 python benchmarks/optimizers.py first | dead | memory [--rule ...]
 """
 
@@ -8,6 +9,7 @@ import argparse
 import json
 import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -15,12 +17,32 @@ import tempfile
 import time
 
 import torch
-from optimizers_field import RULES, SIZES, WHOLE_TENSOR, ours, rivals
+from optimizers_field import (
+    CYCLE,
+    FACTORING,
+    ORTHOGONALISING,
+    RULES,
+    SIZES,
+    SUMMING,
+    WHOLE_TENSOR,
+    ours,
+    rivals,
+    shapes_for,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from steepest import optim
 from steepest.optim.engine.program import program_for
 
 TURN = 0.06  # seconds
+WHOLE_ROWS = {
+    "mlp": WHOLE_TENSOR,
+    "cnn": (*SUMMING, *ORTHOGONALISING),
+    "gpt-tiny": FACTORING,
+    "gpt-mini": (*SUMMING, *ORTHOGONALISING),
+    "gpt2": ("adafactor", "lamb", "prodigy"),
+}
+clock = time.perf_counter
 
 
 def make_params(shapes, device):
@@ -37,8 +59,8 @@ def make_params(shapes, device):
     return params
 
 
-def stepper(build, params):
-    """A function that takes one step, with the first two already taken."""
+def stepper(build, params, warm_up=2):
+    """A function that takes one step, with the first ones already taken."""
     optimizer = build(params)
     if hasattr(optimizer, "train"):
         optimizer.train()
@@ -51,19 +73,19 @@ def stepper(build, params):
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
     step = (lambda: optimizer.step(loss=1.0)) if isinstance(optimizer, optim.Eve) else optimizer.step
-    step()
-    step()
+    for _ in range(warm_up):
+        step()
     return step
 
 
 def seconds(function, calls):
     wait = torch.accelerator.synchronize if torch.accelerator.is_available() else lambda: None
     wait()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         function()
     wait()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
 def race(functions, budget, multiple=1):
@@ -89,14 +111,36 @@ def arrays_moved(rule):
     return program.operands + len(program.results)
 
 
+class ProductTimer(TorchDispatchMode):
+    """Adds up the time spent in matrix products and factorisations."""
+
+    spent = 0.0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        start = clock()
+        result = operation(*args, **(kwargs or {}))
+        if re.search(r"mm_?\.|linalg_(qr|eigh|solve)", str(operation)):
+            self.spent += clock() - start
+        return result
+
+
+def in_products(step, calls):
+    times = []
+    with ProductTimer() as timer:
+        for _ in range(3):
+            timer.spent = 0
+            seconds(step, calls)
+            times.append(timer.spent / calls)
+    return statistics.median(times)
+
+
 def time_steps(rule, size, options):
-    shapes = SIZES[size]
-    if rule == "muon":  # torch's takes only matrices
-        shapes = [(shape[0], math.prod(shape[1:])) for shape in shapes if len(shape) > 1]
-    multiple = 10 if rule == "soap" else 1  # a whole cycle of refreshes
+    shapes = shapes_for(rule, size)
+    multiple = CYCLE if rule in FACTORING else 1
 
     def prepared(build):
-        return stepper(build, make_params(shapes, options.device))  # new tensors, since some rivals overwrite gradients
+        # New tensors, since some rivals overwrite gradients. The warm-up outlasts the first steps' extra work.
+        return stepper(build, make_params(shapes, options.device), max(multiple, 2 if options.device == "cpu" else 5))
 
     others = {} if options.alone else rivals(rule)
     close_race = {"steepest": prepared(ours(rule))}
@@ -106,11 +150,12 @@ def time_steps(rule, size, options):
     if "torch fused" in others:
         close_race["torch fused"] = prepared(others.pop("torch fused"))
     times = dict(zip(close_race, race(close_race.values(), options.seconds, multiple), strict=True))
+    products = rule in (*ORTHOGONALISING, *FACTORING) and options.device == "cpu"
+    ratios = {"× products": times["steepest"] / in_products(close_race["steepest"], multiple)} if products else {}
     close_race.clear()
     for name, build in others.items():  # one at a time, to fit in memory
         (times[name],) = race([prepared(build)], 0, multiple)
 
-    ratios = {}
     if "floor" in times:
         times["floor"] *= arrays_moved(rule) / 3
         ratios["× floor"] = times["steepest"] / times["floor"]
@@ -160,10 +205,17 @@ def measure_memory(rule, size, options):
     return {"bytes": sum(max(0, e.self_cpu_memory_usage) + max(0, e.self_device_memory_usage) for e in events)}
 
 
-MEASURES = {"steps": time_steps, "first": time_first_step, "dead": time_dead_units, "memory": measure_memory}
+MEASURES = {
+    "steps": time_steps,
+    "whole": time_steps,
+    "first": time_first_step,
+    "dead": time_dead_units,
+    "memory": measure_memory,
+}
 
 
 def main():
+    global clock
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measure", choices=MEASURES, nargs="?", default="steps")
     parser.add_argument("--rule", nargs="+", choices=RULES)
@@ -172,13 +224,17 @@ def main():
     parser.add_argument("--alone", action="store_true", help="time no rivals")
     parser.add_argument("--seconds", type=float, default=0.3, help="time spent on each figure")
     parser.add_argument("--save", type=argparse.FileType("a"), help="append each row to this file, as JSON")
+    parser.add_argument("--cpu-time", action="store_true", help="one thread's CPU time, for a busy machine")
     options = parser.parse_args()
+    if options.cpu_time:
+        torch.set_num_threads(1)
+        clock = time.process_time
     # Thousands of SOAP's steps take many minutes, so the whole-tensor rules age only on request.
     rules = options.rule or [rule for rule in RULES if options.measure != "dead" or rule not in WHOLE_TENSOR]
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads; times in ms")
-    for size in options.size or (SIZES if options.measure == "steps" else ["cnn"]):
+    for size in options.size or (SIZES if options.measure in ("steps", "whole") else ["cnn"]):
         print(f"{size}: {sum(map(math.prod, SIZES[size])):,} parameters in {len(SIZES[size])} tensors")
-        for rule in rules:
+        for rule in WHOLE_ROWS[size] if options.measure == "whole" and not options.rule else rules:
             row = MEASURES[options.measure](rule, size, options)
             print(f"  {rule:18}", " | ".join(f"{name} {value:.4g}" for name, value in row.items()), flush=True)
             if options.save:
