@@ -9,15 +9,17 @@ if TYPE_CHECKING:
     from steepest.contenders.schedules import schedule
     from steepest.errors import SteepestError
     from steepest.reopen import load
+    from steepest.runners.command.command import Command
     from steepest.runners.function import Function
     from steepest.stats import judge
     from steepest.study.study import Study
     from steepest.tasks.task import Task
 
-__all__ = ["Contender", "Function", "SteepestError", "Study", "Task", "compare", "judge", "load", "schedule"]
+__all__ = ["Command", "Contender", "Function", "SteepestError", "Study", "Task", "compare", "judge", "load", "schedule"]
 
 # Names are imported on first use: torch takes seconds to load, and `--help`, `judge` and `load` do without it.
 _HOMES = {
+    "Command": "runners.command.command",
     "Contender": "contenders.contender",
     "Function": "runners.function",
     "SteepestError": "errors",

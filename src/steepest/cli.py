@@ -22,7 +22,7 @@ def _option(help: str, *names: str, panel: str | None = None, **settings: Any) -
     return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
 
 
-_WHERE = "Where it runs"
+_WHERE, _SCRIPT = "Where it runs", "Your own script"
 Out = Annotated[Path | None, _option("The folder for the results.", show_default="under steepest-runs/", metavar="DIR")]
 Workers = Annotated[
     int | None, _option("Worker processes; 0 trains in this one.", panel=_WHERE, show_default="one for each core")
@@ -59,6 +59,14 @@ def compare(
             show_default="adamw, nesterov, nadam, schedulefree, muon, soap",
         ),
     ] = None,
+    command: Annotated[
+        str | None, _option("Your training script, unedited, in place of a task: 'python train.py'.", panel=_SCRIPT)
+    ] = None,
+    score: Annotated[str | None, _option("The text that it prints before its score.", panel=_SCRIPT)] = None,
+    maximize: Annotated[
+        bool | None, _option("Which way is better.", "--maximize/--minimize", panel=_SCRIPT, show_default=False)
+    ] = None,
+    steps: Annotated[int | None, _option("What {steps} in the command is filled with.", panel=_SCRIPT)] = None,
     runs: Annotated[int | None, _option("The budget of runs.", show_default="15 for each optimizer")] = None,
     time: Annotated[str | None, _option("A budget of time, such as 8h.")] = None,
     repeats: Annotated[int | None, _option("For the grid: independent attempts at tuning.")] = None,
@@ -81,10 +89,19 @@ def compare(
     plain: Plain = False,
 ) -> None:
     """Tune each optimizer on a task, confirm it, and say which to use. The same command again resumes."""
-    options = {name: value for name, value in locals().items() if name not in ("tasks", "optimizer", "plain")}
-    from steepest import api
+    ours = "tasks", "optimizer", "plain", "command", "score", "maximize", "steps", "ours"
+    options = {name: value for name, value in locals().items() if name not in ours}
+    if command is None and (score, maximize, steps) != (None, None, None):
+        raise SteepestError("--score, --minimize, --maximize and --steps go with --command.")
+    if command is not None and tasks:
+        raise SteepestError(f"Give a task or --command, not both. Is {tasks[0]} outside the command's quotes?")
+    if command is not None and (score is None or maximize is None):
+        raise SteepestError("--command needs --score, the text printed before the score, and --minimize or --maximize.")
+    from steepest import Command, api
 
-    named = tasks[0] if tasks and len(tasks) == 1 else tasks or None
+    named: Any = tasks[0] if tasks and len(tasks) == 1 else tasks or None
+    if command is not None:
+        named = Command(command, score=score or "", higher_is_better=bool(maximize), steps=steps)
     results = api.compare(named, optimizer or None, fast=not plain, progress=not dry_run, **options)
     (print if dry_run else _show)(results)
 
@@ -161,7 +178,8 @@ def main() -> None:
         if not (isinstance(error, SteepestError | OSError | MemoryError) or hasattr(error, "format_message")):
             raise
         message = error.format_message() if hasattr(error, "format_message") else str(error) or "Out of memory."
-        print("Error:", " ".join(message.split()), file=sys.stderr)
+        cause, gap, quoted = message.partition("\n\n")  # such as a script's output
+        print("Error:", " ".join(cause.split()) + gap + quoted, file=sys.stderr)
         code = getattr(error, "exit_code", 1)
     if "triton" not in sys.modules:  # it would report its objects as leaks
         gc.freeze()  # spares the exit a last walk over all of torch's objects

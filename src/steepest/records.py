@@ -10,6 +10,7 @@ Stage = Literal["pilot", "grid", "tune", "confirm"]
 PILOT = -1  # in place of a repeat's number
 OWN_SCHEDULE = "own"  # in place of a schedule's name: the user's loop or script has its own
 UNTRAINED = ""  # in place of an optimizer's name: score the initial model
+UNTOUCHED = "untouched"  # the contender that is the user's own script, as it stands
 
 
 @dataclass(slots=True)
@@ -105,6 +106,7 @@ class ContenderFacts:
     has_modes: bool = False  # whether it needs `train()` and `eval()` calls
     step_seconds: float | None = None  # one `step()` on this model, timed apart from the runs
     state_bytes: int | None = None
+    script: dict[str, Any] | None = None  # with a Command, the script's own optimizer; empty if nothing was replaced
 
 
 @dataclass(slots=True)

@@ -1,9 +1,7 @@
-"""The examples' tasks learn. The fine-tuning example is left out, as it fetches a model."""
+"""The examples' tasks learn. Those that are scripts are run in tests/command."""
 
 import runpy
 from pathlib import Path
-
-import pytest
 
 import steepest
 
@@ -18,9 +16,3 @@ def run_example(name, out):
 def test_tabular_regression_beats_guessing_the_mean(tmp_path):
     example, rmse = run_example("tabular_regression", tmp_path)
     assert 0.9 < rmse < 0.7 * example["targets"].std()  # the noise alone is 1
-
-
-def test_the_lightning_module_learns_digits(tmp_path):
-    pytest.importorskip("lightning")
-    _, accuracy = run_example("lightning_module", tmp_path)
-    assert accuracy > 0.85

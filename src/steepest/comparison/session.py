@@ -1,7 +1,7 @@
 """One call's studies: of one task, or of a suite's in turn."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +14,14 @@ from steepest.comparison.progress import Display
 from steepest.comparison.task_names import Trained
 from steepest.contenders import spaces
 from steepest.contenders.contender import Contender, gather
-from steepest.contenders.entrants import Tuning, code_digest
+from steepest.contenders.entrants import Entrant, Tuning, code_digest
 from steepest.execution.devices import unusable_gpu
 from steepest.execution.site import Site
 from steepest.files import STUDY_FILE, SUITE_FILE, safe_name
 from steepest.identity.fingerprint import fingerprint
+from steepest.records import TaskFacts
 from steepest.results import EXPORTS, Results, Suite
-from steepest.runners.base import Runner
+from steepest.runners.base import Occasion, Runner, Subject
 from steepest.runners.task.runner import TaskRunner
 from steepest.study.designs.choice import Plan
 from steepest.study.loading import SuiteMaker, load_suite, of_latest_command
@@ -46,8 +47,7 @@ class Session:
     options: Any = None  # whatever else makes one command's studies differ from another's
 
     def __post_init__(self) -> None:
-        contenders = sorted(map(_digest, gather(self.optimizers)))
-        self.command = fingerprint((contenders, self.tuning, self.plan.trials, self.plan.seed, self.options))
+        self.command = ""
         if self.site.environment["device"] == "cpu" and self.site.has_default_device and (warning := unusable_gpu()):
             self.display.say(warning)
 
@@ -67,7 +67,7 @@ class Session:
     def study(self, task: Trained, folder: Path) -> Results:
         results: dict[str, Results] = {}
         self._warm([task])
-        self._run(self._runner(task), folder, self.seconds, self.started + self.seconds, results)
+        self._run(self._runner(task, folder), folder, self.seconds, self.started + self.seconds, results)
         return results.popitem()[1]
 
     def suite(
@@ -75,16 +75,17 @@ class Session:
     ) -> Suite:
         """If it `adds_up`, the folder's earlier tasks stay in it."""
         self._warm(list(tasks.values()))
+        places = {name: folder / safe_name(name) for name in tasks}
         # A task given as a function is built when its turn comes, so that a suite holds one such task's data at a time.
-        ready = {name: self._runner(each) for name, each in tasks.items() if isinstance(each, Trained)}
+        ready = {name: self._runner(each, places[name]) for name, each in tasks.items() if isinstance(each, Trained)}
         results: dict[str, Results] = {}
         with folders.claim(folder):
             try:
                 for position, (name, each) in enumerate(tasks.items()):
-                    runner = ready.pop(name) if name in ready else self._runner(each)
+                    runner = ready.pop(name) if name in ready else self._runner(each, places[name])
                     folders.set_suite_tasks(folder, [*folders.suite_tasks(folder), name] if adds_up else tasks)
                     deadline = monotonic() + (self.started + self.seconds - monotonic()) / (len(tasks) - position)
-                    trained = self._run(runner, folder / safe_name(name), self.seconds / len(tasks), deadline, results)
+                    trained = self._run(runner, places[name], self.seconds / len(tasks), deadline, results)
                     if trained and position < len(tasks) - 1:  # so that a job that is killed leaves an overview
                         load_suite(folder, make, results).save()
             finally:
@@ -97,14 +98,21 @@ class Session:
         if self.site.is_asked_for or any(isinstance(task, Task) or callable(task) for task in tasks):
             self.site.warm("steepest.runners.task.assignment")
 
-    def _runner(self, task: Lazy) -> Runner:
+    def _runner(self, task: Lazy, folder: Path | None = None) -> Runner:
         task = task if isinstance(task, Trained) else task()
         contenders = gather(self.optimizers if isinstance(task, Task) else task.field(self.optimizers))
         self.plan.check([contender.name for contender in contenders])
+        options = self.tuning, self.plan.trials, self.plan.seed, self.options
+        self.command = self.command or fingerprint((sorted(map(_digest, contenders)), *options))
         with self.display.activity(f"Checking {task.name}"):
             if isinstance(task, Task):
                 return TaskRunner(task, contenders, self.tuning, self.site)
-            return task.runner(contenders, self.tuning, self.site)
+            occasion = Occasion(folder, self.plan.seed, self.display.say, self._check_budget)
+            return task.runner(contenders, self.tuning, self.site, occasion)
+
+    def _check_budget(self, entrants: Mapping[str, Entrant]) -> None:
+        facts = TaskFacts("", "", True, None, None, None, None, {}, [], "val")
+        self.opener(Subject(facts, "", entrants, {}), self.plan, None, "").close()
 
     def _conductor(self, runner: Runner, allowed: float, deadline: float) -> Conductor:
         return Conductor(runner, self.plan, self.opener, self.command, self.display, self.callbacks, allowed, deadline)

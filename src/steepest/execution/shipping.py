@@ -83,6 +83,12 @@ def pack(value: Any) -> list[memoryview]:
     raise SteepestError(f"The task or an optimizer cannot be sent to workers ({failure}).") from failure
 
 
+def pack_whole(value: Any) -> bytes:
+    """One pickle, which a process can load without importing this module."""
+    first, *arrays = map(bytes, pack(value))
+    return pickle.dumps((first, arrays))
+
+
 def unpack(parts: Sequence[Any]) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 

@@ -122,8 +122,12 @@ def paused() -> Iterator[None]:
 
 def still_holds(reading: Reading) -> bool:
     """Whether a run would find the same now."""
-    parts = (name.partition(":") for name in reading.names)
-    return _reading({f"{kind}:{name}": _STATES[kind](name) for kind, _, name in parts}) == reading
+    return read_now(reading.names) == reading
+
+
+def read_now(names: Iterable[str]) -> Reading:
+    parts = (name.partition(":") for name in names)
+    return _reading({f"{kind}:{name}": _STATES[kind](name) for kind, _, name in parts})
 
 
 def digest_paths(paths: Iterable[str | os.PathLike[str]]) -> str:

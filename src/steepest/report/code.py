@@ -1,22 +1,24 @@
 """The code that builds an optimizer as the study tuned it."""
 
 import re
+import textwrap
 from keyword import iskeyword
 from typing import Any
 
-from steepest.records import ContenderFacts
+from steepest.records import UNTOUCHED, ContenderFacts
 from steepest.report.terminal import WIDTH
+
+_SCALED = "lr", "weight_decay"
 
 
 def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], steps: int) -> str:
     """Source that defines `optimizer` and `scheduler` for a `model`."""
+    if facts.script is not None:
+        return script_changes(facts, hyperparameters)
     names = [facts.factory, *filter(None, map(_named_object, hyperparameters.values()))]
     modules = [name.rpartition(".")[0] for name in names if "." in name and not name.startswith("steepest.")]
     own = [name for name in names if "." not in name] + ["groups"] * (facts.parameters == "groups(model)")
-    arguments = [facts.parameters, *(_argument(name, value) for name, value in hyperparameters.items())]
-    call = f"optimizer = {facts.factory}({', '.join(arguments)})"
-    if len(call) > WIDTH:
-        call = f"optimizer = {facts.factory}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+    call = _call(facts, hyperparameters)
     lines = [
         *(f"import {name}" for name in dict.fromkeys(["steepest", *modules])),
         *([f"# From your own code: {', '.join(own)}."] if own else []),
@@ -28,6 +30,55 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
     if facts.has_modes:
         lines.append("# Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
     return "\n".join(lines)
+
+
+def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> str:
+    """The lines to change in the user's script, for it to train as the study's runs did."""
+    script, settings = facts.script, dict(hyperparameters)
+    if not script:
+        values = {"optimizer": facts.name, **settings}
+        return "\n".join(f"# In your command, let {{{name}}} be {value}" for name, value in values.items())
+    if facts.name == UNTOUCHED:
+        return "# Leave your script as it is."
+    rate, decay, form = settings.get("lr", script["rate"]), script["decay"], script["decay_form"]
+    factor = rate / script["rate"]
+    steps = [f"Multiply each rate that the script sets by {factor:.4g}: {script['rate']:g} becomes {rate:g}."]
+    if "weight_decay" in settings:
+        steps.append(f"Make each weight decay that is not 0 a decoupled one of {settings['weight_decay']:g}.")
+    elif decay and form == "penalty" and not script["is_own"]:
+        steps.append(f"Your weight decay is a penalty: add {decay / 2:g} times the squared weights to the loss.")
+        settings["weight_decay"] = 0
+    elif decay and form != "penalty":
+        gain = 1 / (1 - script["momenta"].get("momentum", 0)) if form == "momentum" and not script["is_own"] else 1
+        settings |= {"weight_decay": float(f"{decay * gain / factor:.4g}"), **script.get("decoupling", {})}
+        steps.append(
+            f"Multiply each weight decay by {gain / factor:.4g}: {decay:g} becomes {settings['weight_decay']:g}."
+        )
+    elif not script["is_own"]:
+        settings["weight_decay"] = 0
+    own = f"{script['factory']} ({script['place']})" if script["place"] else script["factory"]
+    if script["is_own"]:
+        steps += [f"Set {_argument(name, value)}." for name, value in settings.items() if name not in _SCALED]
+        lines = [_comment(f"Keep your {own}.")]
+    else:
+        module = facts.factory.rpartition(".")[0]
+        lines = [f"import {module}", ""] * bool(module) + [_comment(f"In place of your {own}:"), _call(facts, settings)]
+        steps.insert(0, "Keep the script's groups, but drop any betas, momentum or eps from them.")
+        if facts.has_modes:
+            steps.append("Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
+    return "\n".join([*lines, *map(_comment, steps)])
+
+
+def _comment(text: str) -> str:
+    return textwrap.fill(text, WIDTH, initial_indent="# ", subsequent_indent="# ")
+
+
+def _call(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> str:
+    arguments = [facts.parameters, *(_argument(name, value) for name, value in hyperparameters.items())]
+    call = f"optimizer = {facts.factory}({', '.join(arguments)})"
+    if len(call) > WIDTH:
+        call = f"optimizer = {facts.factory}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+    return call
 
 
 def _named_object(value: Any) -> str | None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from steepest.contenders.contender import Contender
@@ -48,13 +49,23 @@ class Extent:
     left: int
 
 
+@dataclass(frozen=True)
+class Occasion:
+    """The study that a runner is for, which matters to one whose checks take a whole run."""
+
+    folder: Path | None  # None in a dry run
+    seed: int
+    say: Callable[[str], None]
+    check: Callable[[Mapping[str, Entrant]], None]  # refuses a budget that is too small for these
+
+
 class Trainable(ABC):
     """The user's own way to train, which `compare` takes in place of a `Task`. It is a dataclass with a `name`."""
 
     name: str
 
     @abstractmethod
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> Runner:
+    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion) -> Runner:
         """Check all that can be checked before the first run."""
 
     def field(self, optimizers: Any) -> Any:

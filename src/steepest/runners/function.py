@@ -21,7 +21,7 @@ from steepest.identity.fingerprint import fingerprint
 from steepest.identity.reads import Watcher, digest_paths
 from steepest.isolation.snapshot import Snapshot
 from steepest.records import OWN_SCHEDULE, Outcome, Planned, TaskFacts
-from steepest.runners.base import Extent, Finish, Runner, Subject, Trainable
+from steepest.runners.base import Extent, Finish, Occasion, Runner, Subject, Trainable
 from steepest.runners.crew import Crew, Reconsider, Round
 from steepest.runners.run import Record, Run
 from steepest.runners.scores import as_outcome
@@ -61,7 +61,7 @@ class Function(Trainable):
         object.__setattr__(self, "name", self.name or (own_name if own_name.isidentifier() else "function"))
         object.__setattr__(self, "reads", existing_paths(self.reads))
 
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> Runner:
+    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion) -> Runner:
         return FunctionRunner(self, contenders, tuning, site)
 
 

@@ -1,0 +1,37 @@
+"""For Lightning's `Trainer`, which knows nothing of an optimizer's modes."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from steepest.contenders.recipe import has_modes
+
+
+class ScheduleFree(Callback):
+    """Puts a schedule-free optimizer's averaged weights in the model whenever it is not training.
+
+    So they are what is validated, tested, saved and left by `fit`: `Trainer(callbacks=[ScheduleFree()])`.
+    """
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        _switch(trainer, training=True)
+
+    def on_validation_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        _switch(trainer, training=False)
+
+    on_test_start = on_predict_start = on_train_end = on_exception = on_validation_start
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Lightning has filled the checkpoint by now, perhaps in mid-epoch."""
+        if _switch(trainer, training=False):
+            checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
+            if "optimizer_states" in checkpoint:
+                checkpoint["optimizer_states"] = list(map(trainer.strategy.optimizer_state, trainer.optimizers))
+
+
+def _switch(trainer: Trainer, training: bool) -> bool:
+    """Whether any optimizer has modes."""
+    optimizers: list[Any] = [optimizer for optimizer in trainer.optimizers if has_modes(optimizer)]
+    for optimizer in optimizers:
+        optimizer.train() if training else optimizer.eval()
+    return bool(optimizers)

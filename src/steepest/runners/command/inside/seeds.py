@@ -1,0 +1,91 @@
+"""Shifts the seeds that a script sets, and sets those that it does not."""
+
+import ctypes
+import gc
+import operator
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from steepest.origins import is_library_file
+from steepest.runners.command.inside.patching import when_imported, wrap
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    when_imported("numpy.random", lambda module: module.seed(seed))
+    when_imported("torch", lambda torch: torch.manual_seed(seed))
+
+
+def shift_seeds(shift: int) -> None:
+    """Shift the global generators, all of torch's, and the others that the user's own code makes.
+
+    A library's own NumPy generator is left: it may cache what it draws under the seed that it was given.
+    """
+    always, if_users = partial(_call, shift, False), partial(_call, shift, True)
+
+    def shift_numpy(module: Any) -> None:
+        wrap(module, "seed", always)
+        wrap(module, "default_rng", if_users)
+        module.RandomState = _shifted_class(module.RandomState, if_users)
+
+    def shift_jax(module: Any) -> None:
+        for name in "PRNGKey", "key":
+            wrap(module, name, if_users)
+
+    wrap(random, "seed", always)
+    wrap(random.Random, "seed", lambda seed, self, *args, **kwargs: if_users(partial(seed, self), *args, **kwargs))
+    when_imported("numpy.random", shift_numpy)
+    when_imported("torch", lambda torch: _shift_generators(torch.Generator, shift))
+    when_imported("jax.random", shift_jax)
+
+
+def shifted(seed: Any, shift: int) -> Any:
+    """Seeds that differ still differ, and one that fits in 32 bits still fits."""
+    if isinstance(seed, list | tuple) and seed:
+        return [shifted(seed[0], shift), *seed[1:]]
+    if isinstance(seed, str | float):
+        return f"{seed}+{shift}"
+    try:
+        high, low = divmod(operator.index(seed), 2**32)
+    except TypeError:  # None, or a generator
+        return seed
+    return high * 2**32 + (low + shift) % 2**32
+
+
+def _call(shift: int, only_users: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if only_users and not _is_users_call():
+        return original(*args, **kwargs)
+    kwargs = {name: shifted(value, shift) if name in ("seed", "a") else value for name, value in kwargs.items()}
+    return original(*(shifted(seed, shift) for seed in args[:1]), *args[1:], **kwargs)
+
+
+def _is_users_call() -> bool:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, wrap.__module__, "random"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "__main__" or not is_library_file(frame.f_code.co_filename)
+
+
+def _shifted_class(original: type, call: Callable[..., Any]) -> type:
+    """Makes instances of `original` itself, and passes for it in `isinstance`."""
+
+    class Maker(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return call(original, *args, **kwargs) if cls is double else super().__call__(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original) if cls is double else super().__instancecheck__(instance)
+
+    double = Maker(original.__name__, (original,), {"__module__": "numpy.random"})
+    return double
+
+
+def _shift_generators(generator: Any, shift: int) -> None:
+    """Every way to seed torch, on any device, ends in this method. Its class is written in C, and refuses `setattr`."""
+    original = generator.manual_seed
+    (methods,) = gc.get_referents(vars(generator))
+    methods["manual_seed"] = lambda self, seed: original(self, shifted(seed, shift))
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(generator))

@@ -1,0 +1,169 @@
+"""A contender that steps in place of the script's optimizer.
+
+The script keeps the object that it built, so its class, groups and schedulers are all as it expects. Before each step,
+the contender reads from those groups what the script wants.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from steepest.contenders.recipe import has_modes
+from steepest.errors import SteepestError
+from steepest.optim import ElementwiseOptimizer
+from steepest.optim.base import Group, eager
+from steepest.runners.command.inside.decay import Decay, decayed_groups, form_of, penalise, shrink
+
+SAVED = "steepest"  # the contender's key in the script's checkpoints
+_PASSED_ON = "param_names", "use_muon", "matrix_rule"
+
+
+@dataclass
+class _Link:
+    """How one of the contender's groups follows the script's."""
+
+    source: int
+    factor: float
+
+
+class StandIn:
+    def __init__(
+        self, optimizer: Optimizer, factory: Callable[..., Any], settings: dict[str, Any], own_rate: float
+    ) -> None:
+        self.optimizer, self.factory, self.settings, self.own_rate = optimizer, factory, settings, own_rate
+        self.follows_momentum = not {"betas", "momentum"} & settings.keys()
+        self.saved: dict[str, Any] = {}
+        self._build()
+        optimizer.register_state_dict_post_hook(lambda _, saved: saved | {SAVED: self.contender.state_dict()})
+        optimizer.register_load_state_dict_pre_hook(self._set_aside)
+        optimizer.register_load_state_dict_post_hook(self._load)
+
+    def _build(self) -> None:
+        groups = self.optimizer.param_groups
+        self.contender = self.factory([_bare(group) for group in groups if group["params"]], **self.settings)
+        self.has_modes = has_modes(self.contender)
+        self.decays_itself = decays_itself(self.contender)
+        self.links: list[_Link] = []
+        self.decays: list[Decay] = []
+        self._link()
+        self.optimizer.state = self.contender.state
+        if self.has_modes:
+            self.contender.train()
+
+    def _link(self) -> None:
+        groups = self.optimizer.param_groups
+        self.sizes = [len(group["params"]) for group in groups]
+        self.decays += [Decay(form_of(self.optimizer, group)) for group in groups[len(self.decays) :]]
+        homes = {param: index for index, group in enumerate(groups) for param in group["params"]}
+        for group in self.contender.param_groups[len(self.links) :]:
+            if len(sources := {homes.get(param, -1) for param in group["params"]}) > 1 or -1 in sources:
+                raise SteepestError("it does not keep the script's parameter groups apart")
+            self.links.append(_Link(min(sources, default=0), float(group.get("lr") or 0) / self.own_rate))
+
+    def _take_new_parameters(self) -> None:
+        """As when fine-tuning thaws another layer."""
+        known = {param for group in self.contender.param_groups for param in group["params"]}
+        for group in self.optimizer.param_groups:
+            if new := [param for param in group["params"] if param not in known]:
+                self.contender.add_param_group(_bare(group) if len(new) == len(group["params"]) else {"params": new})
+        if known - {param for group in self.optimizer.param_groups for param in group["params"]}:
+            self._build()
+        self._link()
+
+    @eager
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        if self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks:
+            return Optimizer.profile_hook_step(lambda _, *args: self._step(*args))(self.optimizer, closure)
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        if self.has_modes:
+            self.contender.train()
+        losses = []
+        if closure is not None:
+            with torch.enable_grad():
+                losses.append(closure())
+        loss = losses[0] if losses else None
+        if not self._unscale():
+            return loss
+        if self.sizes != [len(group["params"]) for group in self.optimizer.param_groups]:
+            self._take_new_parameters()
+        if self.optimizer.state is not self.contender.state:  # the script has reset it
+            self.contender.state = self.optimizer.state
+        self._follow()
+        if closure is None:
+            self.contender.step()
+        else:
+            self.contender.step(lambda: losses.pop() if losses else closure())
+        return loss
+
+    @torch.no_grad()
+    def _unscale(self) -> bool:
+        """A GradScaler leaves this to an optimizer with `fused=True`. False if the step is to be skipped."""
+        own = vars(self.optimizer)
+        if own.get("found_inf"):
+            return False
+        if (scale := own.get("grad_scale")) is not None:
+            for group in self.optimizer.param_groups:
+                for param in group["params"]:
+                    if param.grad is not None:
+                        param.grad.div_(scale.to(param.device))
+        return True
+
+    def _follow(self) -> None:
+        """Give the contender this step's rates, decay and, where a schedule cycles it, momentum."""
+        sources = self.optimizer.param_groups
+        if (given := self.settings.get("weight_decay")) is None:
+            decays = [own.advance(group) for own, group in zip(self.decays, sources, strict=False)]
+            for own, group in zip(self.decays, sources, strict=False):
+                if own.form == "penalty":
+                    penalise(group)
+        else:
+            decays = [given * decayed for decayed in decayed_groups(sources)]
+        for link, group in zip(self.links, self.contender.param_groups, strict=True):
+            source = sources[link.source]
+            decay = decays[link.source] / link.factor if given is None and link.factor else decays[link.source]
+            rate = float(source["lr"]) * link.factor
+            if link.factor:
+                group["lr"] = rate
+            if self.decays_itself:
+                group["weight_decay"], group["decoupled_weight_decay"] = decay, True
+            else:
+                group["weight_decay"] = 0.0
+                shrink(group["params"], decay * (rate if link.factor else float(source["lr"])))
+            if "max_momentum" in source and self.follows_momentum and not self.has_modes:
+                _set_momentum(group, source["betas"][0] if "betas" in source else source["momentum"])
+
+    def _set_aside(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """The script's class must not be shown the state of another rule."""
+        self.saved = saved
+        return {"state": {}, "param_groups": saved["param_groups"]}
+
+    def _load(self, _: Optimizer) -> None:
+        saved, self.saved = self.saved, {}
+        if SAVED in saved:
+            self.contender.load_state_dict(saved[SAVED])
+        else:  # from before the first step, or put together by hand
+            self._build()
+            self.contender.load_state_dict(self.contender.state_dict() | {"state": saved["state"]})
+        self.optimizer.state = self.contender.state
+
+
+def decays_itself(contender: Any) -> bool:
+    """Whether its `weight_decay` can be trusted to shrink by lr × weight_decay. Other rules have it done for them."""
+    return isinstance(contender, ElementwiseOptimizer) or has_modes(contender)
+
+
+def _bare(group: Group) -> Group:
+    passed = {name: group[name] for name in _PASSED_ON if name in group}
+    return {"params": list(group["params"]), **passed, **({"maximize": True} if group.get("maximize") else {})}
+
+
+def _set_momentum(group: Group, momentum: float) -> None:
+    if "betas" in group:
+        group["betas"] = (momentum, *group["betas"][1:])
+    elif group.get("momentum"):
+        group["momentum"] = momentum

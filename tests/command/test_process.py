@@ -1,0 +1,43 @@
+"""What a script finds in its process."""
+
+import ast
+import subprocess
+import sys
+
+SEEDED = """
+    import random, sys
+    import numpy as np
+    import torch
+    unseeded = [random.random(), np.random.rand(), torch.rand(1).item()]
+    random.seed(1); np.random.seed(seed=2**32 - 1); torch.manual_seed(1)
+    state = np.random.RandomState(1)
+    assert isinstance(state, np.random.RandomState) and isinstance(np.random.mtrand._rand, np.random.RandomState)
+    generator = torch.Generator().manual_seed(1)
+    own = [random.Random(1).random(), np.random.default_rng(1).random(), state.rand()]
+    own.append(torch.rand(1, generator=generator).item())
+    print([unseeded, [random.random(), np.random.rand(), torch.rand(1).item(), *own]])
+"""
+
+
+def test_every_seed_is_shifted_and_none_in_the_first_repeat(launch, write):
+    script = write("train.py", SEEDED)
+    alone = ast.literal_eval(subprocess.check_output([sys.executable, script], text=True))
+    first, other = (ast.literal_eval(launch("python", script, shift=shift).output.decode()) for shift in (0, 77))
+    assert first[1] == alone[1]
+    assert all(a != b for a, b in zip(first[1], other[1], strict=True))
+    assert first[0] != alone[0]
+
+
+def test_unseeded_processes_are_repeatable_and_differ_from_each_other(launch, write):
+    write("draw.py", "import random; print(random.random())")
+    write("run.sh", f"{sys.executable} draw.py; {sys.executable} -m draw")
+    first, again, other = (launch("sh", "run.sh", seed=seed).output.split() for seed in (1, 1, 2))
+    assert first == again
+    assert len({*first, *other}) == 4
+
+
+def test_the_users_sitecustomize_and_path_are_as_they_are_alone(launch, write, project):
+    write("lib/sitecustomize.py", "GREETING = 'hello'; print('once')")
+    write("train.py", "import sys, sitecustomize; print(sitecustomize.GREETING, sys.path[:2], sys.argv)")
+    finished = launch("python", "train.py", "a b;c", variables={"PYTHONPATH": "lib"})
+    assert finished.output.decode() == f"once\nhello {[str(project), str(project / 'lib')]} ['train.py', 'a b;c']\n"
