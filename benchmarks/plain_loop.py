@@ -13,6 +13,7 @@ from functools import partial
 
 import study_tasks
 import torch
+from plain_models import plain_task
 
 OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, fused=True),
@@ -66,7 +67,7 @@ def run(task, data, name, rate, steps=None):
 
 def main(task_name, names, repeats, trials, threads, shard, shards, mode=None):
     torch.set_num_threads(int(threads))
-    task, trials = getattr(study_tasks, task_name)(), int(trials)
+    task, trials = plain_task(getattr(study_tasks, task_name)()), int(trials)
     data = splits(task, tuned=trials > 0)
     if mode == "sample":
         run(task, (data[0], []), "adam", 1e-3, steps=3)

@@ -25,6 +25,7 @@ class Engine:
 
     def __init__(self, repeat: Repeat) -> None:
         self.repeat, self.model = repeat, repeat.new_model()
+        self.layout: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.strays: set[nn.Parameter] = set()
         self.parameters = list(self.model.parameters())
 
@@ -34,7 +35,8 @@ class Engine:
 
     def apply(self, measure: Measure, batch: Any) -> Any:
         """`measure(model, batch)` for each row."""
-        return map_leaves(lambda leaf: leaf[None], measure(self.model, batch))
+        with self.layout():
+            return map_leaves(lambda leaf: leaf[None], measure(self.model, batch))
 
     def snapshot(self, tensors: Iterable[Tensor] | None = None) -> Snapshot:
         """Of all that the user's code can change in a pause."""
@@ -68,7 +70,8 @@ class Engine:
         earlier = [None if first else parameter.grad for parameter in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
-        loss = self.repeat.loss(self.model, batch)
+        with self.layout():
+            loss = self.repeat.loss(self.model, batch)
         for parameter, gradient in zip(self.parameters, earlier, strict=True):
             parameter.grad = gradient
         if is_inspected:

@@ -95,7 +95,7 @@ class Training:
         if STACKS not in ways:  # `groups` may have added some
             self.engine.parameters = self.learners[0].parameters
         if CHANNELS_LAST in ways:
-            layout.before_convolutions(self.engine.model, layout.to_channels_last)
+            self.engine.layout = layout.ChannelsLast
         self.batches = repeat.training_batches()
         self.done = 0
         self.on_gradients: Callable[[], None] | None = None  # for an audit

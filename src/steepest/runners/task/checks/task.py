@@ -122,22 +122,21 @@ def size_up(repeat: Repeat, can_gather: bool) -> tuple[ways.Fit, int, int, int]:
     """The fast ways that fit; the trainable parameters; and the bytes of the weights and of a batch's activations."""
     model, batch = repeat.new_model(), next(repeat.training_batches())
     dense = [tensor for tensor in weights(model) if tensor.layout == torch.strided]
-    own, saved, layouts = {tensor.data_ptr() for tensor in dense}, dict[int, int](), list[bool]()
+    own, saved, pools = {tensor.data_ptr() for tensor in dense}, dict[int, int](), layout.PoolFinder()
 
     def note(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided and tensor.data_ptr() not in own:
             saved[tensor.data_ptr()] = max(tensor.nbytes, saved.get(tensor.data_ptr(), 0))
         return tensor.detach()
 
-    layout.before_convolutions(model, lambda _, inputs: layouts.append(layout.is_channels_first(inputs)))
     try:
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), pools:
             repeat.loss(model, batch)
     except RuntimeError as error:
         if "saved tensor hooks" not in str(error):  # which torch.func's transforms refuse
             raise
     weight_bytes, activation_bytes = sum(tensor.nbytes for tensor in dense), sum(saved.values())
-    fit = ways.fit(model, weight_bytes + activation_bytes, repeat.device, any(layouts), can_gather)
+    fit = ways.fit(model, weight_bytes + activation_bytes, repeat.device, pools.found, can_gather)
     return fit, sum(each.numel() for each in model.parameters() if each.requires_grad), weight_bytes, activation_bytes
 
 

@@ -1,28 +1,36 @@
-"""Channels-last: the layout of activations that a CPU's kernels for convolution and pooling work in."""
+"""Channels-last, in which a CPU pools several times as fast. Convolutions alone gain nothing by it."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-CONVOLUTIONS = nn.Conv2d, nn.ConvTranspose2d
-
-
-def before_convolutions(model: nn.Module, hook: Callable[[nn.Module, tuple[Any, ...]], Any]) -> None:
-    for layer in model.modules():
-        if type(layer).forward in (nn.Conv2d.forward, nn.ConvTranspose2d.forward):
-            layer.register_forward_pre_hook(hook)
+_POOLS = functional.max_pool2d, torch.max_pool2d
 
 
-def to_channels_last(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not inputs or not isinstance(images := inputs[0], Tensor) or images.ndim != 4:
-        return inputs
+class ChannelsLast(TorchFunctionMode):
+    """From each convolution to the pooling after it, which is where `view` and dropout usually come next."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.conv2d and args and args[0].ndim == 4:
+            args = _channels_last(args[0]), *args[1:]
+        result = func(*args, **(kwargs or {}))
+        return result.contiguous() if func in _POOLS and isinstance(result, Tensor) else result
+
+
+class PoolFinder(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= func in _POOLS and bool(args) and args[0].ndim == 4 and args[0].stride(1) != 1
+        return func(*args, **(kwargs or {}))
+
+
+def _channels_last(images: Tensor) -> Tensor:
     if images.shape[1] == 1:  # both layouts at once, and then torch goes by the strides
         batch, _, height, width = images.shape
-        return images.reshape(batch, height, width, 1).permute(0, 3, 1, 2), *inputs[1:]
-    return images.contiguous(memory_format=torch.channels_last), *inputs[1:]
-
-
-def is_channels_first(inputs: tuple[Any, ...]) -> bool:
-    return bool(inputs) and isinstance(inputs[0], Tensor) and inputs[0].ndim == 4 and inputs[0].stride(1) != 1
+        return images.reshape(batch, height, width, 1).permute(0, 3, 1, 2)
+    return images.contiguous(memory_format=torch.channels_last)

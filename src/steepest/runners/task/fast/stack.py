@@ -3,21 +3,17 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from steepest.errors import SteepestError
 from steepest.isolation.snapshot import Snapshot
 from steepest.runners.task.engine import Engine, Measure, clipping_factor
+from steepest.runners.task.fast.stacked_calls import StackedCalls
 from steepest.runners.task.workload import Repeat, weights
 from steepest.torch_internals import tensor_tables
-
-IGNORED = -100  # the label that cross-entropy skips
-FEW_CLASSES = 64
 
 
 class Stack(Engine):
@@ -28,8 +24,6 @@ class Stack(Engine):
     """
 
     def __init__(self, repeat: Repeat, size: int) -> None:
-        if _is_plain_cross_entropy(repeat.task.loss):
-            repeat.task = replace(repeat.task, loss=_cross_entropy)
         super().__init__(repeat)
         self.size = size
         frozen = {parameter for parameter in self.parameters if not parameter.requires_grad}
@@ -68,7 +62,7 @@ class Stack(Engine):
 
     def apply(self, measure: Measure, batch: Any) -> Any:
         def one(*row: Tensor) -> Any:
-            with self._holding(row):
+            with self._holding(row), StackedCalls():
                 return measure(self.model, batch)
 
         return torch.vmap(one, randomness="same")(*self.stacked)
@@ -98,22 +92,3 @@ def _like(own: Tensor, values: Tensor) -> Tensor:
     tensor = nn.Parameter(values, own.requires_grad) if isinstance(own, nn.Parameter) else values
     vars(tensor).update(vars(own))  # tags such as `_no_weight_decay`
     return tensor
-
-
-def _is_plain_cross_entropy(loss: Any) -> bool:
-    if type(loss) is nn.CrossEntropyLoss:
-        return loss.weight is None and (loss.reduction, loss.label_smoothing, loss.ignore_index) == ("mean", 0, IGNORED)
-    return loss is functional.cross_entropy
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Under `vmap`, torch's own runs in Python, and its softmax is slow along rows as short as ten classes."""
-    if logits.ndim != 2 or targets.ndim != 1 or logits.shape[1] > FEW_CLASSES:
-        return functional.cross_entropy(logits, targets)
-    counted = targets != IGNORED
-    picked = (
-        logits.mT.contiguous()
-        .log_softmax(0, torch.promote_types(logits.dtype, torch.float32))
-        .gather(0, (targets * counted)[None])
-    )
-    return picked.where(counted, 0).sum() / -counted.sum()

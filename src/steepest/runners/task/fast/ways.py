@@ -19,7 +19,7 @@ MIN_STACK = 6  # fewer gain less than `vmap` costs
 STACK_BYTES = {"cpu": 16 * 2**20, "cuda": 2 * 2**30}
 STACKED_COST = 0.2  # roughly, of a plain run's forward and backward passes
 # An audit costs a plain run and a fast one, which a study of fewer runs than this does not earn back.
-FEWEST_RUNS = {STACKS: 10, CHANNELS_LAST: 16, READ_ONCE: 4}
+FEWEST_RUNS = {STACKS: 10, CHANNELS_LAST: 8, READ_ONCE: 4}
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Fit:
     stack: int  # the most runs in one
 
 
-def fit(model: nn.Module, run_bytes: int, device: torch.device, is_channels_first: bool, can_gather: bool) -> Fit:
+def fit(model: nn.Module, run_bytes: int, device: torch.device, has_pools: bool, can_gather: bool) -> Fit:
     layers = list(model.modules())
     size = min(MAX_STACK, STACK_BYTES.get(device.type, 0) // max(1, run_bytes))
     compiled = "the model is compiled" * any(map(is_compiled, layers))
@@ -43,7 +43,7 @@ def fit(model: nn.Module, run_bytes: int, device: torch.device, is_channels_firs
     else:
         stacks = compiled
     obstacles = {STACKS: stacks}
-    if is_channels_first and device.type == "cpu":
+    if has_pools and device.type == "cpu":
         obstacles[CHANNELS_LAST] = compiled
     if can_gather:
         obstacles[READ_ONCE] = ""
