@@ -107,6 +107,8 @@ class ContenderFacts:
     step_seconds: float | None = None  # one `step()` on this model, timed apart from the runs
     state_bytes: int | None = None
     script: dict[str, Any] | None = None  # with a Command, the script's own optimizer; empty if nothing was replaced
+    defaults: dict[str, Any] = field(default_factory=dict)  # the settings that were left to its class, as JSON values
+    same_rule_as: str | None = None  # such as "AdamW", if on this model it does nothing of its own
 
 
 @dataclass(slots=True)
@@ -126,6 +128,11 @@ class TaskFacts:
     notes: list[str] = field(default_factory=list)  # caveats that every report must show
     ways: dict[str, str] = field(default_factory=dict)  # each fast way, and why it was not used; "" if it was
 
+    @property
+    def known_resolution(self) -> float:
+        """The step between possible scores; 0 if only the scores can tell."""
+        return 1 / examples if self.metric == "accuracy" and (examples := self.examples.get("test")) else 0.0
+
 
 @dataclass(slots=True)
 class StudyRecord:
@@ -144,3 +151,7 @@ class StudyRecord:
     untrained: list[Outcome] = field(default_factory=list)  # the initial model's scores, one for each complete repeat
     command: str = ""  # a hash of the optimizers and settings, which the studies of one suite must share
     design: dict[str, Any] = field(default_factory=lambda: {"kind": "grid"})  # the design's account of itself, as JSON
+
+    @property
+    def is_budgeted(self) -> bool:
+        return self.design["kind"] == "budgeted"

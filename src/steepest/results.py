@@ -22,7 +22,7 @@ from steepest.stats import Verdict
 if TYPE_CHECKING:
     import pandas as pd
 
-Builder = Callable[[ContenderFacts, dict[str, Any], Any, int], tuple[Any, Any]]
+Builder = Callable[[ContenderFacts, dict[str, Any], Any, int | None], tuple[Any, Any]]
 
 EXPORTS = ("results.json", "runs.csv", "report.html", "table.md", "table.tex", "figures")
 
@@ -90,9 +90,14 @@ class Results(_Shown):
         """A row for each optimizer, best first."""
         return frames.summary_frame(self.analysis)
 
+    @property
+    def recommended(self) -> dict[str, dict[str, Any]]:
+        """The settings found for each optimizer that has any, tuned and fixed together, best first."""
+        return {each.name: dict(each.recommended) for each in self.analysis.standings if each.recommended is not None}
+
     @cached_property
     def runs(self) -> "pd.DataFrame":
-        """A row for each run of the complete repeats."""
+        """A row for each run. In a grid, only those of complete repeats."""
         return frames.runs_frame(self.study)
 
     @cached_property

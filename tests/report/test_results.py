@@ -169,7 +169,7 @@ def test_names_are_text_in_latex(saved):
     latex = saved("hostile").to_latex()
     escaped = r"a\_b \& 100\% \$x\textasciicircum{}2\$ \textbackslash{}input\{secret\} \#1 \textasciitilde{} \{"
     assert escaped in latex
-    assert {line.count(" & ") for line in latex.splitlines() if line.endswith(r"\\")} == {6}
+    assert {line.count(" & ") for line in latex.splitlines() if line.endswith(r"\\")} == {5}
 
 
 def test_50000_runs_make_a_small_report(make_study, results_of):

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import integrate, stats
 
 from steepest.errors import SteepestError
-from steepest.stats import judge, judge_ranks, mean_interval, mean_ranks
+from steepest.stats import judge, judge_ranks, mean_interval, mean_ranks, resolution_of
 from steepest.stats import verdict as verdict_module
 from steepest.stats.intervals import _VARIANCES, _WEIGHTS, margin_factor
 
@@ -34,7 +34,7 @@ def test_it_agrees_with_scipys_paired_tests(seed):
     leader = max(data, key=lambda name: data[name].mean())
     rivals = [name for name in data if name != leader]
     wins = all(test(leader, rival).pvalue < 0.025 for rival in rivals)
-    unbeaten = {one for one in data if all(test(other, one).pvalue >= 0.05 / 4 for other in data if other != one)}
+    unbeaten = {one for one in data if all(test(other, one).pvalue >= 0.025 / 3 for other in data if other != one)}
     bounds = [test(rival, leader, "less").confidence_interval(1 - 0.05 / 4).high for rival in rivals]
     assert (verdict.leader, verdict.winner) == (leader, leader if wins else None)
     assert set(verdict.shortlist) == ({leader} if wins else unbeaten)
@@ -73,6 +73,7 @@ def test_the_sequential_bound_is_where_a_likelihood_ratio_reaches_40(count):
     sequential=st.booleans(),
 )
 def test_scale_and_direction_change_nothing(table, exponent, sequential):
+    table[0, 0] = table[0, 0] or 1  # scores that are all 0 have no scale
     plain = judge(dict(zip("abcde", table, strict=False)), sequential=sequential)
     scaled = judge(dict(zip("abcde", -table * 2.0**exponent, strict=False)), False, sequential=sequential)
     assert (scaled.leader, scaled.winner, scaled.shortlist) == (plain.leader, plain.winner, plain.shortlist)
@@ -84,14 +85,36 @@ def test_scale_and_direction_change_nothing(table, exponent, sequential):
 
 @pytest.mark.parametrize("other", [[0.3, 0.3, 0.3], [0.1 + 0.2] * 3])
 def test_scores_that_differ_by_rounding_at_most_are_a_settled_tie(other):
-    verdict = judge({"a": [0.3, 0.3, 0.3], "b": other})
+    verdict = judge({"a": [0.3, 0.3, 0.3], "b": other}, resolution=0)
     assert (verdict.winner, sorted(verdict.shortlist), verdict.regret, verdict.more_repeats) == (None, ["a", "b"], 0, 0)
 
 
 def test_one_example_more_three_times_is_no_win():
     data = {"a": [0.91, 0.93, 0.92], "b": [0.90, 0.92, 0.91]}
-    assert judge(data).winner == "a"
+    assert judge(data, resolution=0).winner == "a"
+    assert judge(data).winner is None
     assert judge(data, resolution=0.01).winner is None
+
+
+def test_tied_scores_leave_room_for_a_better_rival():
+    assert judge({"a": [0.5] * 3, "b": [0.5] * 3}).regret > 0
+
+
+@pytest.mark.parametrize(
+    ("values", "examples", "step"),
+    [
+        (np.float32([14, 14, 14]) / 30, 30, 1 / 30),  # accuracy by any name
+        (np.float32([9731, 9702, 9755]) / 100, 10_000, 0.01),  # in percent
+        (np.float32([25, 28, 30, 25]) / 30, None, 1 / 30),
+        ([0.941, 0.936, 0.944, 0.939], None, 0.001),
+        ([0.5, 0.5, 0.5], None, 0.005),
+        (np.random.default_rng(0).random(6), 1000, 0),
+        (np.random.default_rng(0).random(6) * 1e-9, 1000, 0),
+        (np.add.outer(np.random.default_rng(0).random(3), [0, 1e-3]), None, 0),  # closely paired, not coarse
+    ],
+)
+def test_the_resolution_is_told_from_the_scores(values, examples, step):
+    assert resolution_of(values, examples) == pytest.approx(step, rel=1e-4, abs=0)
 
 
 def test_a_lone_optimizer_wins_nothing():
@@ -109,9 +132,9 @@ def test_the_forecast_is_when_the_same_gap_and_spread_would_give_a_winner():
         noise = stats.zscore(np.arange(repeats), ddof=1)
         return {"a": 0.5 + noise, "b": np.zeros(repeats)}
 
-    total = 5 + judge(study(5)).more_repeats
-    assert judge(study(total), sequential=True).winner == "a"
-    assert judge(study(total - 1), sequential=True).winner is None
+    total = 5 + judge(study(5), resolution=0).more_repeats
+    assert judge(study(total), sequential=True, resolution=0).winner == "a"
+    assert judge(study(total - 1), sequential=True, resolution=0).winner is None
 
 
 def test_a_tie_is_settled_by_a_negligible_regret_or_out_of_reach():

@@ -1,6 +1,7 @@
 """A study as flat rows, and as pandas frames."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from steepest.analysis.ranking import Analysis
@@ -11,8 +12,8 @@ from steepest.records import Run, StudyRecord
 if TYPE_CHECKING:
     import pandas as pd
 
-_RUN_COLUMNS = ("optimizer", "repeat", "trial", "status", "val", "test", "test_loss", "seconds")
-_CURVE_COLUMNS = ("optimizer", "repeat", "trial", "kept", "step", "split", "loss", "metric")
+_RUN_COLUMNS = ("optimizer", "repeat", "trial", "status", "val", "test", "test_loss", "seconds", "stage")
+_CURVE_COLUMNS = ("optimizer", "repeat", "trial", "kept", "step", "split", "loss", "metric", "stage")
 _FLOAT_COLUMNS = {"val", "test", "test_loss", "loss", "metric", "mean", "low", "high", "gap", "gap_low", "gap_high"}
 
 
@@ -20,7 +21,7 @@ def run_values(run: Run) -> dict[str, Any]:
     """What says which run this is, and how it ended."""
     outcome = run.outcome
     values = (run.optimizer, run.repeat, run.trial, outcome.status, outcome.val, outcome.test, outcome.test_loss)
-    return dict(zip(_RUN_COLUMNS, (*values, outcome.seconds), strict=True))
+    return dict(zip(_RUN_COLUMNS, (*values, outcome.seconds, run.stage), strict=True))
 
 
 def run_rows(runs: list[Run]) -> tuple[list[str], Iterator[list[Any]]]:
@@ -38,6 +39,7 @@ def summary_values(analysis: Analysis, standing: Standing) -> dict[str, Any]:
         "mean": standing.mean,
         "low": interval.low if interval else None,
         "high": interval.high if interval else None,
+        "repeats": len(standing.scores),
         "shortlisted": verdict is not None and standing.name in verdict.shortlist,
         "recommended": standing.recommended,
         "diverged": standing.diverged,
@@ -59,7 +61,7 @@ def summary_frame(analysis: Analysis) -> "pd.DataFrame":
 
 
 def runs_frame(study: StudyRecord) -> "pd.DataFrame":
-    """A row for each run of the complete repeats."""
+    """A row for each run."""
     return _frame(*run_rows(study.runs))
 
 
@@ -72,9 +74,9 @@ def curves_frame(analysis: Analysis) -> "pd.DataFrame":
         for run in analysis.study.runs:
             which, curves = (run.optimizer, run.repeat, run.trial, id(run) in kept), run.outcome.curves
             for step, loss in zip(curves.train_steps, curves.train_loss, strict=True):
-                yield (*which, step, "train", loss, None)
-            for point in zip(curves.held_out_steps, curves.held_out_loss, curves.held_out_metric, strict=True):
-                yield (*which, point[0], split, *point[1:])
+                yield (*which, step, "train", loss, None, run.stage)
+            for point in zip_longest(curves.held_out_steps, curves.held_out_loss, curves.held_out_metric):
+                yield (*which, point[0], split, *point[1:], run.stage)
 
     return _frame(_CURVE_COLUMNS, rows())
 

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from steepest.analysis.budgeted import assess_budgeted
 from steepest.analysis.curves import Race, race
-from steepest.analysis.standing import Standing, assess
+from steepest.analysis.grid import assess_grid
+from steepest.analysis.standing import Standing
 from steepest.records import Run, StudyRecord
-from steepest.stats import FEWEST_REPEATS, Verdict, judge
+from steepest.stats import Verdict
 
 
 @dataclass(frozen=True)
@@ -15,15 +17,22 @@ class Analysis:
     """Everything that a report says about a study."""
 
     study: StudyRecord
-    standings: list[Standing]  # best mean first, then those with no score
+    standings: list[Standing]  # the shortlist, then the rest, each best first; then those with no score
     verdict: Verdict | None  # None under three repeats, or if nobody has a score
     race: Race | None
     longer: list[str]  # those with more repeats than the study, as in a column of a reproduction
+    void: int  # repeats that are left out, as the metric was undefined for everyone
 
     @property
     def repeats(self) -> int:
-        """How many repeats are complete."""
-        return len(self.study.untrained)
+        """How many repeats are complete. In a budgeted study, the most confirming seeds that any optimizer has."""
+        if self.study.is_budgeted:
+            return max(len(standing.scores) for standing in self.standings)
+        return len(self.study.untrained) - self.void
+
+    def spent(self, stage: str) -> int:
+        """How many runs of a stage have ended."""
+        return sum(run.stage == stage for run in self.study.runs)
 
     @property
     def ranked(self) -> list[Standing]:
@@ -39,20 +48,29 @@ class Analysis:
 
 def analyse(study: StudyRecord, ahead: Sequence[Run] = ()) -> Analysis:
     """Score, rank and judge a study, in time linear in its runs. Of the runs `ahead` of it, only failures count."""
-    failed = [run for run in ahead if run.outcome.status == "failed"]
+    failed = [run for run in ahead if run.outcome.status == "failed" and not study.is_budgeted]
     pilots, runs = _by_optimizer(study.pilot), _by_optimizer(study.runs + failed)
-    standings = [assess(study, facts, pilots[facts.name], runs[facts.name]) for facts in study.contenders]
+    standings = [Standing(facts, pilots[facts.name], runs[facts.name]) for facts in study.contenders]
+    verdict, void = (assess_budgeted if study.is_budgeted else assess_grid)(study, standings)
     sign = 1 if study.task.higher_is_better else -1
-    standings.sort(key=lambda standing: (standing.mean is None, -sign * (standing.mean or 0.0)))
+
+    def behind(standing: Standing) -> tuple[bool, float]:
+        if verdict and verdict.leads:  # means over different seeds do not compare
+            return standing.name != verdict.leader, getattr(verdict.leads.get(standing.name), "mean", 0.0)
+        return True, -sign * (standing.mean or 0.0)
+
+    standings.sort(key=lambda standing: (standing.mean is None, behind(standing)))
+    places: dict[tuple[bool, float], int] = {}
+    for place, standing in enumerate((standing for standing in standings if standing.scores), start=1):
+        standing.rank = places.setdefault(behind(standing), place)
+    shortlist = set(verdict.shortlist if verdict else ())
+    standings.sort(key=lambda standing: standing.name not in shortlist)
     ranked = [standing for standing in standings if standing.scores]
-    places: dict[float | None, int] = {}
-    for place, standing in enumerate(ranked, start=1):
-        standing.rank = places.setdefault(standing.mean, place)
     curves = {standing.name: standing.held_out_curve for standing in ranked}
     stuck = [standing.name for standing in ranked if not standing.learned]
-    beyond = {run.optimizer for run in ahead if len(study.untrained) == study.planned_repeats}
+    beyond = {run.optimizer for run in ahead if len(study.untrained) == study.planned_repeats and not study.is_budgeted}
     longer = [standing.name for standing in ranked if standing.name in beyond]
-    return Analysis(study, standings, _judge(study, ranked), race(curves, sign, stuck), longer)
+    return Analysis(study, standings, verdict, race(curves, sign, stuck), longer, void)
 
 
 def _by_optimizer(runs: list[Run]) -> dict[str, list[Run]]:
@@ -60,17 +78,3 @@ def _by_optimizer(runs: list[Run]) -> dict[str, list[Run]]:
     for run in runs:
         groups[run.optimizer].append(run)
     return groups
-
-
-def _judge(study: StudyRecord, ranked: list[Standing]) -> Verdict | None:
-    if not ranked or len(study.untrained) < FEWEST_REPEATS:
-        return None
-    scores = {standing.name: standing.scores for standing in ranked}
-    test_examples = study.task.examples.get("test")
-    return judge(
-        scores,
-        study.task.higher_is_better,
-        sequential=study.sequential,
-        baseline=study.baseline if study.baseline in scores else None,
-        resolution=1 / test_examples if study.task.metric == "accuracy" and test_examples else 0.0,
-    )

@@ -16,7 +16,7 @@ class Overview:
     analyses: dict[str, Analysis]
     means: dict[str, dict[str, float | None]]  # by optimizer, best mean rank first, then by task
     mean_ranks: dict[str, float]  # only for optimizers that have scores on every task
-    repeats: int  # that every task has completed
+    repeats: int  # that the ranks are taken over
     verdict: Verdict | None
     pending: list[str]  # tasks that have yet to run; there is no verdict without them
 
@@ -26,7 +26,11 @@ def survey(analyses: dict[str, Analysis], pending: Sequence[str] = ()) -> Overvi
     standings = {task: {each.name: each for each in analysis.standings} for task, analysis in analyses.items()}
     names = list(dict.fromkeys(facts.name for each in analyses.values() for facts in each.study.contenders))
     everywhere = [name for name in names if all(name in each and each[name].scores for each in standings.values())]
-    repeats = min((analysis.repeats for analysis in analyses.values()), default=0)
+    counts = [len(each[name].scores) for each in standings.values() for name in everywhere]
+    repeats = min(counts or (analysis.repeats for analysis in analyses.values()), default=0)
+    grids = [each.study for each in analyses.values() if not each.study.is_budgeted]
+    if len(grids) < len(analyses):  # who had later seeds, and how many, depended on the scores
+        repeats = min(repeats, FEWEST_REPEATS)
     ranks: dict[str, float] = {}
     verdict = None
     if everywhere:
@@ -34,7 +38,7 @@ def survey(analyses: dict[str, Analysis], pending: Sequence[str] = ()) -> Overvi
         scores[[not analysis.study.task.higher_is_better for analysis in analyses.values()]] *= -1
         ranks = dict(zip(everywhere, mean_ranks(scores).mean(axis=1).tolist(), strict=True))
         if repeats >= FEWEST_REPEATS and not pending:
-            verdict = judge_ranks(everywhere, scores, any(each.study.sequential for each in analyses.values()))
+            verdict = judge_ranks(everywhere, scores, any(study.sequential for study in grids))
     names.sort(key=lambda name: ranks.get(name, np.inf))
     means = {
         name: {task: each[name].mean if name in each else None for task, each in standings.items()} for name in names

@@ -1,4 +1,4 @@
-"""What one optimizer's trials say about its hyperparameters. Nothing here reads a test score."""
+"""What one optimizer's trials say about its hyperparameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
-from steepest.records import Dimension, Run
+from steepest.records import Dimension, Outcome, Run
 
 _MOST_CANDIDATES = 100  # keeps the recommendation linear in the number of runs
 
@@ -27,12 +27,17 @@ def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def tuning_score(outcome: Outcome) -> float | None:
+    """The validation score. Only a run that has a single score is tuned by the other."""
+    return None if outcome.status != "ok" else outcome.test if outcome.val is None else outcome.val
+
+
 def best_so_far(trials: Sequence[Run], sign: int) -> list[Run | None]:
     """The run that tuning would keep after each trial: the first with the best validation score, if any finished."""
     kept: list[Run | None] = []
     best, best_merit = None, -np.inf
     for run in trials:
-        merit = sign * (run.outcome.val or 0.0)  # there is no validation score when nothing is tuned
+        merit = sign * (tuning_score(run.outcome) or 0.0)
         if run.outcome.status == "ok" and merit > best_merit:
             best, best_merit = run, merit
         kept.append(best)
@@ -48,16 +53,17 @@ def recommend(
     """
     candidates = kept[:: -(-len(kept) // _MOST_CANDIDATES)]
     runs = [run for trials in repeats for run in trials]
-    vals = np.array([run.outcome.val for run in runs], dtype=float)
+    vals = np.array([tuning_score(run.outcome) for run in runs], dtype=float)
     if not space or np.isnan(vals).all():
         return dict(kept[0].hyperparameters)
     merits = sign * vals
     merits[np.isnan(merits)] = np.nanmin(merits) if untrained_val is None else sign * untrained_val
     merits = merits.reshape(len(repeats), -1)
     axes = [_coordinates([run.hyperparameters.get(name) for run in runs], space[name]) for name in space]
+    places = {id(run): index for index, run in enumerate(runs)}
 
     def pooled_merit(candidate: Run) -> float:
-        index = candidate.repeat * merits.shape[1] + repeats[candidate.repeat].index(candidate)
+        index = places[id(candidate)]
         distances = np.sum([np.minimum(np.abs(axis - axis[index]), 1) ** 2 for axis in axes], axis=0)
         nearest = distances.reshape(merits.shape).argmin(axis=1)
         return float(merits[np.arange(len(repeats)), nearest].mean())
@@ -79,6 +85,17 @@ def find_edges(kept: list[Run], recommended: dict[str, Any], space: dict[str, Di
             edges.append(Edge(name, "low", bounds[0]))
         elif position >= 1 - near and typical >= 3 / 4:
             edges.append(Edge(name, "high", bounds[1]))
+    return edges
+
+
+def edges_of(settings: dict[str, Any], space: dict[str, Dimension]) -> list[Edge]:
+    """Where a setting is at the very end of what was searched."""
+    edges = []
+    for name, dimension in space.items():
+        if (bounds := _bounds(dimension)) is not None and is_number(value := settings.get(name)):
+            position = _position(value, dimension, *bounds)
+            edges += [Edge(name, "low", bounds[0])] * (position <= 0.02 and bounds[0] != 0)
+            edges += [Edge(name, "high", bounds[1])] * (position >= 0.98)
     return edges
 
 

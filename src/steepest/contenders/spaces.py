@@ -31,17 +31,47 @@ def check_space(owner: str, space: Mapping[str, Any]) -> None:
         if hasattr(values, "ppf") and hasattr(values, "dist"):
             if not math.isfinite(values.ppf(0.5)):
                 raise SteepestError(f"{owner}: the distribution of {name} has invalid arguments.")
-        elif not isinstance(values, list | range | np.ndarray) or len(values) == 0:
+        elif not is_choices(values) or len(values) == 0:
             raise SteepestError(
                 f"{owner}: space[{name!r}] must be a list of choices or a frozen SciPy distribution, such as "
                 f"loguniform(1e-4, 1e-1), not {values!r}."
             )
 
 
+def is_choices(values: Any) -> bool:
+    return isinstance(values, list | range | np.ndarray)
+
+
+def is_unordered(values: Any) -> bool:
+    """Whether they are choices of which neighbours in the list need not be alike."""
+    if not is_choices(values):
+        return False
+    return not all(isinstance(each, Real) for each in values) or sorted(values) not in (
+        list(values),
+        list(values)[::-1],
+    )
+
+
+def size(space: Mapping[str, Any]) -> float:
+    """How many different settings it holds."""
+    return math.prod(len(values) if is_choices(values) else math.inf for values in space.values())
+
+
+def rate_bounds(values: Any) -> tuple[float, float] | None:
+    """The ends of a continuous range of positive rates, short of any tails. None for any other."""
+    if isinstance(values, RateRange):
+        return values.low, values.high
+    if is_choices(values) or hasattr(values.dist, "pmf"):
+        return None
+    low, high = values.support()
+    low, high = low if low > 0 else values.ppf(0.001), high if math.isfinite(high) else values.ppf(0.999)
+    return (float(low), float(high)) if low > 0 else None
+
+
 def point(space: Mapping[str, Any], unit: np.ndarray) -> dict[str, Any]:
     """`lr` takes the first coordinate in every space, so all contenders have the same luck with it."""
     others = sorted(name for name in space if name != "lr")
-    return {name: _value(space[name], float(unit[0 if name == "lr" else others.index(name) + 1])) for name in space}
+    return {name: value(space[name], float(unit[0 if name == "lr" else others.index(name) + 1])) for name in space}
 
 
 def centre(space: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,13 +83,14 @@ def extremes(space: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each choice, and both tails of each distribution, one hyperparameter at a time."""
     found = []
     for name, values in space.items():
-        count = 0 if isinstance(values, RateRange) or hasattr(values, "ppf") else min(len(values), MAX_TRIED_CHOICES)
+        count = min(len(values), MAX_TRIED_CHOICES) if is_choices(values) else 0
         units = [(choice + 0.5) / count for choice in range(count)] or [0.001, 0.999]
-        found += [{name: _value(values, unit)} for unit in units]
+        found += [{name: value(values, unit)} for unit in units]
     return found
 
 
-def _value(values: Any, unit: float) -> Any:
+def value(values: Any, unit: float) -> Any:
+    """The one at this quantile."""
     if isinstance(values, RateRange):
         return rounded(values.low * (values.high / values.low) ** unit)
     if hasattr(values, "ppf"):
@@ -78,11 +109,11 @@ def describe(values: Any) -> Dimension:
     if isinstance(values, RateRange):
         return Dimension(f"loguniform({values.low:g}, {values.high:g})", values.low, values.high, log=True)
     if hasattr(values, "ppf"):
-        arguments = [f"{value:g}" for value in values.args] + [f"{key}={value:g}" for key, value in values.kwds.items()]
+        arguments = [f"{each:g}" for each in values.args] + [f"{key}={each:g}" for key, each in values.kwds.items()]
         low, high = (float(end) if math.isfinite(end) else None for end in values.support())
         logarithmic = values.dist.name in ("loguniform", "reciprocal", "lognorm")
         return Dimension(f"{values.dist.name}({', '.join(arguments)})", low, high, logarithmic)
-    choices = [as_json(value) for value in values]
+    choices = [as_json(each) for each in values]
     return Dimension(str(choices), choices=choices)
 
 

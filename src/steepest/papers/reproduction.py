@@ -12,7 +12,7 @@ from steepest.files import safe_name, write_atomically
 from steepest.papers import figures, tables
 from steepest.papers.measured import failed_cells, finished_cells, measure_column
 from steepest.papers.protocols import Column, Paper, published
-from steepest.report import html, saving, wording
+from steepest.report import answers, html, saving, wording
 from steepest.report.blocks import Answer, Block, Notes, Page, Picture, Section, Table
 from steepest.report.method import method
 from steepest.report.suite import left_out
@@ -117,7 +117,7 @@ class Reproduction(Suite):
         if notes := wording.caveats(analysis):
             blocks.append(Notes(notes))
         if analysis.verdict or column not in self.findings:
-            answer = wording.answer(analysis)
+            answer = answers.answer(analysis)
             basis = ["By the scores at the end of training:"] if "best accuracy" in column.measures else []
             blocks.append(" ".join([*basis, answer.headline, *answer.details]))
         return blocks

@@ -22,9 +22,9 @@ def keyed(position: int, name: str, *lines: str) -> str:
     return f"{position:04} " + "\n".join(map(printable, (name, *lines)))
 
 
-def name_axis() -> Spec:
+def name_axis(width: int = 170) -> Spec:
     """A row for each `keyed` name in the field "name"."""
-    axis = {"labelExpr": UNKEYED, "labelFontSize": 12, "labelLimit": 170, "ticks": False, "domain": False}
+    axis = {"labelExpr": UNKEYED, "labelFontSize": 12, "labelLimit": width, "ticks": False, "domain": False}
     return {"field": "name", "type": "ordinal", "title": None, "axis": axis | {"labelPadding": 8}}
 
 

@@ -78,10 +78,15 @@ class Figure:
     name: str
     spec: dict[str, Any] = field(repr=False)
     caption: str = ""
+    narrow: dict[str, Any] | None = field(default=None, repr=False)  # the same chart, for a phone
 
     @cached_property
     def svg(self) -> str:
         return to_svg(self.spec)
+
+    @cached_property
+    def narrow_svg(self) -> str:
+        return to_svg(self.narrow or self.spec)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from steepest.report.terminal import WIDTH
 _SCALED = "lr", "weight_decay"
 
 
-def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], steps: int) -> str:
+def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], steps: int | None) -> str:
     """Source that defines `optimizer` and `scheduler` for a `model`."""
     if facts.script is not None:
         return script_changes(facts, hyperparameters)
@@ -24,7 +24,7 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
         *([f"# From your own code: {', '.join(own)}."] if own else []),
         "",
         call,
-        f"scheduler = steepest.schedule(optimizer, {_literal(facts.schedule)}, steps={steps})",
+        f"scheduler = steepest.schedule(optimizer, {_literal(facts.schedule)}, steps={steps or 'total_steps'})",
         "# Call scheduler.step() after every optimizer.step().",
     ]
     if facts.has_modes:

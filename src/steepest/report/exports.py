@@ -12,7 +12,7 @@ from steepest.records import Run
 from steepest.stats import Verdict
 
 FORMAT = 1
-_VERDICT_KEYS = ("leader", "regret", "challenger", "winner", "shortlist", "negligible", "more_repeats")
+_VERDICT_KEYS = ("leader", "regret", "challenger", "winner", "shortlist", "negligible", "more_repeats", "more_runs")
 
 
 def study_json(analysis: Analysis) -> str:
@@ -41,6 +41,7 @@ def study_json(analysis: Analysis) -> str:
             "trials": study.trials,
             "seed": study.seed,
             "target": analysis.race.target if analysis.race else None,
+            "design": study.design,
             "task": asdict(study.task),
             "environment": study.environment,
             "optimizers": optimizers,
@@ -73,7 +74,7 @@ def suite_json(overview: Overview, folders: dict[str, str], unreadable: dict[str
 
 
 def runs_csv(analysis: Analysis) -> str:
-    """A row for each run of the complete repeats."""
+    """A row for each run."""
     columns, rows = run_rows(analysis.study.runs)
     file = StringIO()
     writer = csv.writer(file)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steepest.analysis import Analysis
-from steepest.records import StudyRecord
+from steepest.records import OWN_SCHEDULE, StudyRecord
 from steepest.report.units import SPLITS, count, duration, listing
 
 _SCHEDULES = {
@@ -11,6 +11,7 @@ _SCHEDULES = {
     "linear": "a 5% warm-up and linear decay",
     "warmup": "a 5% warm-up and then a constant rate",
     "constant": "a constant rate",
+    OWN_SCHEDULE: "the training code's own",
 }
 _SOFTWARE = {"steepest": "steepest", "torch": "PyTorch", "python": "Python"}
 
@@ -18,17 +19,19 @@ _SOFTWARE = {"steepest": "steepest", "torch": "PyTorch", "python": "Python"}
 def method(analysis: Analysis) -> str:
     """The task, the tuning, the statistics, and what it all ran on."""
     study = analysis.study
-    return " ".join([*_training(study), *_tuning(analysis), *_statistics(analysis), *_environment(study)])
+    design = _two_stages(analysis) if study.is_budgeted else [*_tuning(analysis), *_statistics(analysis)]
+    return " ".join([*_training(study), *design, *_environment(study)])
 
 
 def _training(study: StudyRecord) -> Iterator[str]:
     task = study.task
-    length = count(task.steps, "step")
-    if task.epochs is not None:
-        length = f"{count(task.epochs, 'epoch')} ({length})"
-    batches = "" if task.batch_size is None else f" with batches of {task.batch_size:,}"
     yield f"We compared {count(len(study.contenders), 'optimizer')} on {task.name}, by test {task.metric}."
-    yield f"Each run trained a model of {count(task.parameters, 'parameter')} for {length}{batches}."
+    if task.steps is not None:
+        model = "a model" if task.parameters is None else f"a model of {count(task.parameters, 'parameter')}"
+        length = count(task.steps, "step")
+        length = length if task.epochs is None else f"{count(task.epochs, 'epoch')} ({length})"
+        batches = "" if task.batch_size is None else f" with batches of {task.batch_size:,}"
+        yield f"Each run trained {model} for {length}{batches}."
     if sizes := [f"{size:,} {name}" for split, name in SPLITS.items() if (size := task.examples.get(split))]:
         yield f"There were {listing(sizes)} examples."
     if task.split_afresh:
@@ -41,6 +44,31 @@ def _training(study: StudyRecord) -> Iterator[str]:
     usual, *others = sorted(users, key=lambda schedule: -len(users[schedule]))
     exceptions = "".join(f"; {listing(users[other])} used {other}" for other in others if users[other])
     yield f"The learning-rate schedule was {usual}{exceptions}."
+    if any("warmup" in facts.space for facts in study.contenders):
+        yield "The length of the warm-up was tuned, in place of 5%."
+
+
+def _two_stages(analysis: Analysis) -> Iterator[str]:
+    study, verdict = analysis.study, analysis.verdict
+    if study.trials:
+        tuned = listing(list(dict.fromkeys(name for facts in study.contenders for name in facts.space)))
+        yield (
+            f"First we tuned {tuned} by Bayesian search, with {count(study.trials, 'run')} for each optimizer that "
+            "had as many settings to try, all on one seed."
+        )
+    counts = sorted({len(standing.scores) for standing in analysis.ranked})
+    seeds = f"{counts[0]} to " * (len(counts) > 1) + count(analysis.repeats, "fresh seed")
+    yield f"With its settings fixed, each was trained on {seeds} (study seed {study.seed}), the same ones for all."
+    if verdict is None or len(analysis.ranked) < 2:
+        yield "No statistical test was made."
+        return
+    yield (
+        "From the third seed on, scores were compared by one-sided, group-sequential paired t-tests, and an optimizer "
+        "that was beaten had no further seeds. An error rate of 0.05 was divided among the optimizers before the "
+        "first of these seeds (weighted Bonferroni), and spent over the looks."
+    )
+    if verdict.gaps:
+        yield f"Gaps to {study.baseline} have simultaneous 95% intervals that allow for those looks."
 
 
 def _tuning(analysis: Analysis) -> Iterator[str]:
@@ -61,7 +89,7 @@ def _tuning(analysis: Analysis) -> Iterator[str]:
     if diverged := sum(standing.diverged for standing in analysis.standings):
         yield (
             f"Of {count(len(study.runs), 'run')}, {diverged:,} diverged; a repeat in which all of an optimizer's runs "
-            "did was scored as the untrained model."
+            "did was scored as the untrained model, or else below all other scores."
         )
 
 

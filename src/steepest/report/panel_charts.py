@@ -5,7 +5,7 @@ from itertools import islice
 from statistics import median
 
 from steepest.analysis import Analysis, Curve, Standing
-from steepest.analysis.tuning import is_number
+from steepest.analysis.tuning import is_number, tuning_score
 from steepest.records import Run
 from steepest.report.axes import FULL_HEIGHT, LOG_LABEL, Spec, focus_on_peaks, keyed, panels, thinned, value_axis
 from steepest.report.blocks import Figure
@@ -23,6 +23,7 @@ def curve_figures(analysis: Analysis) -> Iterator[Figure]:
     task, units = analysis.study.task, Units.of(analysis)
     split = SPLITS[task.curve_split]
     runs = "each repeat's best trial" if analysis.study.trials else "the runs that did not diverge"
+    runs = "the confirming runs" if analysis.study.is_budgeted else runs
     held_out = _curves(analysis, lambda each: each.held_out_curve, units.scaled)
     yield from curve_figure(
         "held-out",
@@ -131,17 +132,27 @@ def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
         "The shaded band is the range searched, and the vertical line the recommended rate. A panel's title says if "
         "that rate is at an edge of the range, and how many settings were tuned if that is more than for others."
     )
+    if analysis.study.is_budgeted:
+        caption = (
+            "Each mark is a tuning run, all on one seed. The vertical line is the rate that was fixed for confirming: "
+            "the peak of a curve fitted to the runs, whose shape the optimizers share."
+        )
     if len(tuned) > _MOST_PANELS:
         caption += f" {_FIRST_PANELS}"
-    yield Figure("learning-rate", panels(title, rows, _rate_layers(higher), x_axis, y_axis), caption)
+    yield Figure(
+        "learning-rate",
+        panels(title, rows, _rate_layers(higher, {row["kind"] for row in runs}), x_axis, y_axis),
+        caption,
+    )
 
 
 def _rate_rows(standing: Standing, units: Units, most: int) -> Iterator[Spec]:
     kept = {id(run) for run in standing.kept}
     runs = sorted(filter(_can_plot, standing.runs), key=lambda run: run.hyperparameters["lr"])
     for run in [*sorted(thinned(runs, most), key=lambda run: id(run) in kept), *filter(_can_plot, standing.pilot)]:
-        val = run.outcome.val
+        val = tuning_score(run.outcome)
         kind = "pilot" if run.repeat < 0 else "best of its repeat" if id(run) in kept else "trial"
+        kind = "tuning run" if run.stage == "tune" else kind
         yield {"x": run.hyperparameters["lr"], "y": None if val is None else units.scaled(val), "kind": kind}
     searched, best = standing.facts.space.get("lr"), (standing.recommended or {}).get("lr")
     if searched is not None and searched.low and searched.high:
@@ -152,17 +163,19 @@ def _rate_rows(standing: Standing, units: Units, most: int) -> Iterator[Spec]:
 
 def _can_plot(run: Run) -> bool:
     rate = run.hyperparameters.get("lr")
-    return is_number(rate) and rate > 0 and (run.outcome.val is not None or run.outcome.status == "diverged")
+    return is_number(rate) and rate > 0 and run.stage != "confirm" and run.outcome.status in ("ok", "diverged")
 
 
-def _rate_layers(higher_is_better: bool) -> list[Spec]:
+def _rate_layers(higher_is_better: bool, kinds: set[str]) -> list[Spec]:
     looks = {
         "trial": (GREY, "circle"),
         "best of its repeat": (BLUE, "diamond"),
+        "tuning run": (INK, "circle"),
         "pilot": (INK, "square"),
         "beyond the axis": (GREY, "triangle-down" if higher_is_better else "triangle-up"),
         "diverged": (ORANGE, "cross"),
     }
+    looks = {kind: look for kind, look in looks.items() if kind in kinds}
     colours, shapes = zip(*looks.values(), strict=True)
     kind = {"field": "kind", "type": "nominal"}
     band = {

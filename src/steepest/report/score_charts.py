@@ -11,13 +11,18 @@ from steepest.report.blocks import Figure, printable
 from steepest.report.tables import status
 from steepest.report.units import SPLITS, Units, duration, memory
 from steepest.report.vega import BLUE, GREY, INK, SLATE
-from steepest.stats import Interval
+from steepest.stats import Interval, Verdict
 
 _MOST_POINTS = 1500
 _LOOK = {
     "shape": {"field": "shape", "type": "nominal", "scale": None},
     "color": {"field": "colour", "type": "nominal", "scale": None},
     "description": {"field": "tip"},
+}
+_ZERO = {
+    "data": {"values": [{"value": 0}]},
+    "mark": {"type": "rule", "color": INK, "strokeDash": [4, 3], "aria": False},
+    "encoding": FULL_HEIGHT,
 }
 
 
@@ -36,6 +41,9 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
     """Each repeat's score, with the mean and its interval."""
     ranked, units = analysis.ranked, Units.of(analysis)
     if not ranked:
+        return
+    if analysis.verdict and analysis.verdict.leads:
+        yield _leads_figure(analysis, analysis.verdict)
         return
     rows = []
     for each in ranked:
@@ -60,6 +68,31 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
     yield _interval_figure("scores", rows, f"test {units.label}", scores, caption)
 
 
+def _leads_figure(analysis: Analysis, verdict: Verdict) -> Figure:
+    """What the budgeted design's test sees: differences from the leader, and how good each rival may yet be."""
+    units, higher, leader = Units.of(analysis), analysis.study.task.higher_is_better, analysis.ranked[0]
+    rows = [_Row(leader.name, Interval(0.0, 0.0, 0.0), units.score(leader.mean), True)]
+    for each in analysis.ranked[1:]:
+        pairs = thinned(list(enumerate(zip(each.scores, leader.scores, strict=False))), _MOST_POINTS // 30)
+        points = {f"seed {seed}: {units.score(own)}": units.scaled(own - best) for seed, (own, best) in pairs}
+        lead = verdict.leads[each.name]
+        gap, at_best = (units.scaled(-value if higher else value) for value in (lead.mean, lead.least))
+        label = units.number(-lead.mean if higher else lead.mean, "+")
+        ends = (gap, max(gap, at_best)) if higher else (min(gap, at_best), gap)
+        stands = each.name in verdict.shortlist
+        rows.append(
+            _Row(each.name, Interval(gap, *(ends if stands or lead.least > 0 else (gap, gap))), label, stands, points)
+        )
+    low, high = focus([0.0, *(value for row in rows for value in row.points.values())], higher)
+    caption = (
+        f"Each optimizer's score minus {leader.name}'s; {'right' if higher else 'left'} is better. Small dots are "
+        "seeds, and large marks their means. A bar ends at the best that an optimizer may truly be, with 95% "
+        "confidence: it is beaten once that falls short of the dashed line. Blue diamonds are on the shortlist."
+    )
+    title = f"test {units.metric} vs {leader.name}" + " (points)" * units.is_percent
+    return _interval_figure("scores", rows, title, (min(low, 0), max(high, 0)), caption, _ZERO)
+
+
 def gaps_figure(analysis: Analysis) -> Iterator[Figure]:
     """Each optimizer's gap to the baseline."""
     if analysis.verdict is None or not (gaps := analysis.verdict.gaps):
@@ -74,13 +107,8 @@ def gaps_figure(analysis: Analysis) -> Iterator[Figure]:
         f"Each optimizer's score minus {baseline}'s; {'right' if higher else 'left'} is better. In 95% of studies all "
         "the intervals hold at once. Blue diamonds have intervals that exclude zero."
     )
-    zero = {
-        "data": {"values": [{"value": 0}]},
-        "mark": {"type": "rule", "color": INK, "strokeDash": [4, 3], "aria": False},
-        "encoding": FULL_HEIGHT,
-    }
     title = f"gap to {baseline} ({units.gap_label})"
-    yield _interval_figure("gaps", rows, title, (min(low, 0), max(high, 0)), caption, zero)
+    yield _interval_figure("gaps", rows, title, (min(low, 0), max(high, 0)), caption, _ZERO)
 
 
 def _interval_figure(
@@ -118,7 +146,10 @@ def _interval_figure(
     if any(each["beyond"] for each in dots + marks):
         caption += " Triangles point to values beyond the axis."
     spec = {"width": 780, "height": {"step": 26}, "encoding": {"x": x, "y": name_axis()}, "layer": layers}
-    return Figure(name, spec, caption)
+    few_ticks = value_axis("value", title, min(limits), max(limits), ticks=3)
+    few_ticks["axis"]["titleLimit"] = 230
+    narrow = spec | {"width": 230, "encoding": {"x": few_ticks, "y": name_axis(100)}}
+    return Figure(name, spec, caption, narrow)
 
 
 def _layer(rows: list[Spec], mark: Spec, encoding: Spec) -> Spec:

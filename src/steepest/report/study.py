@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from steepest.analysis import Analysis, Standing
 from steepest.records import Run
-from steepest.report import wording
+from steepest.report import answers, wording
 from steepest.report.blocks import Block, Code, Notes, Page, Section
 from steepest.report.code import recommended_code
 from steepest.report.method import method
 from steepest.report.panel_charts import budget_figure, curve_figures, learning_rate_figure
 from steepest.report.score_charts import costs_figure, gaps_figure, scores_figure
-from steepest.report.tables import gaps_table, ranking_table, settings_table
+from steepest.report.tables import differences_table, gaps_table, ranking_table, settings_table
 from steepest.report.units import count, listing, settings
 
 FIGURE_NAMES = ("scores", "gaps", "held-out", "training-loss", "learning-rate", "budget", "costs")
@@ -20,14 +20,23 @@ _LONGEST_TRACEBACK = 8000
 
 def full_page(analysis: Analysis) -> Page:
     """report.html."""
+    staged = analysis.study.is_budgeted and analysis.study.trials
+    tuning = [*learning_rate_figure(analysis), *budget_figure(analysis), *_settings(analysis)]
+    results = [
+        Section(
+            "Stage 2: confirming on fresh seeds" if staged else "Ranking",
+            [*_ranking(analysis, with_gaps=False), *scores_figure(analysis), *_scope(analysis)],
+        ),
+        Section("Against the baseline", [*_gaps(analysis), *gaps_figure(analysis)]),
+        Section("Learning curves", list(curve_figures(analysis))),
+        Section("Stage 1: how the settings were found" if staged else "Tuning", tuning),
+    ]
     return _page(
         analysis,
-        Section("", [wording.answer(analysis), *_code(analysis), *_notes(analysis)]),
-        Section("Ranking", [*_ranking(analysis), *scores_figure(analysis), *_scope(analysis)]),
-        Section("Against the baseline", list(gaps_figure(analysis))),
-        Section("Learning curves", list(curve_figures(analysis))),
-        Section("Tuning", [*learning_rate_figure(analysis), *budget_figure(analysis), *_settings(analysis)]),
-        Section("Speed and memory", list(costs_figure(analysis))),
+        Section("", [answers.answer(analysis), *_code(analysis), *_notes(analysis)]),
+        *results,
+        Section("Settings that differ", list(differences_table(analysis))),
+        Section("Speed and memory", [*costs_figure(analysis), *filter(None, [wording.ways(analysis)])]),
         Section("Failures", list(_failures(analysis.standings, _MOST_TRACEBACKS))),
         Section("Method", [method(analysis)] if analysis.repeats else []),
     )
@@ -35,17 +44,16 @@ def full_page(analysis: Analysis) -> Page:
 
 def notebook_page(analysis: Analysis) -> Page:
     """What a notebook shows."""
-    opening = [wording.answer(analysis), *_code(analysis), *_notes(analysis)]
+    opening = [answers.answer(analysis), *_code(analysis), *_notes(analysis)]
     results = [*_ranking(analysis), *scores_figure(analysis), *_scope(analysis), *_fatal_failures(analysis)]
     return _page(analysis, Section("", opening + results))
 
 
 def terminal_page(analysis: Analysis) -> Page:
     """What is printed. The answer comes last, where the eye is when a command ends."""
-    blocks: list[Block] = [*_fatal_failures(analysis), *_ranking(analysis, with_gaps=False)]
-    if analysis.verdict and analysis.verdict.gaps:
-        blocks.append(gaps_table(analysis, analysis.verdict))
-    blocks += [*_notes(analysis), wording.answer(analysis), *_code(analysis), *_scope(analysis)]
+    blocks: list[Block] = [*_fatal_failures(analysis), *_ranking(analysis, with_gaps=False), *_gaps(analysis)]
+    blocks += filter(None, [wording.unlike(analysis), wording.ways(analysis)])
+    blocks += [*_notes(analysis), answers.answer(analysis), *_code(analysis), *_scope(analysis)]
     return _page(analysis, Section("", blocks))
 
 
@@ -58,6 +66,11 @@ def _ranking(analysis: Analysis, with_gaps: bool = True) -> Iterator[Block]:
         yield ranking_table(analysis, with_gaps)
 
 
+def _gaps(analysis: Analysis) -> Iterator[Block]:
+    if analysis.verdict and analysis.verdict.gaps:
+        yield gaps_table(analysis, analysis.verdict)
+
+
 def _settings(analysis: Analysis) -> Iterator[Block]:
     if analysis.repeats:
         yield settings_table(analysis)
@@ -65,7 +78,7 @@ def _settings(analysis: Analysis) -> Iterator[Block]:
 
 def _code(analysis: Analysis) -> Iterator[Block]:
     best = analysis.standings[0]
-    if best.recommended is not None:
+    if best.scores and best.recommended is not None:
         yield Code(recommended_code(best.facts, best.recommended, analysis.study.task.steps))
 
 

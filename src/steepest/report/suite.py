@@ -3,7 +3,7 @@
 from urllib.parse import quote
 
 from steepest.analysis import Analysis, Overview
-from steepest.report import wording
+from steepest.report import answers, wording
 from steepest.report.blocks import Answer, Block, Cell, Notes, Page, Section, Table
 from steepest.report.tables import status
 from steepest.report.units import MISSING, Units, count, listing
@@ -16,7 +16,7 @@ def full_page(overview: Overview, unreadable: dict[str, str], folders: dict[str,
     """The overview page. With the tasks' folders, relative to it, it links to their reports."""
     links = {task: quote(f"{folder}/report.html") for task, folder in folders.items()}
     each_task: list[list[str | Cell]] = [
-        [Cell(task, link=links.get(task)), wording.subtitle(analysis), wording.answer(analysis).headline]
+        [Cell(task, link=links.get(task)), wording.subtitle(analysis), answers.answer(analysis).headline]
         for task, analysis in overview.analyses.items()
     ]
     return _page(
@@ -32,8 +32,8 @@ def terminal_page(overview: Overview, unreadable: dict[str, str]) -> Page:
     """What is printed: the table in pieces narrow enough for a terminal, then the answers."""
     tasks, step = list(overview.analyses), _TASKS_ACROSS_A_TERMINAL
     tables = [suite_table(overview, tasks[start : start + step]) for start in range(0, len(tasks), step)]
-    answers = Notes([f"{task}: {wording.answer(analysis).headline}" for task, analysis in overview.analyses.items()])
-    return _page(overview, Section("", [*tables, answers, *_notes(overview, unreadable), answer(overview)]))
+    headlines = Notes([f"{task}: {answers.answer(analysis).headline}" for task, analysis in overview.analyses.items()])
+    return _page(overview, Section("", [*tables, headlines, *_notes(overview, unreadable), answer(overview)]))
 
 
 def _page(overview: Overview, *sections: Section) -> Page:
@@ -79,6 +79,8 @@ def answer(overview: Overview) -> Answer:
     if verdict.winner is not None:
         proof = f"It outranks every rival with 95% confidence, by {test}."
         return Answer(f"{leader} is the overall winner.", [f"{rank} {proof}", scope])
+    if {getattr(each.verdict, "winner", None) for each in overview.analyses.values()} == {leader}:
+        return Answer(f"{leader} is the winner on every task.", [rank, scope])
     shortlist = f"With 95% confidence, by {test}, the best is one of {listing(verdict.shortlist, most=8)}."
     return Answer(f"{leader} ranks best, but there is no clear overall winner.", [f"{rank} {shortlist}", scope])
 
@@ -94,7 +96,8 @@ def _notes(overview: Overview, unreadable: dict[str, str]) -> list[Block]:
     if unranked := [name for name in overview.means if name not in overview.mean_ranks]:
         notes.append(f"Not ranked, for want of scores on some task: {listing(unranked, most=10)}.")
     if overview.mean_ranks and any(each.repeats > overview.repeats for each in overview.analyses.values()):
-        notes.append(f"Ranks use only the {count(overview.repeats, 'repeat')} that every task has completed.")
+        repeats = count(overview.repeats, "repeat")
+        notes.append(f"Ranks use only the {repeats} that every optimizer has on every task.")
     return [Notes(notes)] if notes else []
 
 

@@ -30,7 +30,7 @@ class Units:
 
     @property
     def is_percent(self) -> bool:
-        return self.metric == "accuracy"
+        return self.metric == "accuracy" and self.size <= 1  # a user's own may be in percent already
 
     @property
     def label(self) -> str:
@@ -81,6 +81,8 @@ def listing(items: Sequence[str], most: int | None = None) -> str:
 
 def setting(value: Any) -> str:
     """A hyperparameter's value."""
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(setting, value))})"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 ERROR_RATE = 0.05
+FEWEST_REPEATS = 3
 
 # The sequential test averages over effect sizes drawn from half-normals with these variances. Any weights that sum
 # to at most 1 keep it valid; these follow a Cauchy, whose tail keeps the bound finite from the third repeat on.

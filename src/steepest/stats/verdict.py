@@ -1,19 +1,28 @@
 """Which of several optimizers is best, from their paired scores. docs/method.md states the promises."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from math import isfinite
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from steepest.errors import SteepestError, unknown
-from steepest.stats.intervals import ERROR_RATE, Interval, margin_factor, mean_and_spread
+from steepest.stats.intervals import ERROR_RATE, FEWEST_REPEATS, Interval, margin_factor, mean_and_spread
+from steepest.stats.resolution import resolution_of
 
-FEWEST_REPEATS = 3
 MOST_FORECAST_REPEATS = 1000
 _ROUNDING = 1e-13  # scores closer than this, relatively, differ by arithmetic alone
+
+
+class Lead(NamedTuple):
+    """How far the leader is ahead of a rival, on the seeds that both have. Above 0 is better, whatever the metric."""
+
+    mean: float
+    least: float  # the test's lower bound: the leader has beaten the rival if this is above 0
+    spread: float
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Verdict:
     more_repeats: int | None  # about how many would settle a tie: 0 if it is settled, None if over 1,000
     repeats: int
     sequential: bool
+    more_runs: int | None = None  # in a budgeted study, the runs that `more_repeats` would take
+    leads: dict[str, Lead] = field(default_factory=dict)  # in a budgeted study, over each rival, the closest first
 
 
 @dataclass(frozen=True)
@@ -45,13 +56,12 @@ class _Pairs:
 
     def most_ahead(self, repeats: int, sequential: bool) -> np.ndarray:
         """How far each one may truly be ahead of the leader."""
-        return self.lead[:, 0] + self.spread[:, 0] * self._factor(repeats, sequential)
+        return self.lead[:, 0] + self.spread[:, 0] * margin_factor(repeats, ERROR_RATE / len(self.lead), sequential)
 
     def unbeaten(self, repeats: int, sequential: bool) -> np.ndarray:
-        return np.flatnonzero(~(self.lead > self.spread * self._factor(repeats, sequential)).any(axis=0))
-
-    def _factor(self, repeats: int, sequential: bool) -> float:
-        return margin_factor(repeats, ERROR_RATE / len(self.lead), sequential)
+        """A wrong winner also takes the best off the shortlist, so this test has only the other half of the rate."""
+        factor = margin_factor(repeats, ERROR_RATE / 2 / max(len(self.lead) - 1, 1), sequential)
+        return np.flatnonzero(~(self.lead > self.spread * factor).any(axis=0))
 
 
 def judge(
@@ -60,7 +70,7 @@ def judge(
     *,
     sequential: bool = False,
     baseline: str | None = None,
-    resolution: float = 0.0,
+    resolution: float | None = None,
     negligible: float | None = None,
 ) -> Verdict:
     """Judge scores that are paired by position and independent from one position to the next.
@@ -70,27 +80,28 @@ def judge(
         higher_is_better: false for a loss or an error.
         sequential: keep the promises however often the scores are judged as more arrive.
         baseline: the name that `gaps` are measured from.
-        resolution: the step between possible scores, such as 1/500 for accuracy on 500 examples. Without it, a few
-            coarse scores that happen to differ by the same amount each time look like certainty.
+        resolution: the step between possible scores, such as 1/500 for accuracy on 500 examples. By default it is
+            told from the scores. With 0, coarse scores that differ by the same amount each time look like certainty.
         negligible: the largest gap that does not matter. By default it is half the standard deviation of the
             steadiest shortlisted scores or 1% of the leader's mean, whichever is less, and at least `resolution`.
 
-    >>> judge({"a": [0.94, 0.95, 0.93, 0.94], "b": [0.91, 0.93, 0.90, 0.92]}).winner
+    >>> judge({"a": [0.941, 0.952, 0.933, 0.94], "b": [0.912, 0.93, 0.904, 0.918]}).winner
     'a'
     """
     table = _as_table(scores)
     if baseline is not None and baseline not in scores:
         raise unknown("baseline", baseline, map(str, scores))
-    for name, value in (("resolution", resolution), ("negligible", negligible or 0.0)):
+    for name, value in (("resolution", resolution or 0.0), ("negligible", negligible or 0.0)):
         if not (isfinite(value) and value >= 0):
             raise SteepestError(f"{name} must be a finite number of at least 0, not {value!r}.")
 
+    step = resolution_of(table) if resolution is None else resolution
     sign = 1 if higher_is_better else -1
     means, spreads = mean_and_spread(table)
     order = np.argsort(-sign * means, kind="stable")
     given = list(scores)
     names = [given[index] for index in order]
-    pairs = _compare(sign * table[order], resolution)
+    pairs = _compare(sign * table[order], step)
     repeats = table.shape[1]
 
     won = pairs.leader_wins(repeats, sequential)
@@ -98,7 +109,9 @@ def judge(
     most_ahead = pairs.most_ahead(repeats, sequential)
     regret = float(most_ahead.max())
     if negligible is None:
-        negligible = float(max(resolution, min(spreads[order][shortlist].min() / 2, abs(means[order[0]]) / 100)))
+        # A step told from a few scores may be too large: that is safe in a test, but not in calling a gap small.
+        least = resolution or min(step, abs(means[order[0]]) / 100)
+        negligible = too_small_to_matter(means[order[0]], spreads[order][shortlist], least)
     return Verdict(
         leader=names[0],
         regret=regret,
@@ -111,6 +124,16 @@ def judge(
         repeats=repeats,
         sequential=sequential,
     )
+
+
+def too_small_to_matter(best: float, spreads: Iterable[float], resolution: float) -> float:
+    """The default of `negligible`."""
+    return float(max(resolution, min(min(spreads) / 2, abs(best) / 100)))
+
+
+def differences(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Exactly 0 where they differ by arithmetic alone."""
+    return np.where(np.abs(some - others) > _ROUNDING * np.abs(some), some - others, 0)
 
 
 def _as_table(scores: Mapping[str, ArrayLike]) -> np.ndarray:
@@ -137,10 +160,7 @@ def _as_table(scores: Mapping[str, ArrayLike]) -> np.ndarray:
 
 
 def _compare(table: np.ndarray, resolution: float) -> _Pairs:
-    leads, spreads = zip(
-        *(mean_and_spread(np.where(np.abs(row - table) > _ROUNDING * np.abs(row), row - table, 0)) for row in table),
-        strict=True,
-    )
+    leads, spreads = zip(*(mean_and_spread(differences(row, table)) for row in table), strict=True)
     spread = np.maximum(np.stack(spreads), resolution)
     np.fill_diagonal(spread, 0)
     return _Pairs(np.stack(leads), spread)
