@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from steepest.api import compare
     from steepest.contenders.contender import Contender
+    from steepest.contenders.decay import decoupled
     from steepest.contenders.schedules import schedule
     from steepest.errors import SteepestError
     from steepest.reopen import load
@@ -15,7 +16,19 @@ if TYPE_CHECKING:
     from steepest.study.study import Study
     from steepest.tasks.task import Task
 
-__all__ = ["Command", "Contender", "Function", "SteepestError", "Study", "Task", "compare", "judge", "load", "schedule"]
+__all__ = [
+    "Command",
+    "Contender",
+    "Function",
+    "SteepestError",
+    "Study",
+    "Task",
+    "compare",
+    "decoupled",
+    "judge",
+    "load",
+    "schedule",
+]
 
 # Names are imported on first use: torch takes seconds to load, and `--help`, `judge` and `load` do without it.
 _HOMES = {
@@ -26,6 +39,7 @@ _HOMES = {
     "Study": "study.study",
     "Task": "tasks.task",
     "compare": "api",
+    "decoupled": "contenders.decay",
     "judge": "stats",
     "load": "reopen",
     "schedule": "contenders.schedules",

@@ -36,6 +36,8 @@ def compare(
     repeats: int | None = None,
     trials: int | None = None,
     lr: tuple[float, float] | None = None,
+    tune: Sequence[str] | None = None,
+    weight_decay: float | None = None,
     epochs: int | None = None,
     seed: int = 0,
     model: str | None = None,
@@ -66,6 +68,9 @@ def compare(
         repeats: Asks for the grid, with this many independent attempts at tuning: 10, or under `time` up to 100.
         trials: Asks for the grid, with this many runs in each attempt: 8. With 0, each optimizer keeps its defaults.
         lr: The range of learning rates to search. By default the study finds one for each optimizer.
+        tune: What is searched, for every contender alike: any of "lr", "weight_decay", "momentum" and "warmup". By
+            default only "lr".
+        weight_decay: The decoupled decay of every contender that has none of its own. By default 0.
         epochs: In place of a `Task`'s own length.
         seed: Decides splits, initial weights, batches and trials.
         model: The model for a folder of images, such as "cnn1".
@@ -91,7 +96,7 @@ def compare(
         SteepestError: For anything that the caller can put right, as early as it can be found.
     """
     started, seconds = monotonic(), math.inf if time is None else parse_time(time)
-    plan, tuning = Plan(runs, repeats, trials, seed, baseline), Tuning(trials != 0, lr, schedule)
+    plan, tuning = Plan(runs, repeats, trials, seed, baseline), Tuning(trials != 0, lr, schedule, tune, weight_decay)
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if not all(map(callable, callbacks)):
         raise SteepestError("callbacks must be functions of a run.")

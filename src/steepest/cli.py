@@ -74,6 +74,10 @@ def compare(
     lr: Annotated[
         tuple[float, float] | None, _option("The range of learning rates to search.", metavar="LOW HIGH")
     ] = None,
+    tune: Annotated[
+        list[str] | None, _option("lr, weight_decay, momentum or warmup. Repeat it.", show_default="lr")
+    ] = None,
+    weight_decay: Annotated[float | None, _option("Decoupled, for all alike.", show_default="0")] = None,
     epochs: Annotated[int | None, _option("In place of the task's own length.")] = None,
     seed: Annotated[int, _option("Decides splits, weights, batches and trials.")] = 0,
     model: Annotated[str | None, _option("The model for a folder of images, such as cnn1.")] = None,

@@ -109,6 +109,16 @@ class ContenderFacts:
     script: dict[str, Any] | None = None  # with a Command, the script's own optimizer; empty if nothing was replaced
     defaults: dict[str, Any] = field(default_factory=dict)  # the settings that were left to its class, as JSON values
     same_rule_as: str | None = None  # such as "AdamW", if on this model it does nothing of its own
+    decoupled: bool = False  # whether `factory` is wrapped in `steepest.decoupled`
+    tunes_warmup: bool = False  # whether its setting `warmup` belongs to the schedule
+
+    @property
+    def is_adamw(self) -> bool:
+        """Whether it does what AdamW does. Adam differs from it only in a decay that is added to the gradient."""
+        kind = self.factory.removeprefix("steepest.optim.").removeprefix("torch.optim.")
+        decays = self.fixed.get("weight_decay") or "weight_decay" in self.space
+        is_alike = kind == "AdamW" or (kind == "Adam" and (not decays or self.fixed.get("decoupled_weight_decay")))
+        return self.same_rule_as == "AdamW" or bool(is_alike and not self.fixed.get("amsgrad"))
 
 
 @dataclass(slots=True)

@@ -13,7 +13,8 @@ from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
 from steepest.records import UNTRAINED, Outcome, Planned, Run
 from steepest.runners.base import Extent, Runner
-from steepest.study.designs.choice import MAX_RUNS, Plan, smallest_budget
+from steepest.study.designs.budgeted import smallest_budget
+from steepest.study.designs.choice import MAX_RUNS, Plan, outlook
 from steepest.study.study import Opener, Study
 
 Callback = Callable[[Run], object]
@@ -81,7 +82,8 @@ class Conductor:
         )
         workers, seconds = min(self.runner.workers, max(1, wide)), self.forecast.seconds(left, wide)
         facts, optimizers = subject.facts, len(study.design.expected)
-        return Cost(facts.name, optimizers, repeats, left, facts.steps, workers, seconds, device)
+        shown = outlook(study.plan, study.searches)
+        return Cost(facts.name, optimizers, repeats, left, facts.steps, workers, seconds, device, shown)
 
     def conduct(self, study: Study) -> None:
         """To the end, or until a round is not expected to end in time."""

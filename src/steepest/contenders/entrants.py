@@ -1,46 +1,29 @@
 """A contender with everything settled that does not take training: what is searched in it, and how it is built."""
 
 import inspect
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import nn
 
-from steepest import optim
 from steepest.contenders import spaces
 from steepest.contenders.contender import Contender
+from steepest.contenders.decay import Decoupled
+from steepest.contenders.knobs import DECOUPLING_FLAGS, WARM_UPS, Tuning, is_decoupled, momentum_space, study_decay
 from steepest.contenders.recipe import PLAIN, SPARED, WHOLE, Recipe, has_modes
-from steepest.contenders.schedules import check_schedule
 from steepest.errors import SteepestError, blame
 from steepest.identity.fingerprint import fingerprint
+from steepest.optim.matrix import MatrixOptimizer
 from steepest.origins import code_name
 from steepest.records import ContenderFacts
 
 USUAL_RATE = 1e-3  # for an optimizer that has no default
-_DECOUPLED = "decoupled_weight_decay", "weight_decouple"
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What a study searches and sets, for every contender alike."""
-
-    searches: bool = True  # False with `trials=0`
-    lr: tuple[float, float] | None = None
-    schedule: str = "cosine"
-
-    def __post_init__(self) -> None:
-        check_schedule(self.schedule)
-        if self.lr is not None:
-            pair: Any = self.lr
-            numbers = isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(end, Real) for end in pair)
-            if not (numbers and 0 < pair[0] <= pair[1] < math.inf):
-                raise SteepestError(f"lr must be a pair (low, high) with 0 < low <= high, not {self.lr!r}.")
-            if not self.searches:
-                raise SteepestError("lr gives a range to search, but trials=0 searches nothing.")
+_AS_ADAMW = {"betas": (0.9, 0.999), "adamw_betas": (0.9, 0.999)}
+_NO_PART_OF_THE_RULE = {"lr", "params", "foreach", "fused", "capturable", "differentiable", "maximize", "use_muon"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +31,7 @@ class Entrant:
     recipe: Recipe
     space: dict[str, Any]
     fixed: dict[str, Any]
-    start_rate: float | None  # its default rate, if the design must find one with no range to go by
+    start_rate: float | None  # a usual rate, if the design must find one with no range to go by
     key: str  # a hash of all that decides its runs, but their settings
     facts: ContenderFacts
 
@@ -57,13 +40,20 @@ class Entrant:
         return bool(self.space) or self.start_rate is not None
 
     @property
+    def rule(self) -> str | None:
+        """Set where it is another's rule under its own name."""
+        return "adamw" if self.facts.is_adamw else None
+
+    @property
     def usual_settings(self) -> dict[str, Any]:
         """Settings in the middle of what is searched."""
         return self.fixed | spaces.centre(self.space) | ({} if self.start_rate is None else {"lr": self.start_rate})
 
 
 def is_tuned(contender: Contender, tuning: Tuning) -> bool:
-    return tuning.searches and (bool(contender.space) or _tunes_rate(contender))
+    """False only where nothing can be searched."""
+    others = set(tuning.knobs) - {"lr", *(contender.fixed or ())}
+    return tuning.searches and bool(contender.space or others or _tunes_rate(contender, tuning))
 
 
 def code_digest(contender: Contender) -> str:
@@ -72,53 +62,117 @@ def code_digest(contender: Contender) -> str:
 
 def enter(contender: Contender, tuning: Tuning, new_model: Callable[[], nn.Module] | None = None) -> Entrant:
     """Builds the optimizer, to find its defaults and its mistakes. Without the user's model, on a stand-in."""
-    spelled = contender.spelled_out()
+    spelled, code = contender.spelled_out(), code_digest(contender)
     factory: Any = spelled.optimizer
-    code = code_digest(contender)
-    space = dict(spelled.space or {}) if tuning.searches else {}
-    fixed = dict(spelled.fixed or {})
-    finds_rate = tuning.searches and _tunes_rate(contender)
+    space, fixed = dict(spelled.space or {}) if tuning.searches else {}, dict(spelled.fixed or {})
+    finds_rate = _tunes_rate(contender, tuning)
     if finds_rate and tuning.lr is not None:
         space["lr"], finds_rate = spaces.RateRange(*map(float, tuning.lr)), False
     declared_rate = getattr(_arguments(factory).get("lr"), "default", None)
-    if not tuning.searches and isinstance(declared_rate, Real):
+    if "lr" not in (*tuning.knobs, *space) and isinstance(declared_rate, Real):
         fixed.setdefault("lr", declared_rate)  # so that reports can show it
-    schedule = contender.schedule or tuning.schedule
-    if contender.schedule is None and schedule != "constant" and "ScheduleFree" in _class_of(factory).__name__:
-        schedule = "warmup"  # its averaging stands in for decay
-    takes_model = getattr(_class_of(factory), "takes_model", issubclass(_class_of(factory), optim.Muon))
-    recipe = Recipe(factory, contender.groups or (WHOLE if takes_model else PLAIN), schedule)
-    tried = recipe if new_model is not None or contender.groups is None else replace(recipe, parameters=PLAIN)
+    takes_model = getattr(_class_of(factory), "takes_model", False)
+    recipe = Recipe(factory, contender.groups or (WHOLE if takes_model else PLAIN), _schedule(contender, tuning))
     model = (new_model or _stand_in)()
-    settings = fixed | spaces.centre(space)
+
+    def built(recipe: Recipe, settings: dict[str, Any]) -> Any:
+        fits = new_model is not None or contender.groups is None  # the user's groups may not fit the stand-in
+        return _built(recipe if fits else replace(recipe, parameters=PLAIN), model, settings, finds_rate)
+
     with blame(f"Building {contender.name}"):
-        optimizer = _built(tried, model, settings, finds_rate)
+        optimizer = built(recipe, fixed | spaces.centre(space))
         defaults = {**optimizer.param_groups[0], **getattr(optimizer, "defaults", {})}
-        start_rate = float(defaults.get("lr") or USUAL_RATE) if finds_rate else None
-        for extreme in spaces.extremes(space):  # such as SciPy's uniform(0.9, 0.99), which reaches 1.89
-            tried.build(model, settings | ({"lr": start_rate} if finds_rate else {}) | extreme)
-    decays = defaults.get("weight_decay") or "weight_decay" in space
-    if recipe.parameters == PLAIN and decays and any(defaults.get(flag) for flag in _DECOUPLED):
-        recipe = replace(recipe, parameters=SPARED)
+        own = {*(contender.fixed or ()), *space, *getattr(factory, "keywords", ())}  # what the user has settled
+        arguments = _open_arguments(factory, defaults)
+        is_adamw = isinstance(optimizer, MatrixOptimizer) and {e.rule for e in optimizer.choice().tensors} == {"AdamW"}
+        if is_adamw:  # then nothing but its name may set it apart
+            alike = {name: value for name, value in _AS_ADAMW.items() if name in arguments - own}
+            fixed, defaults, arguments = fixed | alike, defaults | alike, arguments - {"momentum"}
+        if "momentum" in tuning.knobs and not own & (momenta := momentum_space(defaults, arguments)).keys():
+            space, fixed = space | momenta, {name: value for name, value in fixed.items() if name not in momenta}
+        if "warmup" in tuning.knobs and "warmup" not in own and contender.schedule != "constant":
+            space["warmup"] = WARM_UPS
+            recipe = replace(recipe, schedule=recipe.schedule.replace("constant", "warmup"), tunes_warmup=True)
+        try_out = partial(built, recipe)
+        if "weight_decay" in own or _chooses_decay(factory, optimizer, try_out, fixed | spaces.centre(space)):
+            decays = is_decoupled(defaults) and (defaults.get("weight_decay") or "weight_decay" in space)
+        else:
+            decay = study_decay(tuning, optimizer, defaults, arguments - own)
+            space, fixed, decays = space | decay.space, fixed | decay.fixed, decay.applies
+            recipe = replace(recipe, factory=Decoupled(factory)) if decay.is_wrapped else recipe
+        if decays and recipe.parameters == PLAIN:
+            recipe = replace(recipe, parameters=SPARED)
+        for extreme in [{}, *spaces.extremes(space)]:  # such as SciPy's uniform(0.9, 0.99), which reaches 1.89
+            built(recipe, fixed | spaces.centre(space) | extreme)
+    start_rate = (USUAL_RATE if is_adamw else _usual_rate(optimizer, defaults)) if finds_rate else None
     facts = ContenderFacts(
         name=contender.name,
         factory=code_name(factory) or "your_optimizer",
         parameters=recipe.parameters if isinstance(recipe.parameters, str) else "groups(model)",
-        schedule=schedule,
+        schedule=recipe.schedule,
         trials=1,
         space={name: spaces.describe(values) for name, values in space.items()},
         fixed=spaces.as_json(fixed),
         has_modes=has_modes(optimizer),
+        defaults=spaces.as_json(_left_to_the_class(optimizer, {*fixed, *space})),
+        same_rule_as="AdamW" if is_adamw else None,
+        decoupled=isinstance(recipe.factory, Decoupled) and recipe.factory is not factory,
+        tunes_warmup=recipe.tunes_warmup,
     )
-    return Entrant(recipe, space, fixed, start_rate, fingerprint((code, facts.parameters, schedule)), facts)
+    key = fingerprint((code, facts.parameters, recipe.schedule, *["decoupled"] * facts.decoupled))
+    return Entrant(recipe, space, fixed, start_rate, key, facts)
 
 
-def _tunes_rate(contender: Contender) -> bool:
-    """Whether it is left to the study to find its rate."""
-    if "lr" in (contender.space or ()) or "lr" in (contender.fixed or ()):
+def _schedule(contender: Contender, tuning: Tuning) -> str:
+    if contender.schedule is not None or tuning.schedule == "constant":
+        return contender.schedule or tuning.schedule
+    averages = "ScheduleFree" in _class_of(contender.spelled_out().optimizer).__name__  # which stands in for decay
+    return "warmup" if averages else tuning.schedule
+
+
+def _chooses_decay(
+    factory: Any, optimizer: Any, build: Callable[[dict[str, Any]], Any], settings: dict[str, Any]
+) -> bool:
+    """Whether it is a function that sets a decay of its own, and does not merely leave one to the class."""
+    decay = getattr(optimizer, "defaults", {}).get("weight_decay")
+    if not decay or _class_of(factory) is not object:
         return False
-    arguments = _arguments(contender.spelled_out().optimizer)
-    return "lr" in arguments or any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    try:
+        return bool(build(settings | {"weight_decay": 0.0}).defaults["weight_decay"])
+    except TypeError:
+        is_the_default = decay == getattr(_arguments(type(optimizer)).get("weight_decay"), "default", None)
+        code = getattr(getattr(factory, "func", factory), "__code__", None)
+        return not is_the_default or code is None or "weight_decay" in repr(code.co_consts)
+
+
+def _usual_rate(optimizer: Any, defaults: Mapping[str, Any]) -> float:
+    """Its default, but for two of PyTorch's that are far from the rates in use."""
+    if type(optimizer).__name__ == "SGD" and defaults.get("lr") == 1e-3:
+        return 0.01 if defaults.get("momentum") else 0.1
+    if type(optimizer).__name__ == "RMSprop" and defaults.get("lr") == 1e-2:
+        return USUAL_RATE
+    return float(defaults.get("lr") or USUAL_RATE)
+
+
+def _left_to_the_class(optimizer: Any, chosen: set[str]) -> dict[str, Any]:
+    defaults = getattr(optimizer, "defaults", {})
+    hidden = {*chosen, *_NO_PART_OF_THE_RULE, *DECOUPLING_FLAGS}
+    plain = Real | str | tuple | list | None
+    return {name: value for name, value in defaults.items() if name not in hidden and isinstance(value, plain)}
+
+
+def _tunes_rate(contender: Contender, tuning: Tuning) -> bool:
+    """Whether it is left to the study to find its rate."""
+    if "lr" not in tuning.knobs or "lr" in (contender.space or ()) or "lr" in (contender.fixed or ()):
+        return False
+    return "lr" in _open_arguments(contender.spelled_out().optimizer, ["lr"])
+
+
+def _open_arguments(factory: Any, passed_on: Iterable[str]) -> set[str]:
+    """The keywords that it takes. One that takes any is trusted with those that it may pass on."""
+    arguments = _arguments(factory)
+    named = {name for name, argument in arguments.items() if argument.kind is not argument.VAR_KEYWORD}
+    return named if len(named) == len(arguments) else {*named, *passed_on}
 
 
 def _arguments(factory: Any) -> Mapping[str, inspect.Parameter]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from steepest import optim
-from steepest.contenders.schedules import rate_factor
+from steepest.contenders.schedules import WARM_UP_SHARE, rate_factor
 
 PLAIN = "model.parameters()"
 SPARED = "steepest.optim.parameter_groups(model)"
@@ -29,14 +29,20 @@ class Recipe:
     parameters: str | Callable[[nn.Module], Any]  # a key of PARAMETERS, or the user's `groups`
     schedule: str
     keeps_graph: bool = False  # whether gradients must be differentiable
+    tunes_warmup: bool = False  # whether the setting `warmup` belongs to the schedule
 
     def build(self, model: nn.Module, hyperparameters: dict[str, Any]) -> Any:
         select = PARAMETERS[self.parameters] if isinstance(self.parameters, str) else self.parameters
-        return self.factory(select(model), **hyperparameters)
+        return self.factory(select(model), **self.arguments(hyperparameters))
+
+    def arguments(self, hyperparameters: dict[str, Any]) -> dict[str, Any]:
+        """Those that are the optimizer's."""
+        return {name: value for name, value in hyperparameters.items() if name != "warmup" or not self.tunes_warmup}
 
     def rate_factor(self, hyperparameters: dict[str, Any], steps: int, step: int) -> float:
         """What the schedule multiplies the rate by."""
-        return rate_factor(self.schedule, steps, step)
+        warmup = hyperparameters["warmup"] if self.tunes_warmup else WARM_UP_SHARE
+        return rate_factor(self.schedule, steps, step, warmup)
 
 
 def is_ordinary(optimizer: Any) -> bool:

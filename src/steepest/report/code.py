@@ -5,7 +5,7 @@ import textwrap
 from keyword import iskeyword
 from typing import Any
 
-from steepest.records import UNTOUCHED, ContenderFacts
+from steepest.records import OWN_SCHEDULE, UNTOUCHED, ContenderFacts
 from steepest.report.terminal import WIDTH
 
 _SCALED = "lr", "weight_decay"
@@ -18,15 +18,21 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
     names = [facts.factory, *filter(None, map(_named_object, hyperparameters.values()))]
     modules = [name.rpartition(".")[0] for name in names if "." in name and not name.startswith("steepest.")]
     own = [name for name in names if "." not in name] + ["groups"] * (facts.parameters == "groups(model)")
-    call = _call(facts, hyperparameters)
+    settings = dict(hyperparameters)
+    warmup = f", warmup={settings.pop('warmup')}" if facts.tunes_warmup else ""
+    call = _call(facts, settings)
     lines = [
         *(f"import {name}" for name in dict.fromkeys(["steepest", *modules])),
         *([f"# From your own code: {', '.join(own)}."] if own else []),
         "",
         call,
-        f"scheduler = steepest.schedule(optimizer, {_literal(facts.schedule)}, steps={steps or 'total_steps'})",
-        "# Call scheduler.step() after every optimizer.step().",
     ]
+    if facts.schedule == OWN_SCHEDULE:
+        lines.append(f"# Keep the schedule that it was tuned with{warmup}.")
+    else:
+        length = steps or "total_steps"
+        lines.append(f"scheduler = steepest.schedule(optimizer, {_literal(facts.schedule)}, steps={length}{warmup})")
+        lines.append("# Call scheduler.step() after every optimizer.step().")
     if facts.has_modes:
         lines.append("# Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
     return "\n".join(lines)

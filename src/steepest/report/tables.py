@@ -26,7 +26,7 @@ def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
     seeds = [str(len(each.scores) or MISSING) for each in standings]
     evidence = [("95% interval", "r", [units.limits(each.interval) for each in standings])]
     if analysis.study.is_budgeted:
-        evidence = [(f"vs {standings[0].name}", "r", behind), ("seeds", "r", seeds)]
+        evidence = [(f"vs {standings[0].name}, same seeds", "r", behind), ("seeds", "r", seeds)]
     gaps = [_gap(each, verdict, units) if with_gaps else "" for each in standings]
     is_judged = verdict is not None and len(analysis.ranked) > 1
     words = ["not judged" if each.not_judged else "beaten" * is_judged for each in standings]

@@ -72,7 +72,11 @@ def caveats(analysis: Analysis) -> list[str]:
     study = analysis.study
     notes = list(study.task.notes)
     for rule, names in _grouped((facts.same_rule_as, facts.name) for facts in study.contenders if facts.same_rule_as):
-        notes.append(f"The same rule as {rule} on this model, which has no hidden matrix to treat apart: {names}.")
+        notes.append(f"This model has no hidden matrix, so these are the same rule as {rule}: {names}.")
+    adams = [facts for facts in study.contenders if facts.is_adamw and not facts.same_rule_as]
+    if len({facts.factory.endswith("W") for facts in adams}) > 1:
+        names = listing([facts.name for facts in adams], most=6)
+        notes.append(f"{names} are the same rule here: only a decay that is added to the gradient sets them apart.")
     if study.is_budgeted and not study.design["ended"] and analysis.verdict:
         notes.append("The study is not finished. Its verdict so far holds; running it again carries on.")
     if analysis.void:

@@ -23,6 +23,7 @@ class Record:
     used: set[str] = field(default_factory=set)  # "name", "settings" and "seed"
     unstepped: set[int] = field(default_factory=set)
     unswapped: set[int] = field(default_factory=set)  # with modes, and not evaluated since their last step
+    needs_warmup: bool = False
     began: float = field(default_factory=time.perf_counter)
 
     @property
@@ -41,6 +42,8 @@ class Record:
             raise SteepestError("The function never called run.optimizer(model), so every contender would be the same.")
         if self.optimizers and len(self.unstepped) == len(self.optimizers):
             raise SteepestError("The function never called step() on the optimizer that run.optimizer() gave it.")
+        if self.needs_warmup and "settings" not in self.used:
+            raise SteepestError('To tune the warm-up, the function\'s own schedule must use run.settings["warmup"].')
         if self.unswapped:
             cause = (
                 "It keeps the weights to score apart, and the function did not call model.eval() or optimizer.eval()"
@@ -84,6 +87,7 @@ class Run:
                 "The function sets a seed of its own, so every repeat would be the same run. Seed with run.seed, or "
                 "leave the seeding to steepest."
             )
+        record.needs_warmup = recipe.tunes_warmup
         if not isinstance(model, nn.Module):
             if callable(recipe.parameters):
                 raise SteepestError(f"{self._planned.name} makes its own groups, so run.optimizer() needs the model.")

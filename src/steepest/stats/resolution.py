@@ -35,4 +35,6 @@ def _are_multiples(values: np.ndarray, step: float) -> bool:
     if not np.abs(values).max() * 1e-7 < step:
         return False
     steps = values / step
-    return bool((np.abs(steps - steps.round()) <= np.minimum(np.abs(steps) / 2, _TOLERANCE + 2e-7 * np.abs(steps))).all())
+    return bool(
+        (np.abs(steps - steps.round()) <= np.minimum(np.abs(steps) / 2, _TOLERANCE + 2e-7 * np.abs(steps))).all()
+    )

@@ -53,16 +53,15 @@ class StagedTest:
         regret = 0.0 if challenger is None else max(-float(least[leader, challenger]), 0.0)
         own = [mean_and_spread(table[each, : counts[each]]) for each in (leader, *doubtful)]
         negligible = too_small_to_matter(float(own[0][0]), [float(each) for _, each in own], resolution)
-        needed = {
-            each: self.seeds_to_show(
-                names[leader], lead[leader, each] + negligible, spread[leader, each], shared[leader, each]
-            )
-            for each in doubtful
-            if -least[leader, each] > negligible
-        }
-        needed[leader] = max(needed.values(), default=0)
-        reachable = needed[leader] <= counts.max() + MOST_FORECAST_REPEATS
-        more_runs = sum(max(seeds - int(counts[each]), 0) for each, seeds in needed.items())
+
+        def seeds_for(rival: int, slack: float) -> int:
+            pair = leader, rival
+            return self.seeds_to_show(names[leader], lead[pair] + slack, spread[pair], shared[pair])
+
+        needed = max((seeds_for(each, negligible) for each in doubtful if -least[leader, each] > negligible), default=0)
+        reachable = needed <= counts.max() + MOST_FORECAST_REPEATS
+        totals = {leader: needed} | {each: min(needed, seeds_for(each, 0)) for each in doubtful if needed}
+        more_runs = sum(max(seeds - int(counts[each]), 0) for each, seeds in totals.items())
 
         gaps = {}
         if self._baseline in names:
@@ -79,7 +78,7 @@ class StagedTest:
             shortlist=[names[each] for each in (leader, *doubtful)],
             gaps=gaps,
             negligible=negligible,
-            more_repeats=max(needed[leader] - int(counts[leader]), min(more_runs, 1)) if reachable else None,
+            more_repeats=max(needed - int(counts[leader]), min(more_runs, 1)) if reachable else None,
             repeats=int(counts.max()),
             sequential=True,
             more_runs=more_runs if reachable else None,
@@ -94,7 +93,7 @@ class StagedTest:
         level = self._levels[self._names.index(name)]
         counts = seeds + np.unique(np.geomspace(1, 2 * MOST_FORECAST_REPEATS, 48).astype(int))
         # The level of a single test whose critical value is about the boundary's.
-        single = level * np.where(counts <= self._horizon, 0.5, RESERVE / 3)
+        single = level * np.where(counts <= self._horizon, 0.45 * counts / self._horizon, RESERVE / 4)
         enough = gap > spread * -special.stdtrit(counts - 1, single) / np.sqrt(counts)
         return int(counts[enough.argmax() if enough.any() else -1])
 

@@ -85,7 +85,7 @@ class Study:
     def _settle(self, subject: Subject, plan: Plan) -> None:
         self.subject = subject
         self.plan = replace(plan, baseline=plan.check(list(subject.entrants)) or subject.baseline)
-        self.searches = [Search(name, e.space, e.fixed, e.start_rate) for name, e in subject.entrants.items()]
+        self.searches = [Search(name, e.space, e.fixed, e.start_rate, e.rule) for name, e in subject.entrants.items()]
         self._budgets, self._retries = [plan.budget(len(self.searches))], True
         choose(self.plan, self.searches, subject.facts, False, self._budgets)  # it refuses a budget that is too small
 

@@ -18,6 +18,7 @@ class Search:
     space: Mapping[str, Any]  # as `contenders.spaces` takes them
     fixed: Mapping[str, Any]
     start_rate: float | None  # its default rate, if the design must find one with no range to go by
+    rule: str | None = None  # those with the same one are searched from the same first rate
 
 
 class Design(Protocol):

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from steepest.errors import SteepestError, require_count
 from steepest.records import TaskFacts
 from steepest.study.designs.base import Design, Search
+from steepest.study.designs.budgeted import RUNS_EACH, Budgeted, detectable_gap
 from steepest.study.designs.grid import Grid
 
 MAX_RUNS = 1_000_000
-RUNS_EACH = 15
 GRID_REPEATS, GRID_TRIALS = 10, 8
 TIMED_REPEATS = 100  # the most that a time alone will fit in
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -66,11 +66,26 @@ def grid(plan: Plan, searches: Sequence[Search], facts: TaskFacts, untrained: bo
 
 def choose(plan: Plan, searches: Sequence[Search], facts: TaskFacts, untrained: bool, budgets: Sequence[int]) -> Design:
     """`budgets` are all that the study has had, rising. `Cost.outlook` is for what the design can detect."""
-    return grid(plan, searches, facts, untrained)
+    if plan.is_grid:
+        return grid(plan, searches, facts, untrained)
+    return Budgeted(
+        list(searches),
+        budgets,
+        higher_is_better=facts.higher_is_better,
+        seed=plan.seed,
+        baseline=plan.baseline,
+        untrained=untrained,
+        resolution=facts.known_resolution,
+        test_examples=facts.examples.get("test"),
+    )
 
 
-def smallest_budget(searches: Sequence[Search]) -> int:
-    return 8 * len(searches)
+def outlook(plan: Plan, searches: Sequence[Search]) -> str:
+    """What a budget can show, before any run."""
+    if plan.is_grid or len(searches) < 2:
+        return ""
+    gap = detectable_gap(searches, plan.budget(len(searches)))
+    return f"This budget can detect a gap of about {gap:.2g} times the standard deviation between seeds."
 
 
 def parse_time(time: str | float) -> float:

@@ -70,7 +70,7 @@ def check_users_optimizer(name: str, entrant: Entrant, fresh: Fresh) -> Entrant:
     def moved(settings: dict[str, Any], factor: float = 1) -> float | None:
         with fresh() as repeat:
             training, numbers = probe(recipe, settings, repeat, factor)
-            _check_names(name, recipe.factory, training.learners[0].optimizer, settings)
+            _check_names(name, recipe.factory, training.learners[0].optimizer, recipe.arguments(settings))
         return numbers[-1] if numbers else None
 
     if callable(recipe.parameters) and (others := entrant.space.keys() - {"lr"}):  # the rate has a probe of its own

@@ -46,7 +46,7 @@ def smallest_budget(searches: Sequence[Search]) -> int:
 
 def horizon(optimizers: int, confirming: int) -> int:
     """How many seeds the closest rivals can expect, once the others have dropped out."""
-    return FEWEST_REPEATS + (confirming - FEWEST_REPEATS * optimizers) // min(optimizers, 3)
+    return FEWEST_REPEATS + (confirming - FEWEST_REPEATS * optimizers) // max(min(optimizers, 3), optimizers // 2)
 
 
 def detectable_gap(searches: Sequence[Search], budget: int) -> float:

@@ -9,7 +9,7 @@ from steepest.records import UNTRAINED, Outcome, Planned, StudyRecord
 from steepest.seeds import derive
 from steepest.stats import FEWEST_REPEATS, StagedTest, Verdict
 from steepest.study.designs.base import Rounds, Search
-from steepest.study.designs.budgeted.budget import detectable_gap, divide, horizon
+from steepest.study.designs.budgeted.budget import divide, horizon
 from steepest.study.designs.budgeted.tuning import Tuning
 
 _EVENLY = 0.2  # the part of the error rate that is shared out whatever tuning showed
@@ -55,11 +55,6 @@ class Budgeted:
         tuning = self._division.tuning
         each, over = divmod(self._budgets[-1] - sum(tuning.values()), len(tuning))
         return {name: runs + each + (index < over) for index, (name, runs) in enumerate(tuning.items())}
-
-    @property
-    def detectable_gap(self) -> float:
-        """Roughly the lead that the budget can show, in standard deviations of one optimizer's score between seeds."""
-        return detectable_gap(self._searches, self._budgets[-1])
 
     def rounds(self) -> Rounds:
         self._start()

@@ -18,6 +18,7 @@ _SHAPES = 256
 _DRAWS = 48
 _USUAL_PLACE = 7  # defaults are cautious, and a study's runs are mostly shorter than those that they were made for
 _TOPS_DIFFER = 0.12  # between optimizers, as a share of the height of the curve
+_MOST_AGAINST = 8  # the log odds that one optimizer can give against a shape
 _DOUBT = 2.6  # a peak is found once the standard deviation of its place is below this
 _STRIDE = 6  # the least move upwards, while nobody has found the far side of a peak
 _AROUND = 8  # how far from where a peak may be a run is worth making
@@ -123,9 +124,12 @@ def locate(tried: Sequence[Tried]) -> list[Peak]:
     """Each optimizer's peak, given the runs of all."""
     shared, own = _priors()
     fits = [_fit(runs) for runs in _scaled(tried)]
-    likelihoods = [_relative(fit) for fit, _, _ in fits]
+    likelihoods = [_relative(fit, axis=1) for fit, _, _ in fits]
     messages = [each @ own.T for each in likelihoods]  # by shape and shared distance
-    joint = _relative(np.log(shared) + sum(np.log(each) for each in messages), least=-40)
+    evidence = np.log(shared) + sum(np.log(each) for each in messages)
+    for fit, _, _ in fits:  # one optimizer's strange curve must not rule a shape out for all
+        evidence += np.maximum(fit.max(axis=1, keepdims=True) - fit.max(), np.float32(-_MOST_AGAINST))
+    joint = _relative(evidence)
     peaks = []
     for likelihood, message, (_, pull, stiffness) in zip(likelihoods, messages, fits, strict=True):
         chances = np.cumsum((likelihood * ((joint / message) @ own)).T, dtype=float)
@@ -135,9 +139,21 @@ def locate(tried: Sequence[Tried]) -> list[Peak]:
     return peaks
 
 
-def _relative(logs: np.ndarray, least: float = -25) -> np.ndarray:
-    """With a floor, so that one optimizer's strange curve cannot rule a shape out for all."""
-    return np.exp(np.maximum(logs - logs.max(), np.float32(least)))
+def _relative(logs: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """With a floor, as arithmetic near zero is slow."""
+    return np.exp(np.maximum(logs - logs.max(axis=axis, keepdims=True), np.float32(-32)))
+
+
+def between_falls(tried: Sequence[Tried]) -> list[tuple[float, float]]:
+    """For each, the nearest places either side of its best run that did far worse. No curve overrules those."""
+    limits = []
+    for runs in _scaled(tried):
+        best = max(runs, key=runs.__getitem__)
+        falls = [place for place, merit in runs.items() if runs[best] > 0.5 and merit < runs[best] - 0.25]
+        limits.append(
+            (max((p for p in falls if p < best), default=-np.inf), min((p for p in falls if p > best), default=np.inf))
+        )
+    return limits
 
 
 def _scaled(tried: Sequence[Tried]) -> list[dict[int, float]]:

@@ -158,9 +158,12 @@ class Tuning:
     def _next_places(self, scaled: list[Tuned]) -> dict[str, int]:
         """The next rate of each whose rate is still open. The others are given their best."""
         if not any(each.trials for each in scaled):
+            rules = sorted({each.search.rule or each.search.name for each in scaled})  # whatever their order
+            first = dict(zip(rules, rates.openings(len(rules)), strict=True))
             return {
-                each.search.name: min(max(place, -each.reach // 2), each.reach // 2)
-                for each, place in zip(scaled, rates.openings(len(scaled)), strict=True)
+                each.search.name: int(np.clip(first[each.search.rule or each.search.name], -half, half))
+                for each in scaled
+                for half in [each.reach // 2]
             }
         tried = []
         for each in scaled:
@@ -177,15 +180,18 @@ class Tuning:
         lost = (rising and bool(unsure)) or any(map(all, unsure)) or 2 * sum(doubt for doubt, _ in unsure) > len(scaled)
         if lost and all(len(each.trials) >= each.runs for each in scaled):
             self._add_round()
-        for each, runs, peak, best in zip(scaled, tried, peaks, bests, strict=True):
+        for each, runs, peak, best, (low, high) in zip(
+            scaled, tried, peaks, bests, rates.between_falls(tried), strict=True
+        ):
             if each.place is not None:
                 continue
-            each.peak, place = peak, None
+            each.peak, place, allowed = peak, None, each.allowed
+            allowed = allowed[(low < allowed) & (allowed < high)]
             if len(each.trials) < (each.runs if lost else each.rate_runs):
-                untried = each.allowed[~np.isin(each.allowed, list(runs))]
+                untried = np.setdiff1d(allowed if len(allowed) > 3 else each.allowed, list(runs))
                 place = peak.next_place(untried, best if rising and best == max(bests) else None)
             if place is None:
-                each.place = peak.best(each.allowed)
+                each.place = peak.best(allowed)
             else:
                 places[each.search.name] = place
         return places
