@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steepest.stats import Verdict, judge, judge_ranks
+from steepest.stats import StagedTest, Verdict, judge, judge_ranks
 
 PROMISES = ("regret", "winner", "shortlist", "gaps")
 AHEAD = 1e-6  # a true best that is barely ahead is the hardest to keep
@@ -72,6 +72,7 @@ WORLDS = {
     "13, one ahead by 1 SD": World([1] + [0] * 12),
     "13, the best 5 times as noisy": World([AHEAD] + [0] * 12, [5] + [1] * 12),
     "13, the best 5 times as steady": World([AHEAD] + [0] * 12, [1] + [5] * 12),
+    "13, SD 0.2 for the best, 10 for one rival": World([AHEAD] + [0] * 12, [0.2, 10] + [1] * 11),
     "5, heavy tails": World([AHEAD] + [0] * 4, noise=heavy_tailed),
     "5, all skewed": World([AHEAD] + [0] * 4, noise=skewed),
     "2 equal, two possible scores": World([0, 0], noise=coarse, resolution=1),
@@ -101,6 +102,26 @@ def error_rates(world: World, looks: dict[int, bool], studies: int) -> dict[str,
     return {key: counts[key] / studies for key in (*PROMISES, "found")}
 
 
+def staged_error_rates(world: World, favourite: int, studies: int) -> dict[str, float]:
+    """The same for the budgeted design's test, judged after every seed up to 24 while the beaten drop out.
+
+    It was planned for 8 seeds, and the optimizer at the place `favourite` has 80% of the error rate besides its share.
+    """
+    names, random = [str(index) for index in range(len(world.means))], np.random.default_rng(0)
+    shares = {name: 0.2 / len(names) + 0.8 * (name == names[favourite]) for name in names}
+    test, counts = StagedTest(shares, 8, True, "0"), Counter[str]()
+    for _ in range(studies):
+        scores, seeds, broken = world.draw(random, 24), dict.fromkeys(names, 3), set()
+        for look in range(4, 26):
+            verdict = test.judge({name: scores[int(name), :n] for name, n in seeds.items()}, world.resolution)
+            broken |= world.broken(verdict)
+            if verdict.winner:
+                break
+            seeds |= dict.fromkeys(verdict.shortlist, look)
+        counts.update(broken)
+    return {promise: counts[promise] / studies for promise in PROMISES}
+
+
 def false_overall_winners(tasks: int, optimizers: int, repeats: int, shared: float, studies: int) -> float:
     """How often a suite of equal optimizers has a winner, when its tasks have a `shared` part of their noise."""
     random = np.random.default_rng(0)
@@ -126,6 +147,10 @@ def worst_rates(world: World, repeats: Sequence[int], studies: int) -> list[floa
 def main() -> None:
     print("One look: the worst of 3, 5 and 10 repeats, 5,000 studies each\n")
     show(["optimizers", *PROMISES], {name: worst_rates(world, (3, 5, 10), 5000) for name, world in WORLDS.items()})
+
+    print("The budgeted test, at any look up to 24 seeds, favouring the wrong one, 1,000 studies each\n")
+    chosen = [name for name in WORLDS if name.startswith(("2 equal", "3,", "13, one barely", "13, SD", "5,"))]
+    show(["optimizers", *PROMISES], {name: [*staged_error_rates(WORLDS[name], 1, 1000).values()] for name in chosen})
 
     print("Wrong winners where the assumptions fail, 2,000 studies each\n")
     counts = (3, 10, 30, 100)
