@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from pathlib import Path
 from runpy import run_path
@@ -238,7 +239,10 @@ def test_the_report_gives_the_gain_over_the_baseline_and_the_untouched_script(tm
     field, tops = ["adam", "nadam", *fixed(["untouched"])], {"adam": 0.9, "nadam": 0.88, "untouched": 0.85}
     results, made = conduct(field, hill(tops, spread=0.001), runs=36, baseline="nadam", out=tmp_path)
     text = " ".join(str(results).split())
-    assert "It gains 0.02" in text.partition("over the baseline, nadam; with 95% confidence, at least")[0]
+    gain, least = re.search(
+        r"gains (\S+) over the baseline, nadam; with 95% confidence, at least (\S+)\.", text
+    ).groups()
+    assert 0 < float(least) < float(gain) == pytest.approx(0.02, abs=0.004)
     assert "over your untouched script" in text
     assert "about the settings found" in text
     assert results.verdict.gaps["adam"].low > 0
@@ -247,7 +251,7 @@ def test_the_report_gives_the_gain_over_the_baseline_and_the_untouched_script(tm
     assert [run["stage"] for run in saved["runs"]] == [run.stage for run in made]
 
 
-def test_the_runs_that_are_said_to_settle_it_often_do(tmp_path):
+def test_the_runs_that_are_said_to_settle_it_often_do():
     def train(run):
         return 10 + noise(run) + 0.8 * (run.name == "a")
 

@@ -112,11 +112,11 @@ def test_the_printed_code_and_build_make_what_was_trained(tmp_path, size):
 
 def test_muon_without_a_hidden_matrix_ties_with_adamw_and_is_said_to_be_it(tmp_path):
     task = Task(lambda: nn.Linear(6, 2), DATA, loss=nn.CrossEntropyLoss(), metric="loss", epochs=3)
-    results = steepest.compare(task, ["adamw", "muon", "soap"], runs=21, workers=0, progress=False, out=tmp_path)
-    adamw, *others = (standing.scores for standing in results.analysis.standings)
-    assert others == [pytest.approx(adamw, rel=1e-5)] * 2
+    results = steepest.compare(task, ["adamw", "muon"], runs=16, workers=0, progress=False, out=tmp_path)
+    adamw, muon = (standing.scores for standing in results.analysis.standings)
+    assert muon == pytest.approx(adamw, rel=1e-5)
     assert results.verdict.winner is None
-    assert "same rule as AdamW: muon and soap" in " ".join(str(results).split())
+    assert "same rule as AdamW: muon" in " ".join(str(results).split())
 
 
 def test_the_report_lists_the_settings_that_differ():

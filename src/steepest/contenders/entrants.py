@@ -19,7 +19,7 @@ from steepest.errors import SteepestError, blame
 from steepest.identity.fingerprint import fingerprint
 from steepest.optim.matrix import MatrixOptimizer
 from steepest.origins import code_name
-from steepest.records import ContenderFacts
+from steepest.records import OWN_SCHEDULE, ContenderFacts
 
 USUAL_RATE = 1e-3  # for an optimizer that has no default
 _AS_ADAMW = {"betas": (0.9, 0.999), "adamw_betas": (0.9, 0.999)}
@@ -43,6 +43,11 @@ class Entrant:
     def rule(self) -> str | None:
         """Set where it is another's rule under its own name."""
         return "adamw" if self.facts.is_adamw else None
+
+    def in_users_loop(self) -> "Entrant":
+        """Such a loop has its own schedule, and may go by the name alone."""
+        facts = replace(self.facts, schedule=OWN_SCHEDULE)
+        return replace(self, key=fingerprint((self.key, facts.name)), facts=facts)
 
     @property
     def usual_settings(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from steepest.files import existing_paths
 from steepest.identity.fingerprint import fingerprint
 from steepest.identity.reads import Watcher, digest_paths
 from steepest.isolation.snapshot import Snapshot
-from steepest.records import OWN_SCHEDULE, Outcome, Planned, TaskFacts
+from steepest.records import Outcome, Planned, TaskFacts
 from steepest.runners.base import Extent, Finish, Occasion, Runner, Subject, Trainable
 from steepest.runners.crew import Crew, Reconsider, Round
 from steepest.runners.run import Record, Run
@@ -111,9 +111,7 @@ class FunctionRunner:
         decisive = function.train, function.steps, function.version, digest_paths(function.reads), process_hooks()
         key = fingerprint((*decisive, *Arithmetic.current(), site.identity))
         with start:
-            entrants: dict[str, Entrant] = {each.name: enter(each, tuning) for each in contenders}
-        for entrant in entrants.values():
-            entrant.facts.schedule = OWN_SCHEDULE
+            entrants: dict[str, Entrant] = {each.name: enter(each, tuning).in_users_loop() for each in contenders}
         facts = TaskFacts(
             function.name, function.metric, function.higher_is_better, function.steps, None, None, None, {}, [], "val"
         )

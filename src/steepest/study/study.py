@@ -18,7 +18,7 @@ from steepest.files import STUDY_FILE
 from steepest.identity.fingerprint import fingerprint
 from steepest.identity.reach import ATOMS
 from steepest.identity.reads import still_holds
-from steepest.records import OWN_SCHEDULE, UNTRAINED, Outcome, Planned, StudyRecord, TaskFacts
+from steepest.records import UNTRAINED, Outcome, Planned, StudyRecord, TaskFacts
 from steepest.results import EXPORTS, Results
 from steepest.runners.base import Subject
 from steepest.runners.scores import as_outcome
@@ -59,9 +59,7 @@ class Study:
         **options: Any,
     ) -> None:
         tuning = Tuning(searches=trials != 0, schedule="constant", **options)
-        entrants = {contender.name: enter(contender, tuning) for contender in gather(optimizers)}
-        for entrant in entrants.values():
-            entrant.facts.schedule = OWN_SCHEDULE
+        entrants = {contender.name: enter(contender, tuning).in_users_loop() for contender in gather(optimizers)}
         facts = TaskFacts(name, metric, bool(higher_is_better), None, None, None, None, {}, [], "val")
         folder = None if out is None else Path(out).expanduser()
         if folder is not None:
