@@ -118,7 +118,7 @@ class ContenderFacts:
         kind = self.factory.removeprefix("steepest.optim.").removeprefix("torch.optim.")
         decays = self.fixed.get("weight_decay") or "weight_decay" in self.space
         is_alike = kind == "AdamW" or (kind == "Adam" and (not decays or self.fixed.get("decoupled_weight_decay")))
-        return self.same_rule_as == "AdamW" or bool(is_alike and not self.fixed.get("amsgrad"))
+        return self.same_rule_as == "AdamW" or bool(is_alike and not self.fixed.get("amsgrad") and self.script is None)
 
 
 @dataclass(slots=True)
@@ -161,6 +161,11 @@ class StudyRecord:
     untrained: list[Outcome] = field(default_factory=list)  # the initial model's scores, one for each complete repeat
     command: str = ""  # a hash of the optimizers and settings, which the studies of one suite must share
     design: dict[str, Any] = field(default_factory=lambda: {"kind": "grid"})  # the design's account of itself, as JSON
+
+    @property
+    def complete_repeats(self) -> int:
+        """Of a grid. A user's own loop has no untrained scores to count them by."""
+        return len(self.untrained) or 1 + max((run.repeat for run in self.runs), default=-1)
 
     @property
     def is_budgeted(self) -> bool:

@@ -173,7 +173,7 @@ STATES = {
     "one-diverged": (lambda: ending(DIVERGED, ["sgd"]), "Every run of sgd diverged in 5 of 5 repeats"),
     "all-diverged": (lambda: ending(DIVERGED, EVERYONE), "every run diverged"),
     "all-unscored": (lambda: ending(DIVERGED, EVERYONE, DIVERGED), "untrained model has no score"),
-    "identical": (identical, "too small to matter"),
+    "identical": (identical, "no other beats adam by more than 0.00"),
     "tiny-loss": (lambda: simulate(metric="loss", scale=1e-200, baseline="sgd"), "Use adam: it is the winner"),
     "huge-loss": (lambda: simulate(metric="loss", scale=1e200, baseline="sgd"), "Use adam: it is the winner"),
     "negative-loss": (lambda: simulate(metric="loss", scale=-1e3), "Use sgd"),

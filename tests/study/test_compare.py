@@ -274,7 +274,7 @@ def test_build_gives_the_optimizer_as_tuned(study, small_task):
         groups=lambda model: [{"params": model[0].parameters()}],
     )
     task = small_task()
-    results = study(task, ["adamw", mine])
+    results = study(task, ["adamw", mine], weight_decay=0.01)
     model = task.model()
     for each in results, steepest.load(results.folder):
         optimizer, scheduler = each.build("adamw", model)

@@ -15,7 +15,8 @@ def assess_grid(study: StudyRecord, standings: list[Standing]) -> tuple[Verdict 
     higher = study.task.higher_is_better
     undefined = {run.repeat for run in study.runs if run.outcome.status == "undefined"}
     void = undefined - {run.repeat for run in study.runs if run.outcome.status == "ok"}
-    untrained = {repeat: outcome for repeat, outcome in enumerate(study.untrained) if repeat not in void}
+    starts = study.untrained or [Outcome("undefined")] * study.complete_repeats
+    untrained = {repeat: outcome for repeat, outcome in enumerate(starts) if repeat not in void}
     found = [score for run in study.runs if (score := score_of(run.outcome)) is not None]
     floor = worse_than_all(found, higher)
     for each in standings:

@@ -28,7 +28,7 @@ class Analysis:
         """How many repeats are complete. In a budgeted study, the most confirming seeds that any optimizer has."""
         if self.study.is_budgeted:
             return max(len(standing.scores) for standing in self.standings)
-        return len(self.study.untrained) - self.void
+        return self.study.complete_repeats - self.void
 
     def spent(self, stage: str) -> int:
         """How many runs of a stage have ended."""
@@ -68,7 +68,9 @@ def analyse(study: StudyRecord, ahead: Sequence[Run] = ()) -> Analysis:
     ranked = [standing for standing in standings if standing.scores]
     curves = {standing.name: standing.held_out_curve for standing in ranked}
     stuck = [standing.name for standing in ranked if not standing.learned]
-    beyond = {run.optimizer for run in ahead if len(study.untrained) == study.planned_repeats and not study.is_budgeted}
+    beyond = {
+        run.optimizer for run in ahead if study.complete_repeats == study.planned_repeats and not study.is_budgeted
+    }
     longer = [standing.name for standing in ranked if standing.name in beyond]
     return Analysis(study, standings, verdict, race(curves, sign, stuck), longer, void)
 

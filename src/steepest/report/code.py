@@ -68,7 +68,8 @@ def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> st
         lines = [_comment(f"Keep your {own}.")]
     else:
         module = facts.factory.rpartition(".")[0]
-        lines = [f"import {module}", ""] * bool(module) + [_comment(f"In place of your {own}:"), _call(facts, settings)]
+        imports = [f"import {name}" for name in ["steepest"] * facts.decoupled + [module] * bool(module)]
+        lines = imports + [""] * bool(imports) + [_comment(f"In place of your {own}:"), _call(facts, settings)]
         steps.insert(0, "Keep the script's groups, but drop any betas, momentum or eps from them.")
         if facts.has_modes:
             steps.append("Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
@@ -81,9 +82,10 @@ def _comment(text: str) -> str:
 
 def _call(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> str:
     arguments = [facts.parameters, *(_argument(name, value) for name, value in hyperparameters.items())]
-    call = f"optimizer = {facts.factory}({', '.join(arguments)})"
+    factory = f"steepest.decoupled({facts.factory})" if facts.decoupled else facts.factory
+    call = f"optimizer = {factory}({', '.join(arguments)})"
     if len(call) > WIDTH:
-        call = f"optimizer = {facts.factory}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+        call = f"optimizer = {factory}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
     return call
 
 

@@ -20,9 +20,9 @@ def subtitle(analysis: Analysis) -> str:
         runs = f"{len(study.runs):,} of {count(study.design['budgets'][-1], 'run')}"
         size = f"{runs} ({tuning}, {analysis.spent('confirm'):,} to confirm)"
     else:
-        repeats = count(len(study.untrained), "repeat")
-        if len(study.untrained) < study.planned_repeats:
-            repeats = f"{len(study.untrained):,} of {count(study.planned_repeats, 'repeat')}"
+        repeats = count(study.complete_repeats, "repeat")
+        if study.complete_repeats < study.planned_repeats:
+            repeats = f"{study.complete_repeats:,} of {count(study.planned_repeats, 'repeat')}"
         size = f"{repeats}, {count(study.trials, 'trial') if is_tuned else 'no tuning'}"
     device = f", on {study.environment['device']}" if study.environment.get("device") else ""
     better = f"{'higher' if study.task.higher_is_better else 'lower'} {study.task.metric} is better"

@@ -136,7 +136,13 @@ def _sets_decay(tuning: Tuning) -> bool:
 
 def _the_scripts(entrant: Entrant, factory: str, fixed: Mapping[str, Any], start_rate: float | None) -> Entrant:
     facts = replace(
-        entrant.facts, factory=factory, parameters="groups", fixed=spaces.as_json(fixed), has_modes=False, script={}
+        entrant.facts,
+        factory=factory,
+        parameters="groups",
+        fixed=spaces.as_json(fixed),
+        has_modes=False,
+        defaults={},
+        script={},
     )
     recipe = replace(entrant.recipe, factory=_only_the_script_can)
     return replace(

@@ -129,6 +129,7 @@ class StandIn:
             rate = float(source["lr"]) * link.factor
             if link.factor:
                 group["lr"] = rate
+            group.pop("decoupled_decay", None)  # that of `steepest.decoupled`, which would come on top
             if self.decays_itself:
                 group["weight_decay"], group["decoupled_weight_decay"] = decay, True
             else:
