@@ -32,11 +32,15 @@ def add_gradient_hooks(tensor: Tensor, hooks: Hooks) -> None:
         tensor.register_post_accumulate_grad_hook(hook)
 
 
-def process_hooks() -> list[Any]:
-    """Those that act on every module or optimizer of the process."""
+def process_hook_tables() -> list[dict[Any, Any]]:
     of_modules = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
     tables = [*of_modules, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
-    return [hook for table in tables if isinstance(table, dict) for hook in table.values() if callable(hook)]
+    return [table for table in tables if isinstance(table, dict)]
+
+
+def process_hooks() -> list[Any]:
+    """Those that act on every module or optimizer of the process."""
+    return [hook for table in process_hook_tables() for hook in table.values() if callable(hook)]
 
 
 def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -8,6 +8,8 @@ import hashlib
 import random
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MappingProxyType, MethodType, ModuleType
@@ -102,8 +104,10 @@ class _Walker:
             self._feed_class(value)
         elif isinstance(value, ModuleType):
             self.feed(_members(value) if is_users(value) else _library_stamp(value.__name__))
-        elif self.code_only or _is_incidental(value):
+        elif self.code_only:
             self.feed(type(value))
+        elif _is_incidental(value):
+            self.feed((type(value), *reach.guarded(value)))
         elif isinstance(value, Tensor | np.ndarray):
             self._feed_array(value)
         else:
@@ -176,6 +180,9 @@ def _state(value: Any) -> Any:
     if isinstance(value, GeneratorType):  # such as a schedule that is read with `next`
         frame = value.gi_frame
         return value.gi_code, frame and (frame.f_lasti, dict(frame.f_locals))
+    if isinstance(value, ContextVar):
+        with suppress(LookupError):
+            return value.get()
     if isinstance(value, reach.CachedFunction):
         return value.__wrapped__, *reach.cached_values(value)
     if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):

@@ -2,14 +2,18 @@
 
 import dis
 import gc
+import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cache, lru_cache
 from itertools import takewhile
+from multiprocessing.sharedctypes import SynchronizedBase
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from steepest.origins import is_users
 
@@ -19,6 +23,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...), range}
 _READS_GLOBAL = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"
 _READS_CELL = "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"
 _READS_ATTRIBUTE = "LOAD_ATTR", "LOAD_METHOD"
+_LOOKUPS = {("global", name) for name in ("globals", "eval", "exec")}
 # Objects of these packages record what goes on, or belong to the process. They decide nothing, and cannot be put back.
 _BYSTANDERS = (
     *("logging", "mlflow", "rich", "tensorboard", "tensorboardX", "torch.utils.tensorboard", "tqdm", "wandb"),
@@ -73,10 +78,14 @@ def cells(function: FunctionType) -> dict[str, Any]:
     return found
 
 
+def looks_up_text(function: FunctionType) -> bool:
+    return any(each[:2] in _LOOKUPS for each in mentions(function.__code__))
+
+
 def global_names(function: FunctionType) -> list[str]:
     """The globals that it may read or bind. One that looks names up as text may reach any code or constant."""
     names = [each.name for each in mentions(function.__code__) if each.kind in ("global", "store")]
-    if {"globals", "eval", "exec"}.isdisjoint(names):
+    if not looks_up_text(function):
         return names
     plain = {*ATOMS, FunctionType, type}
     return names + [name for name, value in function.__globals__.items() if type(value) in plain and name[0] != "_"]
@@ -108,7 +117,14 @@ def cached_values(function: Any) -> list[Any]:
         return []
     held = [each for each in gc.get_referents(function) if each is not vars(function) and not isinstance(each, type)]
     table = next(each for each in reversed(held) if type(each) is dict)
-    return list(table.items()) if info.maxsize is None else [each for each in held if each is not table]
+    return [table] if info.maxsize is None else [each for each in held if each is not table]
+
+
+def guarded(bystander: Any) -> list[Any]:
+    """The user's own values in an object that guards them from other threads or processes."""
+    if isinstance(bystander, threading.local):
+        return [bystander.__dict__]
+    return [np.frombuffer(bystander.get_obj(), np.uint8)] if isinstance(bystander, SynchronizedBase) else []
 
 
 @cache

@@ -20,41 +20,43 @@ class EscapedError(RuntimeError):
 
 
 class Arrays:
-    def __init__(self, brief: bool) -> None:
-        self.brief = brief
+    def __init__(self, brief: bool, skips_data: bool) -> None:
+        self.brief, self.skips_data = brief, skips_data
         self.room: float | None = None
         self.tensors: list[tuple[Tensor, Tensor, bool, Tensor | None, list[bool]]] = []
         self.blocks: dict[Any, tuple[Tensor, Tensor | None, Tensor, int]] = {}  # by address
         self.arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
     def keep_tensor(self, tensor: Tensor, is_weight: bool = False) -> list[Any]:
-        """Returns the tables of its hooks."""
+        """Returns the tables of its hooks, and the gradient that a run may add to."""
         if is_under_vmap(tensor):
             raise EscapedError("the task keeps a tensor of one step in a variable of its own")
         is_lazy, tables = nn.parameter.is_lazy(tensor), hook_tables(tensor)
-        if tensor.is_leaf and (tensor.requires_grad or type(tensor) is not Tensor or is_weight or not self.brief):
+        if tensor.is_leaf:
             unhooked = [table is None for table in tables]
             self.tensors.append((tensor, tensor.data, tensor.requires_grad, tensor.grad, unhooked))
         if not is_lazy and (address := _address(tensor)) and address not in self.blocks:
             size = tensor.untyped_storage().nbytes()
-            if is_weight or not self.brief or size < BULK_BYTES or version(tensor):
+            if is_weight or not (self.skips_data and looks_like_data(tensor)):
                 block = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
                 block = block if size % 8 or address[1] % 8 else block.view(torch.int64)  # much quicker to compare
                 spare = None
                 if is_weight or self._has_room(size):  # for a whole study, a GPU's memory is too dear
                     spare = block.clone() if self.brief else block.to("cpu", copy=True)
                 self.blocks[address] = block, spare, tensor, version(tensor)
-        return list(tables)
+        return [*tables, tensor.grad if tensor.is_leaf and not self.brief else None]
 
     def keep_array(self, array: np.ndarray) -> None:
-        is_bulk = isinstance(array, np.memmap) or (self.brief and array.nbytes >= BULK_BYTES)
+        is_bulk = isinstance(array, np.memmap) or (self.skips_data and looks_like_data(array))
         if array.flags.writeable and not is_bulk and self._has_room(array.nbytes):
             self.arrays.append((array, array.copy("K")))
 
     def holds(self, tensor: Tensor) -> bool:
         return _address(tensor) in self.blocks
 
-    def restore(self, quick: bool) -> None:
+    def restore(self, quick: bool) -> list[Any]:
+        """Returns those whose values had changed."""
+        changed: list[Any] = []
         for tensor, data, requires_grad, grad, unhooked in self.tensors:
             if tensor.grad is not grad:
                 tensor.grad = None
@@ -76,9 +78,12 @@ class Arrays:
                     )
             elif (is_written or not quick or block.nbytes <= SMALL_BYTES) and not block.equal(spare.to(block.device)):
                 block.copy_(spare)
+                changed.append(tensor)
         for array, original in self.arrays:
             if (not quick or array.nbytes <= 16 * SMALL_BYTES) and not _same(array, original):
                 array[...] = original
+                changed += [] if array.dtype.hasobject else [array]
+        return changed
 
     def _has_room(self, size: int) -> bool:
         if size < BULK_BYTES:
@@ -87,6 +92,12 @@ class Arrays:
         fits = size <= self.room
         self.room -= size * fits
         return fits
+
+
+def looks_like_data(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.untyped_storage().nbytes() >= BULK_BYTES and not version(value)
+    return isinstance(value, np.ndarray) and value.nbytes >= BULK_BYTES
 
 
 def _address(tensor: Tensor) -> tuple[torch.device, int] | None:

@@ -1,74 +1,116 @@
 """Iterators cannot be wound back, so one that has moved is replaced by a new one at its old place."""
 
-import copy
 import gc
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
-from types import CellType, FunctionType, GeneratorType
-from typing import Any
+from types import FunctionType, GeneratorType, MethodWrapperType
+from typing import Any, NamedTuple
 
 from steepest.errors import SteepestError
 from steepest.identity.reach import ATOMS
 
 
-class Bookmark:
-    def __init__(self, iterator: Iterator[Any], brief: bool) -> None:
-        self.iterator, self.place = iterator, _place(iterator)
-        self.remake: Callable[[], Iterator[Any]] | None = None
-        if isinstance(iterator, GeneratorType):
-            if inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
-                self.remake = _restarter(iterator)
-        else:
-            with suppress(TypeError, NotImplementedError):  # it draws on something that cannot be copied
-                self.remake = partial(_copied, _copied(iterator))
-        self.brief = brief
+class _Recipe(NamedTuple):
+    """As `__reduce__` gives it."""
 
-    def replacement(self, is_replaceable: bool) -> Iterator[Any]:
-        if self.remake is not None and is_replaceable:
-            return self.remake()
-        if _place(self.iterator) == self.place:
-            return self.iterator
-        name = getattr(self.iterator, "__qualname__", type(self.iterator).__name__)
+    make: Any
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+
+class Bookmarks:
+    def __init__(self, brief: bool) -> None:
+        self.brief = brief
+        self.marks: dict[int, tuple[Any, Any, _Recipe | None]] = {}
+        self.pinned: set[int] = set()  # of those held where they cannot be replaced
+
+    def keep(self, iterator: Any) -> list[Any]:
+        """Returns what it holds."""
+        recipe = _recipe(iterator)
+        self.marks[id(iterator)] = iterator, _place(iterator), recipe
+        return self.pin(gc.get_referents(iterator)) if recipe is None else list(_flat(tuple(recipe)))
+
+    def pin(self, held: Any) -> Any:
+        self.pinned.update(id(each) for each in held if is_iterator(each))
+        return held
+
+    def replacements(self) -> dict[int, Any]:
+        """By id. One that has not moved stays, as a loop that is under way may hold it too."""
+        made: dict[int, Any] = {}
+
+        def renewed(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(renewed, value))
+            if id(value) in moved and id(value) not in made:
+                if (recipe := self.marks[id(value)][2]) is None or id(value) in self.pinned:
+                    raise self._refusal(value)
+                make, arguments, state = renewed(tuple(recipe))
+                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                    made[id(value)] = make(*arguments)
+                    if state is not None:
+                        made[id(value)].__setstate__(state)
+            return made.get(id(value), value)
+
+        moved = {key: iterator for key, (iterator, place, _) in self.marks.items() if _place(iterator) != place}
+        return {key: renewed(iterator) for key, iterator in moved.items()}
+
+    def _refusal(self, iterator: Any) -> SteepestError:
+        name = getattr(iterator, "__qualname__", type(iterator).__name__)
         if self.brief:
-            raise SteepestError(
+            return SteepestError(
                 f"Scoring advances the iterator {name}, which would change what training gets from it. Advance it "
                 "only if model.training."
             )
-        raise SteepestError(
+        return SteepestError(
             f"A run advances the iterator {name}, which cannot be wound back for the next run. Make it anew inside "
             "the function that builds the model."
         )
 
 
-def _copied(iterator: Iterator[Any]) -> Iterator[Any]:
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return copy.deepcopy(iterator)
+def is_iterator(value: Any) -> bool:
+    """One whose place is kept in native code, or its bound `__next__`."""
+    kind = type(value.__self__ if type(value) is MethodWrapperType else value)
+    return not kind.__dictoffset__ and hasattr(kind, "__next__") and not hasattr(kind, "__slots__")
 
 
-def _place(iterator: Iterator[Any]) -> Any:
-    if isinstance(iterator, GeneratorType):
-        frame = iterator.gi_frame
-        held = [frame.f_lasti, *frame.f_locals.values()] if frame else []
+def _recipe(iterator: Any) -> _Recipe | None:
+    if type(iterator) is not GeneratorType:
+        with suppress(TypeError), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return _Recipe(*iterator.__reduce__())
+    elif inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
+        code, given = iterator.gi_code, inspect.getargvalues(iterator.gi_frame)  # type: ignore[arg-type]
+        function = next(each for each in gc.get_referents(iterator) if getattr(each, "__code__", None) is code)
+        values = [(name, given.locals[name]) for name in given.args]
+        arguments = *(value for _, value in values[: code.co_argcount]), *given.locals.get(given.varargs or "", ())
+        options = *values[code.co_argcount :], *given.locals.get(given.keywords or "", {}).items()
+        return _Recipe(_call, (function, arguments, options))
+    return None
+
+
+def _call(function: FunctionType, arguments: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> Any:
+    return function(*arguments, **dict(options))
+
+
+def _flat(value: Any) -> Iterator[Any]:
+    if type(value) is tuple:
+        for part in value:
+            yield from _flat(part)
     else:
-        held = [repr(iterator), getattr(iterator, "__length_hint__", int)()]
-    held += gc.get_referents(iterator)
-    return [each if type(each) in ATOMS else len(each) if type(each) is list else id(each) for each in held]
+        yield value
 
 
-def _restarter(generator: Any) -> Callable[[], Iterator[Any]] | None:
-    """Calls its function again, with the arguments that it has yet to use."""
-    code, frame = generator.gi_code, generator.gi_frame
-    given = dict(frame.f_locals)
-    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
-        return None
-    function = FunctionType(code, frame.f_globals, closure=tuple(CellType(given[name]) for name in code.co_freevars))
-    arguments = [given[name] for name in code.co_varnames[: code.co_argcount]]
-    options = {name: given[name] for name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]}
-    try:  # a generator expression's one argument is an iterator itself
-        arguments = [_copied(each) if isinstance(each, Iterator) else each for each in arguments]
-    except (TypeError, NotImplementedError):
-        return None
-    return lambda: function(*(_copied(each) if isinstance(each, Iterator) else each for each in arguments), **options)
+def _place(value: Any, outer: frozenset[int] = frozenset()) -> Any:
+    """A value that changes when it advances, or an iterator inside it does."""
+    if not is_iterator(value) or id(value) in outer:
+        return value if type(value) in ATOMS else len(value) if type(value) is list else id(value)
+    if type(value) is GeneratorType:
+        frame = value.gi_frame
+        held = (frame.f_lasti, *frame.f_locals.values(), *gc.get_referents(value)) if frame else ()
+    elif recipe := _recipe(value):
+        held = recipe[1:]
+    else:
+        held = repr(value), getattr(value, "__length_hint__", int)(), *gc.get_referents(value)
+    inner = outer | {id(value)}
+    return [_place(each, inner) for each in _flat(held)]

@@ -6,13 +6,22 @@ wired them.
 
 import array
 import gc
-import random
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from functools import cache, partial
 from operator import is_
-from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType, TracebackType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    ModuleType,
+    TracebackType,
+)
 from typing import Any
 
 import numpy as np
@@ -20,66 +29,84 @@ import torch
 from torch import Tensor, nn
 
 from steepest.identity import reach
-from steepest.isolation.arrays import Arrays
-from steepest.isolation.iterators import Bookmark
+from steepest.isolation.arrays import Arrays, looks_like_data
+from steepest.isolation.iterators import Bookmarks, is_iterator
+from steepest.isolation.native import resetter
 from steepest.origins import is_library_file, is_users
 
 BULK_LENGTH = 256  # a brief snapshot takes a longer container for data, and does not look inside its items
 _UNCHANGING = reach.ATOMS | {bytes, torch.dtype, torch.device, CodeType, FrameType, TracebackType}
 _LEFT_ALONE = "_pytest.", "numba.", "pathlib.", "sqlite3.", "torch._", "triton."
 _ABSENT = object()
+_ENTERED = ContextVar[tuple["Snapshot", ...]]("entered", default=())
 
 
 class Snapshot:
     """Leaving it as a context restores it, any number of times.
 
-    A `brief` one is for a pause in a run: it skips what looks like data, but never the model's `weights`.
+    A `brief` one is for a pause in a run. It skips what looks like data, but never the model's `weights`. A whole one
+    notes in `data_changes` whether that guess was ever wrong, and from then on those taken inside it skip nothing.
     """
 
     def __init__(self, *roots: Any, brief: bool = False, weights: Iterable[Tensor] = ()) -> None:
-        self.brief, self.arrays = brief, Arrays(brief)
+        self.skips_data = brief and not any(each.data_changes for each in _ENTERED.get())
+        self.arrays, self.bookmarks = Arrays(brief, self.skips_data), Bookmarks(brief)
         self.seen: dict[int, Any] = {}
         self.empties: list[Any] = []  # most of a model's tables are
         self.kinds: list[tuple[Any, type]] = []
-        self.undo: list[Callable[[], None]] = []
-        self.bookmarks: list[Bookmark] = []
-        self.pinned: set[int] = set()  # of objects held where they cannot be replaced
+        self.undo: list[Callable[[], object]] = []
         self.replacements: dict[int, Any] = {}
+        self.put_off: list[Any] = []  # the items of long containers
+        self.data: set[int] = set()  # of what only those lead to
+        self.changed: list[Any] = []  # what the latest restore had to put back
+        self.data_changes: bool = False
         for tensor in weights:
             self.arrays.keep_tensor(tensor, is_weight=True)
         self.add(*roots)
         self.modules = None if brief else set(sys.modules)
 
     def __enter__(self) -> "Snapshot":
+        _ENTERED.set((*_ENTERED.get(), self))
         return self
 
     def __exit__(self, *_: object) -> None:
+        _ENTERED.set(_ENTERED.get()[:-1])
         self.restore()
 
     def add(self, *roots: Any) -> None:
-        waiting = list(roots)
-        while waiting:
+        waiting, is_data = list(roots), False
+        while waiting or self.put_off:
+            if not waiting:
+                waiting, self.put_off, is_data = self.put_off, [], True
             value = waiting.pop()
             if type(value) not in _UNCHANGING and id(value) not in self.seen:
                 self.seen[id(value)] = value
                 waiting += self._keep(value)
+                if is_data:
+                    self.data.add(id(value))
 
     def restore(self, quick: bool = False) -> None:
         """A `quick` restore misses writes to large tensors through `.data` or NumPy."""
-        moved = {id(mark.iterator): mark for mark in self.bookmarks}
         try:
-            self.replacements = {key: mark.replacement(key not in self.pinned) for key, mark in moved.items()}
+            self.replacements = self.bookmarks.replacements()
         finally:
             for value, kind in self.kinds:
                 if type(value) is not kind:
                     value.__class__ = kind
-            for container in filter(None, self.empties):
+            self.changed = list(filter(None, self.empties))
+            for container in self.changed:
                 container.clear()
             for undo in self.undo:
                 undo()
-            self.arrays.restore(quick)
+            self.changed += self.arrays.restore(quick and self.skips_data)
+            self.data_changes |= any(id(each) in self.data or looks_like_data(each) for each in self.changed)
         if self.modules is not None:
             self.modules.update([name for name in sys.modules.keys() - self.modules if not _unload(name)])
+
+    def has_put_back(self, objects: Iterable[Any]) -> bool:
+        """Whether the latest restore found any of them changed."""
+        changed = set(map(id, self.changed))
+        return any(id(each) in changed or (type(each).__dictoffset__ and id(vars(each)) in changed) for each in objects)
 
     def _keep(self, value: Any) -> Iterable[Any]:
         """Note its own state, and return what it holds."""
@@ -90,18 +117,22 @@ class Snapshot:
             return self._keep_function(value)
         if issubclass(kind, type | ModuleType):
             return self._keep_namespace(value)
+        if reset := resetter(value):
+            self.undo.append(reset)
         if _is_left_alone(kind):
-            return ()
+            return reach.guarded(value)
         if kind is reach.CachedFunction:
             if not value.cache_info().currsize:
                 self.undo.append(value.cache_clear)
-            return value.__wrapped__, *reach.cached_values(value)
+            return value.__wrapped__, *self.bookmarks.pin(reach.cached_values(value))
         return *self._keep_contents(value), *self._keep_attributes(value)
 
     def _keep_contents(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if issubclass(kind, nn.Module):
             return ()
+        if issubclass(kind, defaultdict):
+            return value.default_factory, *self._keep_items(value)
         if issubclass(kind, dict | list | set | deque | bytearray | array.array):
             return self._keep_items(value)
         if issubclass(kind, Tensor):
@@ -113,22 +144,12 @@ class Snapshot:
             return self._keep_places(value, ["cell_contents"], setattr, delattr)
         if issubclass(kind, np.random.Generator):
             return [value.bit_generator]
-        if issubclass(kind, np.random.BitGenerator):
-            self.undo.append(partial(setattr, value, "state", value.state))
-        elif issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-            self.undo.append(partial(value.setstate, value.getstate()))
-        elif issubclass(kind, torch.Generator | np.random.RandomState):
-            self.undo.append(partial(value.set_state, value.get_state()))
-        elif kind.__module__ == "tokenizers" and hasattr(value, "truncation"):  # each call sets these in native code
-            self.undo.append(partial(_set_tokenizer, value, value.padding, value.truncation))
-        elif (not hasattr(kind, "__slots__") and not kind.__dictoffset__) or kind is partial:
-            if isinstance(value, Iterator):
-                self.bookmarks.append(Bookmark(value, self.brief))
-            held = self._unless_bulk(gc.get_referents(value))
-            self.pinned.update(id(each) for each in held if isinstance(each, Iterator))
-            return held
-        elif issubclass(kind, tuple):
-            return self._unless_bulk(value)
+        if is_iterator(value):
+            return self.bookmarks.keep(value)
+        if issubclass(kind, tuple):
+            return self._unless_bulk(self.bookmarks.pin(value))
+        if _is_native(kind):
+            return self._unless_bulk(self.bookmarks.pin(gc.get_referents(value)))
         return ()
 
     def _keep_attributes(self, value: Any) -> Iterable[Any]:
@@ -154,6 +175,7 @@ class Snapshot:
         is_same = len(container) == len(keys) and all(map(is_, container, keys))
         if is_same and (values is None or all(map(is_, container.values(), values))):
             return
+        self.changed.append(container)
         if isinstance(container, array.array):
             del container[:]
         elif not is_same:
@@ -176,6 +198,7 @@ class Snapshot:
         def restore() -> None:
             for name, value in zip(saved, self._renewed(saved.values()), strict=True):
                 if read(name) is not value:
+                    self.changed.append(owner)
                     delete(owner, name) if value is _ABSENT else put(owner, name, value)
 
         if saved := {name: read(name) for name in names}:
@@ -189,6 +212,8 @@ class Snapshot:
             )
         access = dict.__setitem__, dict.__delitem__, dict.__getitem__
         held = self._keep_places(function.__globals__, reach.global_names(function), *access)
+        if reach.looks_up_text(function):
+            self._drop_new(function.__globals__, function.__globals__.__delitem__)
         held += [module for module, _ in reach.imports(function)]
         return *held, *(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__, vars(function)
 
@@ -197,19 +222,25 @@ class Snapshot:
         if not is_users(sys.modules.get(owner.__module__) if is_class else owner):
             return ()
         names = [name for name, value in vars(owner).items() if not name.startswith("__") or callable(value)]
-
-        def drop_new() -> None:
-            for name in vars(owner).keys() - known:
-                if not name.startswith("__") and not isinstance(vars(owner)[name], ModuleType):
-                    delattr(owner, name)
-
-        known = set(vars(owner))
-        self.undo.append(drop_new)
+        self._drop_new(vars(owner), partial(delattr, owner))
         held = self._keep_places(owner, names, setattr, delattr, lambda owner, name: vars(owner)[name])
         return *held, *(owner.__bases__ if is_class else ())
 
+    def _drop_new(self, names: Mapping[str, Any], delete: Callable[[str], None]) -> None:
+        def drop() -> None:
+            for name in names.keys() - known:
+                if not name.startswith("__") and not isinstance(names[name], ModuleType):
+                    delete(name)
+
+        known = set(names)
+        self.undo.append(drop)
+
     def _unless_bulk(self, items: Any) -> Any:
-        return () if self.brief and len(items) > BULK_LENGTH else items
+        if len(items) <= BULK_LENGTH:
+            return items
+        if not self.skips_data:
+            self.put_off.extend(items)
+        return ()
 
     def _renewed(self, values: Iterable[Any]) -> list[Any]:
         return [self.replacements.get(id(value), value) for value in values]
@@ -234,11 +265,13 @@ def _is_left_alone(kind: type) -> bool:
 
 
 @cache
+def _is_native(kind: type) -> bool:
+    """Whether it may hold objects in places that have no name."""
+    is_made_natively = kind is not object and type(vars(kind).get("__new__")) is BuiltinFunctionType
+    return is_made_natively or not (hasattr(kind, "__slots__") or kind.__dictoffset__)
+
+
+@cache
 def _slots(kind: type) -> list[str]:
     members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
-
-
-def _set_tokenizer(tokenizer: Any, padding: dict[str, Any] | None, truncation: dict[str, Any] | None) -> None:
-    tokenizer.enable_padding(**padding) if padding else tokenizer.no_padding()
-    tokenizer.enable_truncation(**truncation) if truncation else tokenizer.no_truncation()

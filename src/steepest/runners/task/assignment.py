@@ -1,7 +1,7 @@
 """All that it takes to do a task's jobs, here or in a worker."""
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,13 +13,15 @@ from steepest.execution.jobs import Ended, Job
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.identity.reads import Watcher
 from steepest.isolation.snapshot import Snapshot
-from steepest.records import UNTRAINED, Planned
+from steepest.records import UNTRAINED, Outcome, Planned
 from steepest.runners.task import loop
 from steepest.runners.task.checks.optimizer import probe
 from steepest.runners.task.fast.audit import Finding, audit
 from steepest.runners.task.fast.ways import READ_ONCE, STACKS
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Columns, Examples, Source, leaves, map_leaves
+
+DATA_CHANGED = "training changes something that the data set reads"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Assignment:
     is_large: bool
     arithmetic: Arithmetic = field(default_factory=Arithmetic.current)
     start: Snapshot | None = None
+    shared: Sequence[Any] = ()  # by the task's code and the data sets that can be read once
 
     def for_workers(self, reads_once: bool) -> "Assignment":
         return replace(self, workload=self._workload({READ_ONCE} if reads_once else set()), gathered={}, start=None)
@@ -60,7 +63,8 @@ class Assignment:
         return replace(self, workload=replace(self.workload, sources=sources), gathered=gathered)
 
     def do(self, job: Job, device: torch.device) -> Ended:
-        first, trace = job.runs[0], list[float]()
+        assert self.start is not None
+        first, trace, was_known = job.runs[0], list[float](), self.start.data_changes
         with self._isolated(device) as watcher:
             repeat = Repeat(self._workload(job.ways), first.seed, device)
             if first.name == UNTRAINED:
@@ -68,6 +72,10 @@ class Assignment:
             else:
                 settings = [(self.recipes[run.name], run.settings) for run in job.runs]
                 outcomes = loop.train(repeat, settings, first.is_tested, job.ways, trace if job.is_audited else None)
+        if self.start.data_changes and not was_known:  # scoring may have changed what its snapshots skipped
+            return self.do(job, device)
+        if READ_ONCE in job.ways and self.start.has_put_back(self.shared):
+            outcomes = [Outcome("failed", error=f"SteepestError: {DATA_CHANGED}") for _ in outcomes]
         reading = watcher.reading
         for outcome in outcomes:
             outcome.ways, outcome.reading = sorted(job.ways), reading
@@ -76,7 +84,7 @@ class Assignment:
     def audit(self, run: Planned, ways: frozenset[str], device: torch.device) -> tuple[Finding, Ended | None]:
         """With the plain run too, if it is the one that workers would be held to."""
         assert self.start is not None
-        setting = self.recipes[run.name], run.settings
+        setting, was_known = (self.recipes[run.name], run.settings), self.start.data_changes
 
         def training(ways: frozenset[str]) -> loop.Training:
             # What a way does to the user's code shows best where there is least rounding.
@@ -85,6 +93,10 @@ class Assignment:
 
         with self._isolated(device) as watcher:
             finding = audit(lambda: training(frozenset()), lambda: training(ways), ways, self.start, run.is_tested)
+            if READ_ONCE in ways and self.start.has_put_back(self.shared):
+                finding.objection = DATA_CHANGED
+        if self.start.data_changes and not was_known:
+            return self.audit(run, ways, device)
         if finding.outcome is None or finding.outcome.status != "ok" or self.workload.precision != "fp32":
             return finding, None
         return finding, Ended([finding.outcome], self._probe_numbers(device) + (finding.trace or []), watcher.rereads)

@@ -19,7 +19,7 @@ from steepest.seeds import derive
 from steepest.tasks.holdout import Holdout
 from steepest.tasks.sources import Examples, Source, leaves, map_leaves, users_objects
 from steepest.tasks.task import Task
-from steepest.torch_internals import process_hooks
+from steepest.torch_internals import process_hook_tables
 
 PROBE_SEED = 0  # for probe steps, whatever the study's seed
 
@@ -54,7 +54,7 @@ class Workload:
     @property
     def state(self) -> list[Any]:
         """The user's objects, from which all that a run can change is reached."""
-        return [self.task, *map(users_objects, self.sources.values()), *process_hooks()]
+        return [self.task, *map(users_objects, self.sources.values()), *process_hook_tables()]
 
     def splits(self, seed: int) -> dict[str, Source]:
         if self.holdout is None:

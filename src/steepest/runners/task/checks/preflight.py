@@ -16,6 +16,7 @@ from steepest.execution.site import Site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.identity.fingerprint import fingerprint
 from steepest.identity.reads import Watcher, digest_paths
+from steepest.isolation.overlap import overlap
 from steepest.isolation.snapshot import Snapshot
 from steepest.records import TaskFacts
 from steepest.runners.base import Subject
@@ -25,7 +26,7 @@ from steepest.runners.task.checks import task as task_checks
 from steepest.runners.task.checks.data import Data, take_in
 from steepest.runners.task.fast.ways import STACKS, Fit
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
-from steepest.tasks.sources import Examples, as_source
+from steepest.tasks.sources import Examples, as_source, users_objects
 from steepest.tasks.task import Task
 from steepest.torch_internals import process_hooks
 
@@ -81,6 +82,10 @@ class _Preflight:
         tuned = any(is_tuned(contender, self.tuning) for contender in self.contenders)
         data = take_in(task, self.workload.sources, tuned, self.start)
         self.workload = replace(self.workload, sources=data.sources, holdout=data.holdout)
+        shared = (
+            overlap([bare], (users_objects(data.sources[split]) for split in data.gathered)) if data.gathered else []
+        )
+        data.gathered = {} if shared is None else data.gathered
         with blame("Building the model"):
             model_digest, notes = self._build()
         with blame("A probe step"):
@@ -100,7 +105,14 @@ class _Preflight:
         recipes = {name: entrant.recipe for name, entrant in entrants.items()}
         probes = {each.name: entrants[each.name].usual_settings for each in self.contenders if _is_users(each)}
         assignment = Assignment(
-            self.workload, recipes, data.gathered, probes, site.threads, self.is_large, start=self.start
+            self.workload,
+            recipes,
+            data.gathered,
+            probes,
+            site.threads,
+            self.is_large,
+            start=self.start,
+            shared=shared or (),
         )
         job_bytes = (1 if fit.obstacles[STACKS] else fit.stack) * (6 * weight_bytes + 2 * activation_bytes)
         slowest = {name: each + model_seconds / self.workload.steps for name, each in self.slowest_steps.items()}

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from steepest.errors import SteepestError
 from steepest.execution.generators import reseed
 from steepest.execution.torch_settings import wait_for
 from steepest.identity.fingerprint import fingerprint
+from steepest.isolation.snapshot import Snapshot
 from steepest.runners.task.accuracy import check_labels, label_use
 from steepest.runners.task.engine import Engine
 from steepest.runners.task.fast import layout, ways
@@ -85,22 +86,27 @@ def _prepared(repeat: Repeat, seed: int) -> str:
     reseed(PROBE_SEED)
     raw = next(repeat.splits["test"].batches(PROBE_SEED, shuffle=False))
     reseed(seed, repeat.device)
-    return fingerprint(leaves(repeat.prepared(raw)))
+    with Snapshot(repeat.task.prepare, brief=True):
+        return fingerprint(leaves(repeat.prepared(raw)))
 
 
 def _check_odd_rows(repeat: Repeat, model: nn.Module, split: str, source: Examples) -> None:
     """One NaN, or one label out of range, would end every run, unless the model or the loss deals with it."""
+
+    def batch_with(rows: Tensor) -> Any:  # of the usual size, which the user's code may count on
+        size = max(2, min(source.batch_size, len(source.rows)))
+        return repeat.prepared(source.store.fetch(torch.cat([rows.cpu(), source.rows[:size]])[:size]))
+
     for column in leaves(source.store):
         table = column.reshape(len(column), -1)
         if column.dtype == torch.int64 and column.numel():
             extremes = torch.stack([table.amin(1).argmin(), table.amax(1).argmax()])
-            repeat.loss(model, repeat.prepared(source.store.fetch(extremes)))
+            repeat.loss(model, batch_with(extremes))
             if repeat.task.is_accuracy:
-                check_labels(repeat, model, repeat.prepared(source.store.fetch(extremes)))
+                check_labels(repeat, model, batch_with(extremes))
         elif column.is_floating_point() and not column.sum().isfinite():
             rows = (~table.isfinite()).any(1).nonzero().flatten()
-            batch = source.store.fetch(rows[: source.batch_size])
-            if len(rows) and not repeat.loss(model, repeat.prepared(batch)).isfinite():
+            if len(rows) and not repeat.loss(model, batch_with(rows)).isfinite():
                 raise SteepestError(
                     f"{split} has NaN or infinity in {len(rows)} of its examples, first in row {int(rows[0])}."
                 )
@@ -165,6 +171,8 @@ def rehearse(repeat: Repeat) -> tuple[list[float], float, float]:
         engine.backward([next(batches)], 0)
         wait_for(repeat.device)
         times.append(time.perf_counter() - started)
+    if engine.snapshot().bookmarks.marks:  # a generator that has started cannot be put back, which is best said now
+        score(engine, workload.curve_split)
     for split in undefined:  # again, as a running normaliser has no values before its first training batch
         if math.isnan(score(engine, split)[0].loss):
             raise SteepestError(

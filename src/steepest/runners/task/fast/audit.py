@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from steepest.errors import SteepestError, is_our_bug
 from steepest.isolation.snapshot import Snapshot
 from steepest.records import Outcome
+from steepest.runners.task.fast.stack import Stack
 from steepest.runners.task.fast.ways import CHANNELS_LAST, STACKS
 from steepest.runners.task.loop import Training
 from steepest.runners.task.workload import weights
@@ -131,6 +132,8 @@ class _Follower:
         training = self.side.training
         assert training is not None
         self.training, training.on_gradients = training, self._take_gradients
+        if isinstance(training.engine, Stack):
+            training.engine.is_audited = True
         for losses in training.steps(tested):
             expected = self.record.popleft()
             if math.isfinite(expected.loss):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from steepest.errors import SteepestError
 from steepest.isolation.snapshot import Snapshot
 from steepest.runners.task.engine import Engine, Measure, clipping_factor
-from steepest.runners.task.fast.stacked_calls import StackedCalls
+from steepest.runners.task.fast.stacked_calls import Lookout, StackedCalls
 from steepest.runners.task.workload import Repeat, weights
 from steepest.torch_internals import tensor_tables
 
@@ -25,7 +25,7 @@ class Stack(Engine):
 
     def __init__(self, repeat: Repeat, size: int) -> None:
         super().__init__(repeat)
-        self.size = size
+        self.size, self.is_audited = size, False
         frozen = {parameter for parameter in self.parameters if not parameter.requires_grad}
         self.own = [tensor for tensor in weights(self.model) if tensor not in frozen]
         index = {tensor: place for place, tensor in enumerate(self.own)}
@@ -62,7 +62,7 @@ class Stack(Engine):
 
     def apply(self, measure: Measure, batch: Any) -> Any:
         def one(*row: Tensor) -> Any:
-            with self._holding(row), StackedCalls():
+            with self._holding(row), Lookout(self.own) if self.is_audited else StackedCalls():
                 return measure(self.model, batch)
 
         return torch.vmap(one, randomness="same")(*self.stacked)
@@ -71,11 +71,8 @@ class Stack(Engine):
         return self.snapshot([*self.stacked, *weights(self.model)])
 
     def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
-        if is_inspected:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members
-                return self._differentiate(batch, share, first, create_graph, False)
-        losses = self.apply(self.repeat.loss, batch).reshape(-1)
+        with _without_loops() if is_inspected or self.is_audited else nullcontext():
+            losses = self.apply(self.repeat.loss, batch).reshape(-1)
         losses = losses if share == 1 else losses * share
         for total, gradient in zip(self.gradients, torch.autograd.grad(losses.sum(), self.trainable), strict=True):
             (total.copy_ if first else total.add_)(gradient)
@@ -86,6 +83,13 @@ class Stack(Engine):
         norms = torch.stack([row.norm(dim=1) for row in rows]).norm(dim=0)
         for row in rows:
             row.mul_(clipping_factor(norms, limit)[:, None])
+
+
+@contextmanager
+def _without_loops() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members
+        yield
 
 
 def _like(own: Tensor, values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""Two of torch's functions in the forms that are quick under `vmap`."""
+"""The calls to torch under `vmap`: two in quicker forms, and those that it would answer wrongly."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from steepest.errors import SteepestError
 from steepest.torch_internals import is_under_vmap
 
 FEW_CLASSES = 64
 WIDE_INPUT = 128
+_HIDDEN = "requires_grad", "grad", "grad_fn", "is_leaf"  # vmap answers as if there were no autograd
 _PLAIN_MEAN = {"size_average": None, "reduce": None, "reduction": "mean", "label_smoothing": 0}
 
 
@@ -23,7 +26,29 @@ class StackedCalls(TorchFunctionMode):
             logits, targets = args
             if logits.ndim == 2 and targets.ndim == 1 and logits.shape[1] <= FEW_CLASSES:
                 return _cross_entropy(logits, targets, kwargs["ignore_index"])
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except (IndexError, TypeError, ValueError, Warning) as error:  # torch's, though they come from this frame
+            raise SteepestError(f"{type(error).__name__}: {error}") from error
+
+
+class Lookout(StackedCalls):
+    """Objects to code that a stack misleads without an error. Its effect may be nil at the audit's rate alone."""
+
+    def __init__(self, unstacked: list[Tensor]) -> None:
+        self.unstacked = set(map(id, unstacked))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        attribute = func.__self__.__name__ if getattr(func, "__name__", "") == "__get__" else None
+        if attribute in _HIDDEN:
+            asker = sys._getframe(1).f_globals.get("__name__", "")
+            if is_under_vmap(args[0]) and not asker.startswith("torch."):
+                raise SteepestError(f"the task reads a tensor's {attribute}, which a stack hides")
+        elif attribute in (None, "data", "T", "mT"):
+            given = (each if isinstance(each, list | tuple) else [each] for each in (*args, *(kwargs or {}).values()))
+            if any(id(part) in self.unstacked for each in given for part in each):
+                raise SteepestError("the task keeps one of the model's tensors in a variable of its own")
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _is_wide_first_layer(rows: Tensor, weight: Tensor) -> bool:

@@ -1,0 +1,33 @@
+"""What two parts of the user's code have in common, and so could use to steer each other."""
+
+import sys
+from collections.abc import Iterable
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from steepest.identity.reach import mentions
+from steepest.isolation.snapshot import Snapshot
+from steepest.origins import is_users
+
+
+def overlap(writers: Iterable[Any], readers: Iterable[Any]) -> list[Any] | None:
+    """The objects that both reach and that can change; or None if the writers rebind a global of the readers'."""
+    first, second = (Snapshot(*roots, brief=True).seen for roots in (writers, readers))
+    if _globals(first.values(), "store") & _globals(second.values(), "global"):
+        return None
+    return [value for key, value in first.items() if key in second and _can_change(value)]
+
+
+def _globals(values: Iterable[Any], kind: str) -> set[tuple[int, str]]:
+    functions = (value for value in values if type(value) is FunctionType)
+    return {(id(f.__globals__), each.name) for f in functions for each in mentions(f.__code__) if each.kind == kind}
+
+
+def _can_change(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, type | ModuleType):
+        return is_users(sys.modules.get(value.__module__) if issubclass(kind, type) else value)
+    has_attributes = bool(kind.__dictoffset__) and kind is not FunctionType
+    return has_attributes or issubclass(kind, dict | list | set | np.ndarray | CellType)
