@@ -20,8 +20,10 @@ def describe(error: BaseException) -> str:
 
 def is_our_bug(error: BaseException) -> bool:
     """Whether steepest's own Python raised it, and not on purpose. What torch refuses is a `RuntimeError`."""
-    last = traceback.extract_tb(error.__traceback__)[-1].filename
-    return Path(last).is_relative_to(Path(__file__).parent) and not isinstance(error, SteepestError | RuntimeError)
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    is_relayed = last.name == "__torch_function__"  # the user's own call to torch
+    is_ours = Path(last.filename).is_relative_to(Path(__file__).parent) and not is_relayed
+    return is_ours and not isinstance(error, SteepestError | RuntimeError)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> SteepestError:

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from common import LATE, Net, changed_late, cross_entropy, fixed, kind, scored_by, with_term
+from common import LATE, STEPS, Net, changed_late, cross_entropy, fixed, kind, scored_by, with_term
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
@@ -359,28 +359,20 @@ def metric_that_remembers_its_best():
     return {"metric": Best(), "higher_is_better": False}
 
 
-class Convolutional(Net):
-    def __init__(self):
-        super().__init__(nn.Conv2d(2, 4, (2, 1)))
-
-    def maps(self, x):
-        return self.first(x.view(-1, 2, 3, 1)).tanh()
-
-
-@kind({"channels-last": True}, trials=16)
-def convolutions_pooled_late():
-    class Pooled(Convolutional):
+def _pooling(between):
+    class Convolutional(Net):
         def features(self, x):
-            maps = self.maps(x)
-            return (maps - self.is_late * maps.mean((2, 3), keepdim=True)).flatten(1)
+            maps = between(self, self.first(x.view(-1, 2, 3, 1)).tanh())
+            return nn.functional.max_pool2d(maps, (2, 1)).view(-1, 8)
 
-    return {"model": Pooled}
+    return {"model": lambda: Convolutional(nn.Conv2d(2, 8, (2, 1)))}
 
 
-@kind({"channels-last": False}, trials=16)
-def convolutions_viewed_in_the_last_step():
-    class Viewed(Convolutional):
-        def features(self, x):
-            return self.maps(x).view(-1, 8) if self.steps > LATE + 4 else self.maps(x).flatten(1)
+@kind({"channels-last": True})
+def feature_maps_centred_late():
+    return _pooling(lambda model, maps: maps - model.is_late * maps.mean((2, 3), keepdim=True))
 
-    return {"model": Viewed}
+
+@kind({"channels-last": False})
+def feature_maps_viewed_in_the_last_step():
+    return _pooling(lambda model, maps: maps.view(-1, 16).softmax(1).view_as(maps) if model.steps == STEPS else maps)

@@ -26,10 +26,7 @@ class StackedCalls(TorchFunctionMode):
             logits, targets = args
             if logits.ndim == 2 and targets.ndim == 1 and logits.shape[1] <= FEW_CLASSES:
                 return _cross_entropy(logits, targets, kwargs["ignore_index"])
-        try:
-            return func(*args, **(kwargs or {}))
-        except (IndexError, TypeError, ValueError, Warning) as error:  # torch's, though they come from this frame
-            raise SteepestError(f"{type(error).__name__}: {error}") from error
+        return func(*args, **(kwargs or {}))
 
 
 class Lookout(StackedCalls):
