@@ -62,7 +62,7 @@ class Launches(TorchDispatchMode):
         def counted(section, settings):
             before = self.count
             run(section, settings)
-            if sum(stack.work.numel() for stack in section._stacks) <= graphs.LARGEST:
+            if section.small:
                 self.recorded += self.count - before - 1
 
         return counted

@@ -24,7 +24,7 @@ from optim_catalog import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steepest import optim
-from steepest.optim.engine import cuda, graphs
+from steepest.optim.engine import bundler, cuda, graphs
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.rules import prodigy
 
@@ -51,6 +51,20 @@ def test_together_is_each_alone_also_when_gradients_come_and_go(name, float64):
         for optimizer in optimizers:
             optimizer.step()
     assert_close(params, twins, 1e-9)
+
+
+@pytest.mark.parametrize("name", WHOLE_TENSOR)
+def test_a_large_model_is_stepped_in_parts_that_share_their_scratch_memory(name, float64, monkeypatch):
+    expected = trajectory(RULES[name], 5, SHAPES)
+    monkeypatch.setattr(bundler, "LARGEST", 128)
+    params = make_params(SHAPES)
+    optimizer = RULES[name](params)
+    assert_close(train(optimizer, params, 5), expected, 1e-9)
+    assert max(len(own._bundles) for own in optimizer._bundlers.values()) > 1
+    for own in optimizer._bundlers.values():
+        memories = [stack.work.untyped_storage() for bundle in own._bundles for stack in bundle.stacks]
+        assert len({memory.data_ptr() for memory in memories}) <= 1
+        assert all(memory.nbytes() <= 128 * 8 for memory in memories)
 
 
 def copy_state(optimizer, param):
@@ -139,6 +153,10 @@ def test_prodigys_estimate_is_the_same_in_tensors_as_a_gpu_keeps_it(settings, mo
     optimizer = optim.Prodigy(params, **settings)
     assert_close(train(optimizer, params, 30), expected, 1e-5)
     assert optimizer.param_groups[0]["d"].item() > 1e-4
+    twins = [value.requires_grad_() for value in values(params)]
+    resumed = optim.Prodigy(twins)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_equal(train(resumed, twins, 9, start=30), train(optimizer, params, 9, start=30))
 
 
 def test_an_estimate_beyond_single_precision_is_a_divergence_and_no_error():
@@ -178,9 +196,9 @@ def double_and_count(stack):
 @pytest.mark.parametrize("outcome", ["right", "wrong", "fails"])
 def test_a_graph_is_kept_only_if_it_replays_the_plain_work(outcome, monkeypatch, recwarn):
     monkeypatch.setattr(graphs.Section, "usable", True)
-    stack = Stack(torch.empty(2, 2), [{}], False, {})
+    stack = Stack(torch.empty(2, 2), [{}], False, torch.empty(4), {})
     stack.work.fill_(1)
-    section = graphs.Section(double_and_count, [stack])
+    section = graphs.Section(double_and_count, [stack], True)
     section()
 
     class Recording:
@@ -206,7 +224,7 @@ def test_steps_in_a_cuda_graph_are_the_plain_ones(name, own_stream, monkeypatch)
     monkeypatch.setattr(graphs.Section, "_capture", lambda *args: captures.append(1) or capture(*args))
     with on_path("cuda"), torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
         replayed = trajectory(RULES[name], 10, SHAPES)
-        monkeypatch.setattr(graphs, "LARGEST", 0)
+        monkeypatch.setattr(graphs.Section, "usable", False)
         assert_close(replayed, trajectory(RULES[name], 10, SHAPES))
     assert captures
 

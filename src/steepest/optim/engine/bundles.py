@@ -2,7 +2,7 @@
 
 A pass is written like an elementwise rule, `update(p, g, s, h)`, and has three things more:
 
-    s.work           scratch memory, which tensor code sees as `stack.work`
+    s.work           scratch memory, which tensor code sees as `stack.work`. It lasts until this bundle's step ends
     s["name"] = x    sums x over each tensor
     s["name"]        one number for each tensor: an earlier pass's sum, what `fill` gave, or "size"
 
@@ -24,7 +24,7 @@ from steepest.optim.engine.cuda import KernelUnavailable
 from steepest.optim.engine.graphs import Section
 from steepest.optim.engine.planner import LAUNCHERS, new_buffer
 from steepest.optim.engine.program import Group, Program, Rule, is_per_tensor, program_for, wants_kernel
-from steepest.optim.engine.stacks import Stack
+from steepest.optim.engine.stacks import Scratch, Stack, room_for
 
 _address = Tensor.data_ptr
 
@@ -51,9 +51,11 @@ class Bundle:
         stacked: list[bool],
         counters: Counters | SharedCounters,
         names: tuple[str, ...],
+        scratch: Scratch,
+        small: bool,
     ) -> None:
         self.params, self.values, self._stacked = params, values, stacked
-        self._states = states
+        self._states, self._scratch, self._small = states, scratch, small
         self._counters, self._names = counters, names
         self._passes: dict[tuple[Any, ...], _Pass] = {}
         self._sections: dict[Callable[..., None], Section] = {}
@@ -173,8 +175,11 @@ class Bundle:
             for index, (value, stacked) in enumerate(zip(self.values, self._stacked, strict=True)):
                 alike[value.shape, value.stride(), stacked].append(index)
             rows: dict[int, Tensor] = {}
+            memory = self._scratch.memory(self.values[0])
             for (*_, stacked), members in alike.items():
-                stack = Stack(self.values[members[0]], [self._states[i] for i in members], stacked, self._numbers)
+                states = [self._states[index] for index in members]
+                stack = Stack(self.values[members[0]], states, stacked, memory, self._numbers)
+                memory = memory[room_for(stack.rows.numel()) :]
                 rows |= zip(members, stack.rows, strict=True)
                 self._stacks.append(stack)
             self._work = [rows[index] for index in range(len(rows))]
@@ -183,7 +188,7 @@ class Bundle:
     def on_stacks(self, function: Callable[..., None], *settings: Hashable) -> None:
         """`function(stack, *settings)` for each shape. It must be fit for a CUDA graph, and read no tensor's value."""
         if function not in self._sections:
-            self._sections[function] = Section(function, self.stacks)
+            self._sections[function] = Section(function, self.stacks, self._small)
         self._sections[function](*settings)
 
     def _plan(self, rule: Rule, group: Group, counts: list[float]) -> _Pass:

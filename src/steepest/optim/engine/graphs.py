@@ -9,8 +9,6 @@ from torch import Tensor
 
 from steepest.optim.engine.stacks import Stack
 
-# Elements beyond which a graph saves little, and its temporaries would hold on to much memory.
-LARGEST = 1 << 25
 # Calls that must be alike before one is captured. A scheduled number would otherwise be captured at every step.
 _REPEATS = 3
 _MOST_CAPTURES = 4
@@ -22,16 +20,16 @@ class Section:
 
     usable = True
 
-    def __init__(self, function: Callable[..., None], stacks: list[Stack]) -> None:
+    def __init__(self, function: Callable[..., None], stacks: list[Stack], small: bool) -> None:
         self._function, self._stacks = function, stacks
         self._device = stacks[0].work.device
-        self._worthwhile = self._device.type == "cuda" and sum(stack.work.numel() for stack in stacks) <= LARGEST
+        self.small = small  # else a graph saves little, and its temporaries would hold on to much memory
         self._conditions: Hashable = None
         self._repeats = self._captures = 0
         self.graph: Any = None
 
     def __call__(self, *settings: Hashable) -> None:
-        if self._worthwhile and Section.usable:
+        if self.small and self._device.type == "cuda" and Section.usable:
             with torch.cuda.device(self._device):
                 self._on_cuda(settings)
         else:

@@ -8,6 +8,27 @@ from torch import Tensor
 
 from steepest.optim.engine import layout
 
+# Each stack starts at a multiple of this many elements, for vector loads.
+_ALIGNMENT = 64
+
+
+def room_for(elements: int) -> int:
+    return -(-elements // _ALIGNMENT) * _ALIGNMENT
+
+
+class Scratch:
+    """Memory that bundles use in turn, taken when it is first needed."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._memory: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+
+    def memory(self, like: Tensor) -> Tensor:
+        key = like.device, layout.state_dtype(like)
+        if key not in self._memory:
+            self._memory[key] = torch.empty(self._size, device=key[0], dtype=key[1])
+        return self._memory[key]
+
 
 class Stack:
     """The first axis of `work` and of each factor counts the matrices, and `shape` is that of one.
@@ -15,18 +36,15 @@ class Stack:
     A parameter that is `stacked` is itself several matrices, such as a layer's experts.
     """
 
-    def __init__(self, like: Tensor, states: list[dict[str, Any]], stacked: bool, numbers: dict[str, Tensor]) -> None:
+    def __init__(
+        self, like: Tensor, states: list[dict[str, Any]], stacked: bool, memory: Tensor, numbers: dict[str, Tensor]
+    ) -> None:
         self._states, self.numbers = states, numbers
         self._lead = like.shape[: int(stacked)]
         self.shape = like.shape[int(stacked) :]
         self.factors: dict[str, Tensor] = {}
         # Each row is in its parameter's order in memory, as a kernel needs.
-        self.rows = torch.empty_strided(
-            (len(states), *like.shape),
-            (like.numel(), *like.stride()),
-            dtype=layout.state_dtype(like),
-            device=like.device,
-        )
+        self.rows = memory.as_strided((len(states), *like.shape), (like.numel(), *like.stride()))
         self.work = self.rows.flatten(0, int(stacked))
 
     def factor(self, name: str, *shape: int, start: float | Callable[[Tensor], Any] = 0.0) -> Tensor:

@@ -153,6 +153,6 @@ def _spectral_norm_from_below(symmetric: Tensor) -> Tensor:
 
 def _balance(qs: list[Tensor]) -> None:
     """Give the factors the same size, which leaves their product as it is and keeps each in range."""
-    logs = torch.stack([q.flatten(1).abs().amax(1) for q in qs]).log()
+    logs = torch.stack([(q.diagonal(dim1=1, dim2=2) if q.ndim == 3 else q).abs().amax(1) for q in qs]).log()
     for q, scale in zip(qs, (logs.mean(0) - logs).exp(), strict=True):
         q.view(len(q), -1).mul_(scale.unsqueeze(1))

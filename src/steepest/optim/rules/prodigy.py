@@ -1,8 +1,10 @@
 """Prodigy, Adam that estimates its own step size."""
 
+import functools
 import math
 from typing import Any, ClassVar, Unpack
 
+import torch
 from torch import Tensor
 
 from steepest.optim.base import Group, Options, Params, check_beta, check_range, plain_arithmetic, with_gradients
@@ -123,6 +125,9 @@ def _total(numbers: Tensor, home: Tensor) -> Value:
 
 def _estimate(group: Group, gain: Value, size: Value) -> dict[str, Value]:
     """The new d and what it is made from, on numbers or on a device's tensors. Without gradients they stay."""
+    # In the sums' own form also after loading a checkpoint, so that a resumed run rounds alike.
+    form = functools.partial(torch.as_tensor, dtype=size.dtype, device=size.device) if torch.is_tensor(size) else float
+    group = group | {key: form(group[key]) for key in _ESTIMATE}
     d, idle = group["d"], size == 0
     numerator = _beta3(group) * group["d_numerator"] + gain
     estimate = group["d_coef"] * numerator / (size + idle)
