@@ -4,6 +4,7 @@ from steepest.stats.intervals import FEWEST_REPEATS, Interval, mean_interval
 from steepest.stats.ranks import judge_ranks, mean_ranks
 from steepest.stats.resolution import resolution_of
 from steepest.stats.staged import StagedTest
+from steepest.stats.uneven import judge_uneven
 from steepest.stats.verdict import MOST_FORECAST_REPEATS, Verdict, judge
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Verdict",
     "judge",
     "judge_ranks",
+    "judge_uneven",
     "mean_interval",
     "mean_ranks",
     "resolution_of",

@@ -1,10 +1,10 @@
 """Which of several optimizers is best, from their paired scores. docs/method.md states the promises."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import isfinite
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,28 +40,57 @@ class Verdict:
     repeats: int
     sequential: bool
     more_runs: int | None = None  # in a budgeted study, the runs that `more_repeats` would take
-    leads: dict[str, Lead] = field(default_factory=dict)  # in a budgeted study, over each rival, the closest first
+    leads: dict[str, Lead] = field(default_factory=dict)  # where counts are uneven, over each rival, the closest first
+
+    def __str__(self) -> str:
+        gaps = [f"{name}: {gap.mean:+.3g} ({gap.low:+.3g} to {gap.high:+.3g})" for name, gap in self.gaps.items()]
+        gaps = [f"Gaps to the baseline, with 95% intervals: {'; '.join(gaps)}."] if gaps else []
+        return "\n".join([*self._sentences(), *gaps])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))  # what a notebook shows
+
+    def _sentences(self) -> Iterator[str]:
+        if self.winner is not None:
+            yield f"{self.winner} is the winner: with 95% confidence it beats every rival."
+            return
+        if self.challenger is None:
+            yield f"{self.leader} leads, and with 95% confidence no other is better."
+            return
+        shortlist = ", ".join(map(str, self.shortlist))
+        yield f"{self.leader} leads, but there is no clear winner. The shortlist: {shortlist}."
+        yield f"With 95% confidence no other beats {self.leader} by more than {self.regret:.3g}."
+        if self.more_repeats == 0:
+            yield "That is too small to matter."
+        elif self.more_repeats is None:
+            yield f"It would take over {MOST_FORECAST_REPEATS:,} more repeats to settle it."
+        else:
+            yield f"About {self.more_repeats} more repeat{'s' * (self.more_repeats > 1)} would settle it."
 
 
 @dataclass(frozen=True)
-class _Pairs:
+class Pairs:
     """The mean and the standard deviation of row's score minus column's. Higher is better, and 0 is the leader."""
 
     lead: np.ndarray
     spread: np.ndarray
 
+    def margins(self, repeats: int, error_rate: float, sequential: bool) -> np.ndarray:
+        """By how much chance lifts each lead, at that error rate."""
+        return self.spread * margin_factor(repeats, error_rate, sequential)
+
     def leader_wins(self, repeats: int, sequential: bool) -> bool:
-        beats = self.lead[0] > self.spread[0] * margin_factor(repeats, ERROR_RATE / 2, sequential)
+        beats = self.lead[0] > self.margins(repeats, ERROR_RATE / 2, sequential)[0]
         return 0 < beats.sum() == len(beats) - 1
 
     def most_ahead(self, repeats: int, sequential: bool) -> np.ndarray:
         """How far each one may truly be ahead of the leader."""
-        return self.lead[:, 0] + self.spread[:, 0] * margin_factor(repeats, ERROR_RATE / len(self.lead), sequential)
+        return self.lead[:, 0] + self.margins(repeats, ERROR_RATE / len(self.lead), sequential)[0]
 
     def unbeaten(self, repeats: int, sequential: bool) -> np.ndarray:
         """A wrong winner also takes the best off the shortlist, so this test has only the other half of the rate."""
-        factor = margin_factor(repeats, ERROR_RATE / 2 / max(len(self.lead) - 1, 1), sequential)
-        return np.flatnonzero(~(self.lead > self.spread * factor).any(axis=0))
+        margins = self.margins(repeats, ERROR_RATE / 2 / max(len(self.lead) - 1, 1), sequential)
+        return np.flatnonzero(~(self.lead > margins).any(axis=0))
 
 
 def judge(
@@ -89,29 +118,48 @@ def judge(
     'a'
     """
     table = _as_table(scores)
-    if baseline is not None and baseline not in scores:
-        raise unknown("baseline", baseline, map(str, scores))
-    for name, value in (("resolution", resolution or 0.0), ("negligible", negligible or 0.0)):
-        if not (isfinite(value) and value >= 0):
-            raise SteepestError(f"{name} must be a finite number of at least 0, not {value!r}.")
-
+    check_options(scores, baseline, resolution, negligible)
     step = resolution_of(table) if resolution is None else resolution
     sign = 1 if higher_is_better else -1
     means, spreads = mean_and_spread(table)
     order = np.argsort(-sign * means, kind="stable")
     given = list(scores)
     names = [given[index] for index in order]
-    pairs = _compare(sign * table[order], step)
-    repeats = table.shape[1]
+    pairs, own = _compare(sign * table[order], step), (means[order], spreads[order])
+    return conclude(pairs, names, own, table.shape[1], sign, step, sequential, baseline, resolution, negligible)
 
+
+def check_options(
+    names: Collection[str], baseline: str | None, resolution: float | None, negligible: float | None
+) -> None:
+    if baseline is not None and baseline not in names:
+        raise unknown("baseline", baseline, map(str, names))
+    for name, value in (("resolution", resolution or 0.0), ("negligible", negligible or 0.0)):
+        if not (isfinite(value) and value >= 0):
+            raise SteepestError(f"{name} must be a finite number of at least 0, not {value!r}.")
+
+
+def conclude(
+    pairs: Pairs,
+    names: list[str],
+    own: tuple[np.ndarray, np.ndarray],
+    repeats: int,
+    sign: int,
+    step: float,
+    sequential: bool,
+    baseline: str | None,
+    resolution: float | None,
+    negligible: float | None,
+) -> Verdict:
+    """`names`, and their `own` means and standard deviations, are in the order of `pairs`."""
     won = pairs.leader_wins(repeats, sequential)
     shortlist = np.array([0]) if won else pairs.unbeaten(repeats, sequential)
     most_ahead = pairs.most_ahead(repeats, sequential)
     regret = float(most_ahead.max())
     if negligible is None:
         # A step told from a few scores may be too large: that is safe in a test, but not in calling a gap small.
-        least = resolution or min(step, abs(means[order[0]]) / 100)
-        negligible = too_small_to_matter(means[order[0]], spreads[order][shortlist], least)
+        least = resolution or min(step, abs(own[0][0]) / 100)
+        negligible = too_small_to_matter(own[0][0], own[1][shortlist], least)
     return Verdict(
         leader=names[0],
         regret=regret,
@@ -159,26 +207,26 @@ def _as_table(scores: Mapping[str, ArrayLike]) -> np.ndarray:
     return np.stack(rows)
 
 
-def _compare(table: np.ndarray, resolution: float) -> _Pairs:
+def _compare(table: np.ndarray, resolution: float) -> Pairs:
     leads, spreads = zip(*(mean_and_spread(differences(row, table)) for row in table), strict=True)
     spread = np.maximum(np.stack(spreads), resolution)
     np.fill_diagonal(spread, 0)
-    return _Pairs(np.stack(leads), spread)
+    return Pairs(np.stack(leads), spread)
 
 
 def _gaps(
-    pairs: _Pairs, names: list[str], baseline: int, sign: int, repeats: int, sequential: bool
+    pairs: Pairs, names: list[str], baseline: int, sign: int, repeats: int, sequential: bool
 ) -> dict[str, Interval]:
-    gaps = {}
+    gaps, margins = {}, pairs.margins(repeats, ERROR_RATE / 2 / max(len(names) - 1, 1), sequential)
     for index, name in enumerate(names):
         if index != baseline:
-            factor = margin_factor(repeats, ERROR_RATE / 2 / (len(names) - 1), sequential)
-            gap, margin = float(sign * pairs.lead[index, baseline]), float(pairs.spread[index, baseline]) * factor
-            gaps[name] = Interval(gap, gap - margin, gap + margin)
+            lead = pairs.lead[index, baseline]
+            limits = sign * (lead - margins[index, baseline]), sign * (lead + margins[baseline, index])
+            gaps[name] = Interval(float(sign * lead), float(min(limits)), float(max(limits)))
     return gaps
 
 
-def _forecast(pairs: _Pairs, repeats: int, negligible: float) -> int | None:
+def _forecast(pairs: Pairs, repeats: int, negligible: float) -> int | None:
     """The further repeats that would give a winner or a negligible regret, if means and spreads stayed as they are."""
 
     def settles(more: int) -> bool:  # a study that is extended is judged sequentially
