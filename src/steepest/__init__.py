@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from steepest.contenders.decay import decoupled
     from steepest.contenders.schedules import schedule
     from steepest.errors import SteepestError
+    from steepest.imported.judging import judge
     from steepest.reopen import load
     from steepest.runners.command.command import Command
     from steepest.runners.function import Function
-    from steepest.stats import judge
     from steepest.study.study import Study
     from steepest.tasks.task import Task
 
@@ -40,7 +40,7 @@ _HOMES = {
     "Task": "tasks.task",
     "compare": "api",
     "decoupled": "contenders.decay",
-    "judge": "stats",
+    "judge": "imported.judging",
     "load": "reopen",
     "schedule": "contenders.schedules",
 }

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,10 @@ app = typer.Typer(
 
 def _option(help: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
+
+
+def _column(help: str) -> Any:
+    return _option(help, metavar="COLUMN", show_default="found in the table")
 
 
 _WHERE, _SCRIPT = "Where it runs", "Your own script"
@@ -138,6 +143,44 @@ def reproduce(
 
 
 @app.command()
+def judge(
+    file: Annotated[Path, typer.Argument(help="CSV from W&B, MLflow, Optuna or a spreadsheet.", metavar="FILE")],
+    score: Annotated[str | None, _option("The column of scores.", metavar="COLUMN")] = None,
+    minimize: Annotated[bool, _option("Lower scores are better.", "--minimize")] = False,
+    maximize: Annotated[bool, _option("Higher scores are better.", "--maximize")] = False,
+    optimizer: Annotated[str | None, _column("The column of optimizers.")] = None,
+    seed: Annotated[str | None, _column("The column of seeds.")] = None,
+    setting: Annotated[list[str] | None, _column("A column of hyperparameters, or none. Repeat it.")] = None,
+    where: Annotated[list[str] | None, _option("Only these rows. Repeat it.", metavar="COLUMN=VALUE")] = None,
+    blank: Annotated[str | None, _option("What an empty score means: diverged or skip.")] = None,
+    baseline: Annotated[str | None, _option("The optimizer to measure the others against.")] = None,
+    sequential: Annotated[bool, _option("For a table that grows until it has a winner.", "--sequential")] = False,
+    out: Out = None,
+) -> None:
+    """Give the verdict and the report for runs that were made elsewhere."""
+    from steepest.imported.tables import judge_table
+
+    if unclear := [each for each in where or () if "=" not in each]:
+        raise SteepestError(f"--where takes COLUMN=VALUE, not {unclear[0]!r}.")
+    results = judge_table(
+        file,
+        None if maximize == minimize else maximize,
+        score=score,
+        optimizer=optimizer,
+        seed=seed,
+        settings=[] if setting == ["none"] else setting or None,
+        where=dict(each.split("=", 1) for each in where or ()),
+        blank=blank,
+        sequential=sequential,
+        baseline=baseline,
+        out=out,
+    )
+    if out is None:
+        results.save()
+    _show(results)
+
+
+@app.command()
 def report(folder: Annotated[Path, typer.Argument(help="A study's or a suite's folder.", metavar="DIR")]) -> None:
     """Write a folder's report afresh from its complete repeats, even while the study runs."""
     from steepest import reopen
@@ -176,6 +219,8 @@ def _show(results: Any) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # names come from users, and a pipe may take only ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = app(sys.argv[1:] or ["--help"], prog_name="steepest", standalone_mode=False)
     except Exception as error:

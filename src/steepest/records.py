@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 # "undefined": it trained soundly, but its metric is no number, as a correlation with constant outputs is not.
 Status = Literal["ok", "diverged", "undefined", "failed"]
-Stage = Literal["pilot", "grid", "tune", "confirm"]
+Stage = Literal["pilot", "grid", "tune", "confirm", "imported"]
 
 PILOT = -1  # in place of a repeat's number
 OWN_SCHEDULE = "own"  # in place of a schedule's name: the user's loop or script has its own
@@ -170,3 +170,7 @@ class StudyRecord:
     @property
     def is_budgeted(self) -> bool:
         return self.design["kind"] == "budgeted"
+
+    @property
+    def is_imported(self) -> bool:
+        return self.design["kind"] == "imported"

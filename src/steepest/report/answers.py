@@ -18,7 +18,7 @@ def answer(analysis: Analysis) -> Answer:
     if not any(standing.kept for standing in ranked):
         return _NOTHING_TRAINED
     best = ranked[0]
-    score = f"mean test {units.metric} is {units.score(best.mean)}"
+    score = f"mean {units.split}{units.metric} is {units.score(best.mean)}"
     if sum(not standing.not_judged for standing in analysis.standings) == 1:
         return Answer(f"Only {best.name} was scored, so there is nothing to compare.", [f"Its {score}."])
     if not best.kept:
@@ -64,11 +64,13 @@ def _nothing_scored(analysis: Analysis) -> Answer:
 
 
 def _unit(analysis: Analysis) -> str:
-    return "seed" if analysis.study.is_budgeted else "repeat"
+    return "seed" if analysis.study.is_budgeted or analysis.study.is_imported else "repeat"
 
 
 def _lead(analysis: Analysis, name: str) -> float:
     """How much better the leader is, on the seeds that both had."""
+    if analysis.verdict and name in analysis.verdict.leads:
+        return analysis.verdict.leads[name].mean
     rival = next(standing for standing in analysis.ranked if standing.name == name)
     gap = fmean(own - other for own, other in zip(analysis.ranked[0].scores, rival.scores, strict=False))
     return gap if analysis.study.task.higher_is_better else -gap
@@ -132,7 +134,7 @@ def _outlook(analysis: Analysis, verdict: Verdict) -> str:
         return f"It would take over {MOST_FORECAST_REPEATS:,} more {_unit(analysis)}s to {aim}."
     more = int(float(f"{verdict.more_runs or verdict.more_repeats:.2g}"))
     if not analysis.study.is_budgeted:
-        return f"About {count(more, 'more repeat')} would {aim}, if the gaps stay as they are."
+        return f"About {count(more, f'more {_unit(analysis)}')} would {aim}, if the gaps stay as they are."
     text = f"About {count(more, 'more run')} would {aim}, if the gaps stay as they are"
     budget = len(analysis.study.runs) + more
     if budget <= analysis.study.design["budgets"][-1]:

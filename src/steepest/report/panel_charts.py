@@ -100,6 +100,7 @@ def curve_figure(
 def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
     """Every run's validation score against its learning rate."""
     units, higher = Units.of(analysis), analysis.study.task.higher_is_better
+    label = units.label if analysis.study.is_imported else f"validation {units.label}"
     tuned = [each for each in analysis.standings if each.pilot or "lr" in each.facts.space]
     more = {standing.name for standing in analysis.tuned_more}
     rows: list[Spec] = []
@@ -116,7 +117,7 @@ def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
         if row["y"] is not None:
             scores.setdefault(row["name"], []).append(row["y"])
     low, high = focus_on_peaks(list(scores.values()), higher) if scores else (0.0, 1.0)
-    y_axis = value_axis("y", f"validation {units.label}", low, high)
+    y_axis = value_axis("y", label, low, high)
     for row in runs:
         if row["y"] is None or not low <= row["y"] <= high:
             kind = "diverged" if row["y"] is None else "beyond the axis"
@@ -127,7 +128,7 @@ def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
         "scale": {"type": "log", "nice": False, "padding": 6},
         "axis": {"tickCount": 4, "labelExpr": f"datum.label && ({LOG_LABEL})", "labelOverlap": "greedy", "grid": False},
     }
-    title = f"validation {units.label} against learning rate"
+    title = f"{label} against learning rate"
     caption = (
         "The shaded band is the range searched, and the vertical line the recommended rate. A panel's title says if "
         "that rate is at an edge of the range, and how many settings were tuned if that is more than for others."
@@ -153,6 +154,7 @@ def _rate_rows(standing: Standing, units: Units, most: int) -> Iterator[Spec]:
         val = tuning_score(run.outcome)
         kind = "pilot" if run.repeat < 0 else "best of its repeat" if id(run) in kept else "trial"
         kind = "tuning run" if run.stage == "tune" else kind
+        kind = ("setting shown" if id(run) in kept else "trial") if run.stage == "imported" else kind
         yield {"x": run.hyperparameters["lr"], "y": None if val is None else units.scaled(val), "kind": kind}
     searched, best = standing.facts.space.get("lr"), (standing.recommended or {}).get("lr")
     if searched is not None and searched.low and searched.high:
@@ -170,6 +172,7 @@ def _rate_layers(higher_is_better: bool, kinds: set[str]) -> list[Spec]:
     looks = {
         "trial": (GREY, "circle"),
         "best of its repeat": (BLUE, "diamond"),
+        "setting shown": (BLUE, "diamond"),
         "tuning run": (INK, "circle"),
         "pilot": (INK, "square"),
         "beyond the axis": (GREY, "triangle-down" if higher_is_better else "triangle-up"),

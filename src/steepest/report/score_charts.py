@@ -42,7 +42,7 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
     ranked, units = analysis.ranked, Units.of(analysis)
     if not ranked:
         return
-    if analysis.verdict and analysis.verdict.leads:
+    if analysis.verdict and analysis.verdict.leads and not analysis.study.is_imported:
         yield _leads_figure(analysis, analysis.verdict)
         return
     rows = []
@@ -65,7 +65,7 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
     scores = focus(
         (units.scaled(score) for each in ranked for score in each.scores), analysis.study.task.higher_is_better
     )
-    yield _interval_figure("scores", rows, f"test {units.label}", scores, caption)
+    yield _interval_figure("scores", rows, units.split + units.label, scores, caption)
 
 
 def _leads_figure(analysis: Analysis, verdict: Verdict) -> Figure:

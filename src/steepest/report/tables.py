@@ -33,7 +33,7 @@ def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
     columns = [  # the verdict comes second, so that a phone shows it
         ("optimizer", "l", [each.name for each in standings]),
         ("verdict", "l", [text or word for text, word in zip(statuses, words, strict=True)]),
-        (f"test {units.label}", "r", [units.number(each.mean) for each in standings]),
+        (units.split + units.label, "r", [units.number(each.mean) for each in standings]),
         *evidence,
         (f"gap to {analysis.study.baseline}", "r", gaps),
         ("lr", "r", [_rate(each) for each in standings]),

@@ -19,6 +19,7 @@ class Units:
     metric: str
     size: float  # of the leader's mean
     digits: int
+    split: str = "test "  # goes before the metric; imported runs name their own
 
     @classmethod
     def of(cls, analysis: Analysis) -> "Units":
@@ -26,7 +27,7 @@ class Units:
         size = next((abs(mean) for mean in means if mean), 1.0)
         span = abs(means[len(means) // 2] - means[0]) if means else 0.0
         digits = min(max(ceil(log10(size) - log10(span)) + 1, 4), 9) if span else 4
-        return cls(analysis.study.task.metric, size, digits)
+        return cls(analysis.study.task.metric, size, digits, "" if analysis.study.is_imported else "test ")
 
     @property
     def is_percent(self) -> bool:

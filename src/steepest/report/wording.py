@@ -85,30 +85,35 @@ def caveats(analysis: Analysis) -> list[str]:
         )
     if not study.is_budgeted and study.trials > 1 and _has_one_score(analysis):
         notes.append("Each run had one score, so the best of a repeat's trials flatters a noisy optimizer.")
-    for reason, names in _grouped((each.not_judged, each.name) for each in analysis.standings if each.not_judged):
-        notes.append(f"Not judged: {names} ({reason}).")
+    notes += on_standings(analysis)
     if analysis.longer:
         shared, longer = count(analysis.repeats, "repeat"), listing(analysis.longer, most=10)
         notes.append(f"Optimizers are ranked over the {shared} that all of them have. There are more of {longer}.")
     if refusers := [each.name for each in analysis.ranked if each.failures]:
         stage = "tuning" if study.is_budgeted else "pilot"
         notes.append(f"Some {stage} runs of {listing(refusers, most=10)} failed; report.html has the tracebacks.")
-    if analysis.verdict and analysis.study.baseline not in (None, *(each.name for each in analysis.ranked)):
-        notes.append(f"There are no gaps to the baseline, as {analysis.study.baseline} has no scores.")
     notes += _unscored(analysis)
     if stuck := [each.name for each in analysis.ranked if each.kept and not each.learned]:
         notes.append(f"No better than the untrained model: {listing(stuck, most=10)}.")
+    if analysis.tuned_more:
+        names = listing([f"{each.name} ({', '.join(each.facts.space)})" for each in analysis.tuned_more], most=6)
+        notes.append(f"More settings were tuned for {names} than for others, with the same number of runs.")
+    return notes
+
+
+def on_standings(analysis: Analysis) -> Iterator[str]:
+    """The caveats that do not depend on how the runs came about."""
+    for reason, names in _grouped((each.not_judged, each.name) for each in analysis.standings if each.not_judged):
+        yield f"Not judged: {names} ({reason})."
+    if analysis.verdict and analysis.study.baseline not in (None, *(each.name for each in analysis.ranked)):
+        yield f"There are no gaps to the baseline, as {analysis.study.baseline} has no scores."
     edges = (
         ((edge.name, edge.side), f"{each.name} ({setting(edge.bound)})")
         for each in analysis.ranked
         for edge in each.edges
     )
     for (name, side), names in _grouped(edges):
-        notes.append(f"The best {name} is at the {side} end of the search for {names}. A wider one may score better.")
-    if analysis.tuned_more:
-        names = listing([f"{each.name} ({', '.join(each.facts.space)})" for each in analysis.tuned_more], most=6)
-        notes.append(f"More settings were tuned for {names} than for others, with the same number of runs.")
-    return notes
+        yield f"The best {name} is at the {side} end of the search for {names}. A wider one may score better."
 
 
 def _has_one_score(analysis: Analysis) -> bool:

@@ -1,0 +1,1 @@
+"""Runs that were made elsewhere: from a table to a verdict and a report."""
