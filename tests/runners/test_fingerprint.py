@@ -16,7 +16,7 @@ def lazily(x): return x + 1
 def unused(x): return x - 1
 """
 MAIN = """
-import argparse, dataclasses, functools, torch
+import argparse, contextvars, dataclasses, functools, threading, torch
 from random import uniform
 from numpy.random import rand
 import fp_helpers
@@ -24,6 +24,8 @@ import fp_helpers
 args = argparse.Namespace(width=4, repeats=10)
 TABLE = {"cat": 0, "dog": 1}
 lookup = TABLE.get
+local, phase = threading.local(), contextvars.ContextVar("phase", default="early")
+local.margin = 7
 
 @dataclasses.dataclass
 class Config:
@@ -45,7 +47,7 @@ def task(x, epsilon=1e-8):
     from fp_helpers import lazily
     class Net(Base):
         def forward(self, x): return [fp_helpers.used(each) for each in x if each in {"a", "b"}]
-    return Net, lazily(x), args.width, config.depth, uniform(0, 1), rand(), cached(), lookup(x)
+    return Net, lazily(x), args.width, config.depth, uniform(0, 1), rand(), cached(), lookup(x), local, phase
 """
 
 
@@ -79,6 +81,8 @@ def digest(tmp_path, monkeypatch):
         ("epsilon=1e-8", "epsilon=1e-7"),
         ('"dog": 1', '"dog": 2'),
         ('"b"}', '"c"}'),
+        ("margin = 7", "margin = 8"),
+        ("early", "late"),
     ],
 )
 def test_an_edit_that_the_code_can_reach_changes_the_hash(digest, old, new):

@@ -106,8 +106,9 @@ def _place(value: Any, outer: frozenset[int] = frozenset()) -> Any:
     if not is_iterator(value) or id(value) in outer:
         return value if type(value) in ATOMS else len(value) if type(value) is list else id(value)
     if type(value) is GeneratorType:
-        frame = value.gi_frame
-        held = (frame.f_lasti, *frame.f_locals.values(), *gc.get_referents(value)) if frame else ()
+        frame, outside = value.gi_frame, value.gi_code.co_freevars
+        own = [each for name, each in frame.f_locals.items() if name not in outside] if frame else []
+        held = (frame.f_lasti, *own, *gc.get_referents(value)) if frame else ()
     elif recipe := _recipe(value):
         held = recipe[1:]
     else:

@@ -17,10 +17,14 @@ import torch
 
 from steepest.origins import is_library_file
 
+_COMMON = torch.Tensor, torch.nn.Module, dict, list, set, tuple  # most of what a snapshot meets
+
 
 def resetter(value: Any) -> Callable[[], object] | None:
     """A function that gives it back the state that it has now."""
     kind: Any = type(value)
+    if issubclass(kind, _COMMON):
+        return None
     if issubclass(kind, np.random.BitGenerator):
         return partial(setattr, value, "state", value.state)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from common import LATE, STEPS, Net, changed_late, cross_entropy, fixed, kind, scored_by, with_term
+from common import STEPS, Net, changed_late, cross_entropy, fixed, kind, scored_by, with_term
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
