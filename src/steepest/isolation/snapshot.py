@@ -128,7 +128,7 @@ class Snapshot:
         return *self._keep_contents(value), *self._keep_attributes(value)
 
     def _keep_contents(self, value: Any) -> Iterable[Any]:
-        kind = type(value)
+        kind: Any = type(value)
         if issubclass(kind, nn.Module):
             return ()
         if issubclass(kind, defaultdict):
