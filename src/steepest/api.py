@@ -15,12 +15,14 @@ from steepest.comparison.progress import Display
 from steepest.comparison.session import Session, check_folders
 from steepest.comparison.task_names import Trained, find_task
 from steepest.contenders.entrants import Tuning
+from steepest.contenders.schedules import Schedule
 from steepest.errors import SteepestError
 from steepest.execution.site import open_site
 from steepest.files import DEFAULT_FOLDER, safe_name
 from steepest.papers import reproduction_class
 from steepest.study.designs.choice import Plan, parse_time
 from steepest.study.storage.folders import suite_tasks
+from steepest.user_files import is_reference, load_reference
 
 TaskLike = Trained | str | os.PathLike[str] | Callable[[], Trained]
 
@@ -42,13 +44,16 @@ def compare(
     seed: int = 0,
     model: str | None = None,
     baseline: str | None = None,
-    schedule: str = "cosine",
+    schedule: Schedule = "cosine",
+    score_at: str | None = None,
+    keep_weights: bool = False,
     dry_run: bool = False,
     out: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     threads: int | None = None,
     device: str | torch.device | Sequence[str | torch.device] | None = None,
-    precision: str = "fp32",
+    precision: str | None = None,
+    compile: bool = False,
     cluster: Any = None,
     fast: bool = True,
     callbacks: Sequence[Callback] = (),
@@ -75,14 +80,20 @@ def compare(
         seed: Decides splits, initial weights, batches and trials.
         model: The model for a folder of images, such as "cnn1".
         baseline: The optimizer that the report measures the others against.
-        schedule: For a `Task`: "cosine", "linear", "warmup" or "constant".
+        schedule: For a `Task`: "cosine", "linear", "wsd", "warmup", "constant", or a function `(step, steps)` that
+            gives the rate's factor.
+        score_at: In place of a `Task`'s own: "end", or "best" for the checkpoint that was best on validation data.
+        keep_weights: For a `Task`: train the leader's best run once more, and save its `state_dict` as
+            `results.weights`.
         dry_run: Check everything with a few probe steps, print the cost, and write nothing.
         out: The folder for the results; by default `steepest-runs/<task name>`.
         workers: Worker processes. By default a `Task` gets as many as cores and memory allow, and a GPU or your own
             loop one run at a time. With 0, train in this process.
         threads: CPU threads of each run; by default 1, or all for your own loop.
         device: One device, or several of one kind to share the runs; by default CUDA if present.
-        precision: For a `Task`: "fp32", or "bf16" for autocast.
+        precision: For a `Task`: "fp32", "tf32" on a GPU, "bf16", or "fp16" with loss scaling. By default "tf32" for
+            a built-in task on a GPU, and otherwise what your script has set.
+        compile: For a `Task`: `torch.compile` the model, once for all runs.
         cluster: A Dask scheduler's address, or a client, in place of local workers.
         fast: False turns off every fast way, workers included.
         callbacks: Functions that are given each run as it ends: its `optimizer`, `hyperparameters`, `stage`, `repeat`,
@@ -96,13 +107,15 @@ def compare(
         SteepestError: For anything that the caller can put right, as early as it can be found.
     """
     started, seconds = monotonic(), math.inf if time is None else parse_time(time)
+    if isinstance(schedule, str) and is_reference(schedule):
+        schedule = load_reference(schedule)
     plan, tuning = Plan(runs, repeats, trials, seed, baseline), Tuning(trials != 0, lr, schedule, tune, weight_decay)
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if not all(map(callable, callbacks)):
         raise SteepestError("callbacks must be functions of a run.")
     if task is None:
         task, optimizers = DEMO, ["default", "papers"] if optimizers is None else optimizers
-    with closing(open_site(workers, threads, device, precision, cluster, fast)) as site:
+    with closing(open_site(workers, threads, device, precision, cluster, fast, compile)) as site:
         session = Session(
             optimizers,
             tuning,
@@ -112,9 +125,10 @@ def compare(
             seconds,
             callbacks,
             started=started,
-            options=(epochs, model, precision),
+            options=(epochs, model, precision, score_at, compile),
+            keeps_weights=keep_weights,
         )
-        found = find_task(task, model, epochs)
+        found = find_task(task, model, epochs, score_at)
         names = None if isinstance(found, Trained) else list(found)
         title = found.name if isinstance(found, Trained) else task if isinstance(task, str) else "+".join(found)
         folder = Path(out).expanduser() if out else DEFAULT_FOLDER / safe_name(title)

@@ -39,7 +39,9 @@ Devices = Annotated[
     list[str] | None,
     _option("cpu, cuda, cuda:1, mps. Repeat it to share the runs.", panel=_WHERE, show_default="cuda if present"),
 ]
-Precision = Annotated[str, _option("fp32 or bf16.", panel=_WHERE)]
+Precision = Annotated[
+    str | None, _option("fp32, tf32, bf16 or fp16.", panel=_WHERE, show_default="tf32 for built-in tasks on a GPU")
+]
 DryRun = Annotated[bool, _option("Check everything, print the cost from scratch, and stop.", "--dry-run")]
 Plain = Annotated[bool, _option("Turn off every fast way, workers included.", "--plain", panel=_WHERE)]
 Cluster = Annotated[str | None, _option("A Dask scheduler, in place of workers.", panel=_WHERE, metavar="ADDRESS")]
@@ -87,13 +89,16 @@ def compare(
     seed: Annotated[int, _option("Decides splits, weights, batches and trials.")] = 0,
     model: Annotated[str | None, _option("The model for a folder of images, such as cnn1.")] = None,
     baseline: Annotated[str | None, _option("The optimizer to measure the others against.")] = None,
-    schedule: Annotated[str, _option("cosine, linear, warmup or constant.")] = "cosine",
+    schedule: Annotated[str, _option("cosine, linear, wsd, warmup, constant or file.py:function.")] = "cosine",
+    score_at: Annotated[str | None, _option("end, or best: the best checkpoint on validation data.")] = None,
+    keep_weights: Annotated[bool, _option("Save the leader's weights.", "--keep-weights")] = False,
+    compile: Annotated[bool, _option("torch.compile the model.", "--compile", panel=_WHERE)] = False,
     dry_run: DryRun = False,
     out: Out = None,
     workers: Workers = None,
     threads: Threads = None,
     device: Devices = None,
-    precision: Precision = "fp32",
+    precision: Precision = None,
     cluster: Cluster = None,
     plain: Plain = False,
 ) -> None:
@@ -128,7 +133,7 @@ def reproduce(
     workers: Workers = None,
     threads: Threads = None,
     device: Devices = None,
-    precision: Precision = "fp32",
+    precision: Precision = None,
     cluster: Cluster = None,
     plain: Plain = False,
 ) -> None:
@@ -216,6 +221,8 @@ def list_names(
 def _show(results: Any) -> None:
     Console().print(results)
     print(f"\nReport: {results.folder / 'report.html'}")
+    if weights := getattr(results, "weights", None):
+        print(f"Weights: {weights}")
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ Stage = Literal["pilot", "grid", "tune", "confirm", "imported"]
 
 PILOT = -1  # in place of a repeat's number
 OWN_SCHEDULE = "own"  # in place of a schedule's name: the user's loop or script has its own
+USERS_SCHEDULE = "your_schedule"  # likewise: the user gave a function
 UNTRAINED = ""  # in place of an optimizer's name: score the initial model
 UNTOUCHED = "untouched"  # the contender that is the user's own script, as it stands
 
@@ -136,6 +137,7 @@ class TaskFacts:
     split_afresh: list[str]  # the splits that each repeat takes off the training data
     curve_split: Literal["val", "test"]  # "test" only when nothing is tuned
     notes: list[str] = field(default_factory=list)  # caveats that every report must show
+    score_at: str = "end"
     ways: dict[str, str] = field(default_factory=dict)  # each fast way, and why it was not used; "" if it was
 
     @property

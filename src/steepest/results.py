@@ -74,6 +74,7 @@ class Results(_Shown):
         self.ahead = ahead  # the runs that have ended in repeats that are not complete
         self._folder = folder
         self._builder = builder
+        self.weights: Path | None = None  # the leader's, straight after `compare(keep_weights=True)`
 
     @cached_property
     def analysis(self) -> Analysis:

@@ -12,9 +12,11 @@ from steepest.comparison.conduct import Callback, Conductor
 from steepest.comparison.costs import Cost, Costs
 from steepest.comparison.progress import Display
 from steepest.comparison.task_names import Trained
+from steepest.comparison.weights import keep_weights
 from steepest.contenders import spaces
 from steepest.contenders.contender import Contender, gather
 from steepest.contenders.entrants import Entrant, Tuning, code_digest
+from steepest.errors import SteepestError
 from steepest.execution.devices import unusable_gpu
 from steepest.execution.site import Site
 from steepest.files import STUDY_FILE, SUITE_FILE, safe_name
@@ -44,6 +46,7 @@ class Session:
     callbacks: Sequence[Callback] = ()
     opener: Opener = Study.over
     started: float = field(default_factory=monotonic)
+    keeps_weights: bool = False
     options: Any = None  # whatever else makes one command's studies differ from another's
 
     def __post_init__(self) -> None:
@@ -106,13 +109,23 @@ class Session:
         self.command = self.command or fingerprint((sorted(map(_digest, contenders)), *options))
         with self.display.activity(f"Checking {task.name}"):
             if isinstance(task, Task):
-                return TaskRunner(task, contenders, self.tuning, self.site)
+                return TaskRunner(task, contenders, self.tuning, self._site_for(task))
+            if self.keeps_weights:
+                raise SteepestError(f"keep_weights is for a Task, and {task.name} saves its own weights.")
             occasion = Occasion(folder, self.plan.seed, self.display.say, self._check_budget)
             return task.runner(contenders, self.tuning, self.site, occasion)
 
     def _check_budget(self, entrants: Mapping[str, Entrant]) -> None:
         facts = TaskFacts("", "", True, None, None, None, None, {}, [], "val")
         self.opener(Subject(facts, "", entrants, {}), self.plan, None, "").close()
+
+    def _site_for(self, task: Task) -> Site:
+        if not self.site.could_take_tf32:
+            return self.site
+        if getattr(getattr(task.model, "func", task.model), "__module__", "").startswith("steepest."):
+            return self.site.in_tf32()
+        self.display.say('Matrix products are in full fp32. On recent GPUs precision="tf32" can be twice as fast.')
+        return self.site
 
     def _conductor(self, runner: Runner, allowed: float, deadline: float) -> Conductor:
         return Conductor(runner, self.plan, self.opener, self.command, self.display, self.callbacks, allowed, deadline)
@@ -145,7 +158,10 @@ class Session:
                 self.site.close()
                 self.display.say(f"{report()}\n\nInterrupted. The same command resumes the study.")
                 raise
-            report()
+            made = report()
+            if self.keeps_weights and isinstance(runner, TaskRunner):
+                with self.display.activity("Training the leader for its weights"):
+                    made.weights = keep_weights(made, study, runner)
             return study.told > 0
 
 

@@ -17,9 +17,9 @@ Trained = Task | Trainable
 Found = Trained | dict[str, Trained | Callable[[], Trained]]
 
 
-def find_task(named: Any, model: str | None, epochs: int | None) -> Found:
+def find_task(named: Any, model: str | None, epochs: int | None, score_at: str | None = None) -> Found:
     """One task, or a suite's by name. In a dict, a function that builds a task is left to be called later."""
-    finder = _Finder(model, epochs)
+    finder = _Finder(model, epochs, score_at)
     found = finder.find(named)
     if model is not None and not finder.model_used:
         raise SteepestError("model chooses the model for a folder of images, but no task here is such a folder.")
@@ -27,15 +27,20 @@ def find_task(named: Any, model: str | None, epochs: int | None) -> Found:
 
 
 class _Finder:
-    def __init__(self, model: str | None, epochs: int | None) -> None:
-        self.model, self.epochs, self.model_used = model, epochs, False
+    def __init__(self, model: str | None, epochs: int | None, score_at: str | None) -> None:
+        self.model, self.epochs, self.score_at, self.model_used = model, epochs, score_at, False
 
     def find(self, named: Any) -> Any:
         if isinstance(named, Task):
+            named = named if self.score_at is None else replace(named, score_at=self.score_at)
             return named if self.epochs is None else replace(named, epochs=self.epochs, steps=None)
         if isinstance(named, Trainable):
             if self.epochs is not None:
                 raise SteepestError(f"epochs sets the length of a Task, and {named.name} has its own loop.")
+            if self.score_at not in (None, "end"):
+                raise SteepestError(
+                    f"score_at is for a Task. Have {named.name} give the score of its best checkpoint last."
+                )
             return named
         if isinstance(named, str | os.PathLike):
             return self.find(self._by_name(os.fspath(named)))

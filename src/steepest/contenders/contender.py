@@ -9,7 +9,7 @@ import torch
 
 from steepest import optim
 from steepest.contenders.catalog import GROUPS, OPTIMIZERS
-from steepest.contenders.schedules import check_schedule
+from steepest.contenders.schedules import Schedule, check_schedule
 from steepest.contenders.spaces import check_space
 from steepest.errors import SteepestError, unknown
 from steepest.user_files import is_reference, load_reference
@@ -26,7 +26,7 @@ class Contender:
             in `fixed`, the study finds a range for it.
         fixed: Hyperparameters that stay constant.
         groups: `groups(model)` gives the optimizer's parameters or parameter groups.
-        schedule: "cosine", "linear", "warmup" or "constant", in place of the study's.
+        schedule: In place of the study's.
     """
 
     name: str
@@ -35,7 +35,7 @@ class Contender:
     space: Mapping[str, Any] | None = None
     fixed: Mapping[str, Any] | None = None
     groups: Callable[[Any], Any] | None = None
-    schedule: str | None = None
+    schedule: Schedule | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():

@@ -15,11 +15,12 @@ from steepest.contenders.contender import Contender
 from steepest.contenders.decay import Decoupled
 from steepest.contenders.knobs import DECOUPLING_FLAGS, WARM_UPS, Tuning, is_decoupled, momentum_space, study_decay
 from steepest.contenders.recipe import PLAIN, SPARED, WHOLE, Recipe, has_modes
+from steepest.contenders.schedules import Schedule
 from steepest.errors import SteepestError, blame
 from steepest.identity.fingerprint import fingerprint
 from steepest.optim.matrix import MatrixOptimizer
 from steepest.origins import code_name
-from steepest.records import OWN_SCHEDULE, ContenderFacts
+from steepest.records import OWN_SCHEDULE, USERS_SCHEDULE, ContenderFacts
 
 USUAL_RATE = 1e-3  # for an optimizer that has no default
 _AS_ADAMW = {"betas": (0.9, 0.999), "adamw_betas": (0.9, 0.999)}
@@ -96,6 +97,8 @@ def enter(contender: Contender, tuning: Tuning, new_model: Callable[[], nn.Modul
         if "momentum" in tuning.knobs and not own & (momenta := momentum_space(defaults, arguments)).keys():
             space, fixed = space | momenta, {name: value for name, value in fixed.items() if name not in momenta}
         if "warmup" in tuning.knobs and "warmup" not in own and contender.schedule != "constant":
+            if callable(recipe.schedule):
+                raise SteepestError("A schedule of your own has its own warm-up, so that cannot be tuned.")
             space["warmup"] = WARM_UPS
             recipe = replace(recipe, schedule=recipe.schedule.replace("constant", "warmup"), tunes_warmup=True)
         try_out = partial(built, recipe)
@@ -114,7 +117,7 @@ def enter(contender: Contender, tuning: Tuning, new_model: Callable[[], nn.Modul
         name=contender.name,
         factory=code_name(factory) or "your_optimizer",
         parameters=recipe.parameters if isinstance(recipe.parameters, str) else "groups(model)",
-        schedule=recipe.schedule,
+        schedule=USERS_SCHEDULE if callable(recipe.schedule) else recipe.schedule,
         trials=1,
         space={name: spaces.describe(values) for name, values in space.items()},
         fixed=spaces.as_json(fixed),
@@ -128,7 +131,7 @@ def enter(contender: Contender, tuning: Tuning, new_model: Callable[[], nn.Modul
     return Entrant(recipe, space, fixed, start_rate, key, facts)
 
 
-def _schedule(contender: Contender, tuning: Tuning) -> str:
+def _schedule(contender: Contender, tuning: Tuning) -> Schedule:
     if contender.schedule is not None or tuning.schedule == "constant":
         return contender.schedule or tuning.schedule
     averages = "ScheduleFree" in _class_of(contender.spelled_out().optimizer).__name__  # which stands in for decay

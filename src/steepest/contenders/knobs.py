@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from steepest.contenders.recipe import has_modes
-from steepest.contenders.schedules import check_schedule
+from steepest.contenders.schedules import Schedule, check_schedule
 from steepest.errors import SteepestError, unknown
 
 KNOBS = ("lr", "weight_decay", "momentum", "warmup")
@@ -24,7 +24,7 @@ class Tuning:
 
     searches: bool = True  # False with `trials=0`
     lr: tuple[float, float] | None = None
-    schedule: str = "cosine"
+    schedule: Schedule = "cosine"
     tune: Sequence[str] | None = None
     weight_decay: float | None = None
 

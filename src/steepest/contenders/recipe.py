@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from steepest import optim
-from steepest.contenders.schedules import WARM_UP_SHARE, rate_factor
+from steepest.contenders.schedules import WARM_UP_SHARE, Schedule, rate_factor
 
 PLAIN = "model.parameters()"
 SPARED = "steepest.optim.parameter_groups(model)"
@@ -27,7 +27,7 @@ class Recipe:
 
     factory: Callable[..., Any]
     parameters: str | Callable[[nn.Module], Any]  # a key of PARAMETERS, or the user's `groups`
-    schedule: str
+    schedule: Schedule
     keeps_graph: bool = False  # whether gradients must be differentiable
     tunes_warmup: bool = False  # whether the setting `warmup` belongs to the schedule
 

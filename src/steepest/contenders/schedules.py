@@ -1,26 +1,36 @@
 """Learning-rate schedules."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from steepest.errors import SteepestError, require_count, unknown
+from steepest.errors import SteepestError, blame, require_count, unknown
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
-SCHEDULES = ("cosine", "linear", "warmup", "constant")
+SCHEDULES = ("cosine", "linear", "wsd", "warmup", "constant")
+Schedule = str | Callable[[int, int], float]
+DECAY_SHARE = 0.2  # of "wsd"
 WARM_UP_SHARE = 0.05
 
 
-def check_schedule(name: str) -> None:
-    if name not in SCHEDULES:
+def check_schedule(name: Schedule) -> None:
+    if callable(name):
+        with blame("A schedule is a function (step, steps) that gives the rate's factor. Calling this one"):
+            factors = [float(name(step, 100)) for step in range(100)]
+        if not all(0 <= factor < math.inf for factor in factors) or not any(factors):
+            raise SteepestError("A schedule must give factors of at least 0, and some above.")
+    elif name not in SCHEDULES:
         raise unknown("schedule", name, SCHEDULES)
 
 
-def rate_factor(name: str, steps: int, step: int, warmup: float = WARM_UP_SHARE) -> float:
+def rate_factor(name: Schedule, steps: int, step: int, warmup: float = WARM_UP_SHARE) -> float:
     """What the learning rate is multiplied by at `step`, counted from 0, of `steps`."""
+    if callable(name):
+        return float(name(min(step, steps - 1), steps))
     if name == "constant":
         return 1.0
     warm_up = max(1, round(warmup * steps))
@@ -28,17 +38,20 @@ def rate_factor(name: str, steps: int, step: int, warmup: float = WARM_UP_SHARE)
         return (step + 1) / warm_up
     if name == "warmup":
         return 1.0
+    if name == "wsd":
+        return max(0.0, min(1.0, (steps - step) / max(1, round(DECAY_SHARE * steps))))
     progress = min(1.0, (step - warm_up) / max(1, steps - warm_up))
     return 1 - progress if name == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
 
 def schedule(
-    optimizer: "Optimizer", name: str = "cosine", *, steps: int, warmup: float = WARM_UP_SHARE
+    optimizer: "Optimizer", name: Schedule = "cosine", *, steps: int, warmup: float = WARM_UP_SHARE
 ) -> "LRScheduler":
     """The schedule that a study trains with. Call its `step()` after each of the `steps` optimizer steps.
 
-    "cosine" and "linear" warm up over the first `warmup` share of the steps and then decay to zero; "warmup" stays
-    at the full rate after warming up; "constant" never changes it.
+    "cosine" and "linear" warm up over the first `warmup` share of the steps and then decay to zero; "wsd" holds the
+    full rate until it decays over the last fifth; "warmup" holds it to the end; "constant" never changes it. A
+    function `(step, steps)` gives the rate's factor itself.
     """
     from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR
 

@@ -67,4 +67,13 @@ def environment(device: torch.device) -> dict[str, str]:
         "platform": f"{platform.system()} {platform.machine()}",
         "device": device.type,
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name(),
-    }
+    } | (
+        {"memory": f"{torch.cuda.get_device_properties(device).total_memory >> 20} MiB"}
+        if device.type == "cuda"
+        else {}
+    )
+
+
+def device_bytes(environment: dict[str, str]) -> int:
+    """The memory of the GPU where the runs train, which need not be this machine's."""
+    return int(environment.get("memory", "0").split()[0]) << 20

@@ -16,7 +16,8 @@ class Job:
 
     runs: tuple[Planned, ...]
     ways: frozenset[str] = frozenset()  # the fast ways to take
-    is_audited: bool = False
+    is_audited: bool = False  # plainly, to hold a worker to; or with `ways`, to hold those to the plain loop
+    keeps_weights: bool = False
     patience: float | None = None  # the seconds without a step after which a worker is ended
 
 
@@ -27,6 +28,7 @@ class Ended:
     outcomes: list[Outcome]
     trace: list[float] = field(default_factory=list)  # losses, in the order in which they came
     rereads: bool = False  # it read a file that it had written, as would a run beside it
+    objection: str | None = None  # to the job's fast ways
 
 
 class Assignment(Protocol):

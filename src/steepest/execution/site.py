@@ -11,7 +11,7 @@ from steepest.execution import devices
 from steepest.execution.jobs import Executor
 from steepest.execution.workers import LocalWorkers
 
-PRECISIONS = ("fp32", "bf16")
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 _DECISIVE = "steepest", "torch", "device", "precision", "threads"
 
 
@@ -26,16 +26,26 @@ class Site:
     environment: dict[str, str]  # of the runs
     has_default_threads: bool
     has_default_device: bool
+    has_default_precision: bool
+    compile: bool
 
     @property
     def identity(self) -> list[str]:
         """What of the environment decides a run's result."""
-        return [self.environment[key] for key in _DECISIVE]
+        return [self.environment[key] for key in _DECISIVE] + ["compiled"] * self.compile
 
     @property
     def can_train_here(self) -> bool:
         """Not on a cluster's login node, which lacks the workers' kind of device."""
         return self.environment["device"] == self.device.type
+
+    @property
+    def could_take_tf32(self) -> bool:
+        is_exact = torch.backends.cuda.matmul.fp32_precision != "tf32"
+        return self.has_default_precision and self.environment["device"] == "cuda" and is_exact
+
+    def in_tf32(self) -> "Site":
+        return replace(self, precision="tf32", environment=self.environment | {"precision": "tf32"})
 
     def one_at_a_time(self) -> "Site":
         """For a runner that uses workers only if asked: a run by itself may have all of torch's threads."""
@@ -61,15 +71,17 @@ def open_site(
     workers: int | None = None,
     threads: int | None = None,
     device: Any = None,
-    precision: str = "fp32",
+    precision: str | None = None,
     cluster: Any = None,
     fast: bool = True,
+    compile: bool = False,
 ) -> Site:
     """Takes `compare`'s options of these names."""
     has_default_threads, threads = threads is None, 1 if threads is None else threads
     require_count("threads", threads)
     if workers is not None:
         require_count("workers", workers, 0)
+    has_default_precision, precision = precision is None, precision or "fp32"
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
     chosen = devices.parse_devices(device or devices.best_device())
@@ -95,7 +107,9 @@ def open_site(
         if workers != 0 and fast:
             executor = LocalWorkers(chosen, threads, workers)
     environment = executor.environment if executor else devices.environment(here)
-    environment |= {"precision": precision, "threads": str(int(threads))}
+    if precision == "tf32" and environment["device"] != "cuda":  # which alone has it; the report says what was used
+        precision = "fp32"
+    environment |= {"precision": precision, "threads": str(int(threads))} | ({"compiled": "yes"} if compile else {})
     return Site(
         here,
         int(threads),
@@ -106,4 +120,6 @@ def open_site(
         environment,
         has_default_threads,
         not device and cluster is None,
+        has_default_precision,
+        bool(compile),
     )

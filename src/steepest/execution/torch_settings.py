@@ -16,7 +16,7 @@ _TURN = threading.RLock()
 
 
 @contextmanager
-def torch_settings(device: torch.device, threads: int) -> Iterator[None]:
+def torch_settings(device: torch.device, threads: int, precision: str = "fp32") -> Iterator[None]:
     """Set what training needs, and afterwards put back what the caller had."""
     with _TURN, ExitStack() as undo:
         if device.type == "cuda":
@@ -24,6 +24,10 @@ def torch_settings(device: torch.device, threads: int) -> Iterator[None]:
             for flag, value in ("benchmark", False), ("deterministic", True):  # `cudnn.flags` would reset all others
                 undo.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
                 setattr(torch.backends.cudnn, flag, value)
+        if precision == "tf32":
+            undo.callback(Arithmetic.current().adopt)
+            torch.set_float32_matmul_precision("high")
+            torch.backends.mkldnn.matmul.fp32_precision = "ieee"  # type: ignore[attr-defined]
         undo.enter_context(borrowed_generators(device))
         undo.enter_context(torch.enable_grad())
         undo.callback(torch.set_num_threads, torch.get_num_threads())

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PAPERS", "load", "reproduce"]
 
-_SITE_OPTIONS = "workers", "threads", "device", "precision", "cluster", "fast"
+_SITE_OPTIONS = "workers", "threads", "device", "precision", "cluster", "fast", "compile"
 _OPTIONS = *_SITE_OPTIONS, "seed", "baseline", "time", "dry_run", "callbacks", "progress"
 
 

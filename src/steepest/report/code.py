@@ -5,7 +5,7 @@ import textwrap
 from keyword import iskeyword
 from typing import Any
 
-from steepest.records import OWN_SCHEDULE, UNTOUCHED, ContenderFacts
+from steepest.records import OWN_SCHEDULE, UNTOUCHED, USERS_SCHEDULE, ContenderFacts
 from steepest.report.terminal import WIDTH
 
 _SCALED = "lr", "weight_decay"
@@ -31,7 +31,8 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
         lines.append(f"# Keep the schedule that it was tuned with{warmup}.")
     else:
         length = steps or "total_steps"
-        lines.append(f"scheduler = steepest.schedule(optimizer, {_literal(facts.schedule)}, steps={length}{warmup})")
+        schedule = USERS_SCHEDULE if facts.schedule == USERS_SCHEDULE else _literal(facts.schedule)
+        lines.append(f"scheduler = steepest.schedule(optimizer, {schedule}, steps={length}{warmup})")
         lines.append("# Call scheduler.step() after every optimizer.step().")
     if facts.has_modes:
         lines.append("# Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from steepest.analysis import Analysis
-from steepest.records import OWN_SCHEDULE, StudyRecord
+from steepest.records import OWN_SCHEDULE, USERS_SCHEDULE, StudyRecord
 from steepest.report.units import SPLITS, count, duration, listing
 
 _SCHEDULES = {
     "cosine": "a 5% warm-up and cosine decay",
     "linear": "a 5% warm-up and linear decay",
+    "wsd": "a 5% warm-up, a constant rate, and linear decay over the last fifth",
+    USERS_SCHEDULE: "a function of the user's",
     "warmup": "a 5% warm-up and then a constant rate",
     "constant": "a constant rate",
     OWN_SCHEDULE: "the training code's own",
@@ -32,6 +34,8 @@ def _training(study: StudyRecord) -> Iterator[str]:
         length = length if task.epochs is None else f"{count(task.epochs, 'epoch')} ({length})"
         batches = "" if task.batch_size is None else f" with batches of {task.batch_size:,}"
         yield f"Each run trained {model} for {length}{batches}."
+    if task.score_at == "best":
+        yield "A run's scores are those of its checkpoint that was best on validation data."
     if sizes := [f"{size:,} {name}" for split, name in SPLITS.items() if (size := task.examples.get(split))]:
         yield f"There were {listing(sizes)} examples."
     if task.split_afresh:

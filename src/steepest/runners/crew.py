@@ -81,6 +81,25 @@ class Crew:
         for job in round.jobs:
             self._train_here(round.here, job, finish)
 
+    def do_one(self, here: Assignment, for_workers: Callable[[], Assignment], job: Job) -> Ended:
+        """In this process, unless it lacks the device."""
+        if self.site.can_train_here:
+            return here.do(job, self.site.device)
+        assert self.site.executor is not None
+        self._assign(for_workers)
+        ended: list[Ended] = []
+        dispatch(deque([job]), self.site.executor, *[lambda _, each: ended.append(each)] * 2)  # type: ignore[arg-type]
+        return ended[0]
+
+    def _assign(self, for_workers: Callable[[], Assignment]) -> None:
+        assert self.site.executor is not None
+        try:
+            if self.assigned is not for_workers:
+                self.site.executor.assign(for_workers())
+                self.assigned = for_workers
+        except SteepestError as error:
+            self._refuse(str(error))
+
     def _waste(self, round: Round, is_audited: bool) -> str | None:
         """Why workers would lose time. This reads a clock, but they change no result."""
         if is_audited and round.sample is None:
@@ -131,6 +150,8 @@ class Crew:
             elif len(job.runs) > 1:
                 jobs.extendleft(replace(job, runs=(run,)) for run in reversed(job.runs))
                 self._note_redone(job, ended)
+            elif not self.site.can_train_here:
+                jobs.appendleft(replace(job, ways=frozenset()))
             else:
                 self._train_here(round.here, Job(job.runs), finish)
 
@@ -147,12 +168,7 @@ class Crew:
 
             return act
 
-        try:
-            if self.assigned is not round.for_workers:
-                executor.assign(round.for_workers())
-                self.assigned = round.for_workers
-        except SteepestError as error:
-            self._refuse(str(error))
+        self._assign(round.for_workers)
         lose = once_trusted(lambda job, ended: finish(job.runs, ended.outcomes))
         dispatch(jobs, executor, once_trusted(keep), lose, [audit_here])
 

@@ -104,8 +104,8 @@ class _Assignment:
 
 class FunctionRunner:
     def __init__(self, function: Function, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> None:
-        if site.precision != "fp32":
-            raise SteepestError("A Function keeps its own precision, so give none.")
+        if site.precision != "fp32" or site.compile:
+            raise SteepestError("A Function keeps its own precision and compiles for itself, so give neither.")
         site, tuning = site.one_at_a_time(), replace(tuning, schedule="constant")  # its own schedule applies
         start = Snapshot(function.train, contenders, process_hooks())
         decisive = function.train, function.steps, function.version, digest_paths(function.reads), process_hooks()

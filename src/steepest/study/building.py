@@ -9,7 +9,7 @@ import numpy as np
 from steepest.contenders.schedules import WARM_UP_SHARE, schedule
 from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
-from steepest.records import OWN_SCHEDULE, ContenderFacts
+from steepest.records import OWN_SCHEDULE, USERS_SCHEDULE, ContenderFacts
 
 if TYPE_CHECKING:
     from steepest.contenders.entrants import Entrant
@@ -41,7 +41,9 @@ class Builder:
         if steps is None:
             raise SteepestError("The study does not know the length of a run, so give steps=.")
         warmup = recommended["warmup"] if facts.tunes_warmup else WARM_UP_SHARE
-        return optimizer, schedule(optimizer, facts.schedule, steps=steps, warmup=warmup)
+        return optimizer, schedule(
+            optimizer, entrant.recipe.schedule if entrant else facts.schedule, steps=steps, warmup=warmup
+        )
 
 
 def _stock_recipe(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> Any:
@@ -53,6 +55,7 @@ def _stock_recipe(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> Any
 
     module, _, name = facts.factory.rpartition(".")
     literal = not any(isinstance(value, str) and value.startswith("<") for value in hyperparameters.values())
+    literal &= facts.schedule != USERS_SCHEDULE
     if module in ("steepest.optim", "torch.optim") and facts.parameters in PARAMETERS and literal:
         factory = getattr(import_module(module), name, None)
         if isinstance(factory, type) and issubclass(factory, torch.optim.Optimizer):

@@ -18,7 +18,7 @@ from steepest.files import STUDY_FILE
 from steepest.identity.fingerprint import fingerprint
 from steepest.identity.reach import ATOMS
 from steepest.identity.reads import still_holds
-from steepest.records import UNTRAINED, Outcome, Planned, StudyRecord, TaskFacts
+from steepest.records import UNTRAINED, Outcome, Planned, Run, StudyRecord, TaskFacts
 from steepest.results import EXPORTS, Results
 from steepest.runners.base import Subject
 from steepest.runners.scores import as_outcome
@@ -167,6 +167,12 @@ class Study:
     def has_other_runs(self) -> bool:
         """Whether the folder has runs, and none is of this study."""
         return bool(self._stored) and not self.reused
+
+    def origin(self, run: Run) -> tuple[Planned, str]:
+        """How one of the results' runs was planned, and what identifies its outcome."""
+        place = run.optimizer, run.stage, run.repeat, run.trial
+        planned, key = next(each for each in self._keys.items() if _place(each[0])[:4] == place)
+        return planned, key + self._outcomes[key].reading.digest
 
     def recall(self, name: str, default: Any = None) -> Any:
         """What an earlier call about these optimizers on this task has settled."""

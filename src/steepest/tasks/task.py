@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -30,6 +30,9 @@ class Task:
         metric: "loss", "accuracy", or `metric(outputs, targets)` over a whole split.
         evaluate: `evaluate(model, batches)` in place of `metric`.
         higher_is_better: Required with `evaluate` or a `metric` function.
+        metrics: Further test metrics by name, each like `metric`, or with `batch_loss` like `evaluate`. They are
+            reported and not judged.
+        score_at: "end", or "best" for the checkpoint that was best on validation data.
         epochs: Passes over the training data. Give this or `steps`.
         steps: Optimizer steps.
         batch_size: Examples in a batch. Ignored for data that comes in batches.
@@ -59,6 +62,8 @@ class Task:
     metric: str | Callable[[Any, Any], Any] = "loss"
     evaluate: Callable[[Any, Iterable[Any]], Any] | None = None
     higher_is_better: bool | None = None
+    metrics: Any = field(default_factory=dict)
+    score_at: str = "end"
     epochs: int | None = None
     steps: int | None = None
     batch_size: int = 128
@@ -98,6 +103,22 @@ class Task:
             raise SteepestError("notes must be a list of sentences, not one string.")
         object.__setattr__(self, "reads", existing_paths(self.reads))
         self._check_metric()
+        self._name_metrics()
+        if self.score_at not in ("end", "best"):
+            raise unknown("score_at", self.score_at, ["end", "best"])
+
+    def _name_metrics(self) -> None:
+        given: Any = [self.metrics] if isinstance(self.metrics, str) else self.metrics
+        if not hasattr(given, "items") and not isinstance(given, list | tuple):
+            raise SteepestError(f"metrics must be a dict from names to metrics, not {given!r}.")
+        pairs = given.items() if hasattr(given, "items") else ((_name_of(each), each) for each in given)
+        object.__setattr__(self, "metrics", named := {str(name): metric for name, metric in pairs})
+        if len(named) < len(given):
+            raise SteepestError("Two of metrics have one name. Give a dict.")
+        for name, metric in named.items():
+            if not callable(metric) and (self.loss is None or metric not in ("loss", "accuracy")):
+                kinds = "a function (model, batches)" if self.loss is None else '"loss", "accuracy" or a function'
+                raise SteepestError(f"metrics[{name!r}] must be {kinds}, not {metric!r}.")
 
     def _check_metric(self) -> None:
         if not callable(self.metric) and self.metric not in ("loss", "accuracy"):
@@ -130,9 +151,13 @@ class Task:
         scorer = self.metric if self.evaluate is None else self.evaluate
         if isinstance(scorer, str):
             return scorer
-        name = getattr(scorer, "__name__", type(scorer).__name__)
+        name = _name_of(scorer)
         return "score" if name in ("<lambda>", "partial", "evaluate", "metric", "accuracy") else name
 
     def __repr__(self) -> str:
         length = f"steps={self.steps}" if self.epochs is None else f"epochs={self.epochs}"
         return f"Task(name={self.name!r}, metric={self.metric_name!r}, {length})"
+
+
+def _name_of(metric: Any) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)

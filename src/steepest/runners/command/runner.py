@@ -36,8 +36,8 @@ OUTPUTS = "outputs"  # in the study's folder
 def runner_for(
     command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion
 ) -> Runner:
-    if site.precision != "fp32":
-        raise SteepestError("A Command keeps its own precision, so give none.")
+    if site.precision != "fp32" or site.compile:
+        raise SteepestError("A Command keeps its own precision and compiles for itself, so give neither.")
     return (_Replacing if command.replaces else _Telling)(command, contenders, tuning, site, occasion)
 
 

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from steepest.execution.jobs import Ended, Job
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.identity.reads import Watcher
 from steepest.isolation.snapshot import Snapshot
-from steepest.records import UNTRAINED, Outcome, Planned
+from steepest.records import UNTRAINED, Outcome
 from steepest.runners.task import loop
 from steepest.runners.task.checks.optimizer import probe
-from steepest.runners.task.fast.audit import Finding, audit
-from steepest.runners.task.fast.ways import READ_ONCE, STACKS
+from steepest.runners.task.fast.audit import audit
+from steepest.runners.task.fast.ways import READ_ONCE
+from steepest.runners.task.precision import HALVES
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Columns, Examples, Source, leaves, map_leaves
 
@@ -36,7 +38,10 @@ class Assignment:
     start: Snapshot | None = None
     shared: Sequence[Any] = ()  # by the task's code and the data sets that can be read once
 
-    def for_workers(self, reads_once: bool) -> "Assignment":
+    def for_workers(self, reads_once: bool | None) -> "Assignment":
+        """With None, they get the data in both forms, to audit the one against the other."""
+        if reads_once is None:
+            return replace(self, start=None)
         return replace(self, workload=self._workload({READ_ONCE} if reads_once else set()), gathered={}, start=None)
 
     def arrive(self, device: torch.device) -> "Assignment":
@@ -64,6 +69,8 @@ class Assignment:
 
     def do(self, job: Job, device: torch.device) -> Ended:
         assert self.start is not None
+        if job.is_audited and job.ways:
+            return self._audit(job, device)
         first, trace, was_known = job.runs[0], list[float](), self.start.data_changes
         with self._isolated(device) as watcher:
             repeat = Repeat(self._workload(job.ways), first.seed, device)
@@ -71,7 +78,9 @@ class Assignment:
                 outcomes = [loop.untrained(repeat)]
             else:
                 settings = [(self.recipes[run.name], run.settings) for run in job.runs]
-                outcomes = loop.train(repeat, settings, first.is_tested, job.ways, trace if job.is_audited else None)
+                outcomes = loop.train(
+                    repeat, settings, first.is_tested, job.ways, trace if job.is_audited else None, job.keeps_weights
+                )
         if self.start.data_changes and not was_known:  # scoring may have changed what its snapshots skipped
             return self.do(job, device)
         if READ_ONCE in job.ways and self.start.has_put_back(self.shared):
@@ -81,25 +90,27 @@ class Assignment:
             outcome.ways, outcome.reading = sorted(job.ways), reading
         return Ended(outcomes, self._probe_numbers(device) + trace if job.is_audited else [], watcher.rereads)
 
-    def audit(self, run: Planned, ways: frozenset[str], device: torch.device) -> tuple[Finding, Ended | None]:
-        """With the plain run too, if it is the one that workers would be held to."""
+    def _audit(self, job: Job, device: torch.device) -> Ended:
+        """Its runs are all the same one. The outcome is the plain run's, and so is the trace if it can be trusted."""
         assert self.start is not None
-        setting, was_known = (self.recipes[run.name], run.settings), self.start.data_changes
+        run, was_known, is_halved = job.runs[0], self.start.data_changes, self.workload.precision in HALVES
+        setting = self.recipes[run.name], run.settings
 
-        def training(ways: frozenset[str]) -> loop.Training:
+        def training(ways: frozenset[str], size: int) -> loop.Training:
             # What a way does to the user's code shows best where there is least rounding.
-            repeat = Repeat(replace(self._workload(ways), precision="fp32"), run.seed, device)
-            return loop.Training(repeat, [setting] * (2 if STACKS in ways else 1), ways)
+            workload = replace(self._workload(ways), precision="fp32") if is_halved else self._workload(ways)
+            return loop.Training(Repeat(workload, run.seed, device), [setting] * size, ways)
 
         with self._isolated(device) as watcher:
-            finding = audit(lambda: training(frozenset()), lambda: training(ways), ways, self.start, run.is_tested)
-            if READ_ONCE in ways and self.start.has_put_back(self.shared):
+            plain, fast = partial(training, frozenset(), 1), partial(training, job.ways, len(job.runs))
+            finding = audit(plain, fast, job.ways, self.start, run.is_tested)
+            if READ_ONCE in job.ways and self.start.has_put_back(self.shared):
                 finding.objection = DATA_CHANGED
         if self.start.data_changes and not was_known:
-            return self.audit(run, ways, device)
-        if finding.outcome is None or finding.outcome.status != "ok" or self.workload.precision != "fp32":
-            return finding, None
-        return finding, Ended([finding.outcome], self._probe_numbers(device) + (finding.trace or []), watcher.rereads)
+            return self._audit(job, device)
+        outcome = finding.outcome or Outcome("failed")
+        trace = self._probe_numbers(device) + (finding.trace or []) if outcome.status == "ok" and not is_halved else []
+        return Ended([outcome], trace, watcher.rereads, finding.objection)
 
     def _probe_numbers(self, device: torch.device) -> list[float]:
         """The audited run has one optimizer, and the others too may depend on something that a worker lacks."""
@@ -117,7 +128,13 @@ class Assignment:
     @contextmanager
     def _isolated(self, device: torch.device) -> Iterator[Watcher]:
         assert self.start is not None
-        if self.is_large:
+        if self.is_large or device.type == "cuda":
             gc.collect()  # optimizers and graphs hold the last model in cycles
-        with torch_settings(device, self.threads), self.start, Watcher(self.start.add) as watcher:
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # each graph had a pool of its own
+        with (
+            torch_settings(device, self.threads, self.workload.precision),
+            self.start,
+            Watcher(self.start.add) as watcher,
+        ):
             yield watcher

@@ -13,19 +13,19 @@ MOST_BATCHES = 50
 
 @torch.no_grad()
 def redo_statistics(engine: Engine, row: int) -> None:
-    model, repeat = engine.model, Repeat(engine.repeat.workload, engine.repeat.seed, engine.repeat.device)
-    if not (layers := [layer for layer in model.modules() if isinstance(layer, BatchNorm)]):
-        return
+    repeat = Repeat(engine.repeat.workload, engine.repeat.seed, engine.repeat.device)
     with engine.member(row):
+        if not (layers := [layer for layer in engine.model.modules() if isinstance(layer, BatchNorm)]):
+            return
         with engine.snapshot():  # these passes are no training steps, so they must advance no counter or queue
-            repeat.forward(model, next(repeat.training_batches()))  # it may freeze some layers
+            repeat.forward(engine.model, next(repeat.training_batches()))  # it may freeze some layers
             layers = [layer for layer in layers if layer.training]
             for layer in layers:
                 layer.reset_running_stats()
                 layer.momentum = None  # a plain mean over the batches
             batches = min(MOST_BATCHES, repeat.splits["train"].batch_count or MOST_BATCHES)
             for batch in islice(repeat.training_batches(), batches if layers else 0):
-                repeat.forward(model, batch)
+                repeat.forward(engine.model, batch)
             statistics = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
         for buffer, value in statistics:
             buffer.copy_(value)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from steepest.errors import SteepestError
 from steepest.execution.generators import reseed
 from steepest.isolation.snapshot import Snapshot
+from steepest.runners.task.precision import LossScale
 from steepest.runners.task.workload import Repeat, batch_length, weights
 from steepest.seeds import derive
 from steepest.tasks.sources import map_leaves
@@ -25,6 +26,8 @@ class Engine:
 
     def __init__(self, repeat: Repeat) -> None:
         self.repeat, self.model = repeat, repeat.new_model()
+        self.models = [self.model]  # one for each row, or one for all
+        self.scale = LossScale() if repeat.workload.precision == "fp16" else None
         self.layout: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.strays: set[nn.Parameter] = set()
         self.parameters = list(self.model.parameters())
@@ -37,6 +40,10 @@ class Engine:
         """`measure(model, batch)` for each row."""
         with self.layout():
             return map_leaves(lambda leaf: leaf[None], measure(self.model, batch))
+
+    def evaluate(self) -> None:
+        for model in self.models:
+            model.eval()
 
     def snapshot(self, tensors: Iterable[Tensor] | None = None) -> Snapshot:
         """Of all that the user's code can change in a pause."""
@@ -60,6 +67,9 @@ class Engine:
             if (counted := self.repeat.counted(batch)) is not None:
                 loss = loss.where(counted.any(), loss.nan_to_num())  # a mean of no labels is NaN, but no divergence
             losses.append(loss)
+        if self.scale is not None:
+            with torch.no_grad():
+                self.scale.unscale(self._gradients())
         if (limit := self.repeat.task.clip) is not None:
             self._clip(limit)
         return sum(losses[1:], losses[0])
@@ -77,14 +87,15 @@ class Engine:
         if is_inspected:
             self._refuse_strays(loss)
         loss = loss if share == 1 else loss * share
+        scaled = loss if self.scale is None else loss * self.scale.value
         if create_graph:  # `backward(create_graph=True)` would warn of a cycle, which the next step breaks
             trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
-            gradients = torch.autograd.grad(loss, trainable, create_graph=True, allow_unused=True)
+            gradients = torch.autograd.grad(scaled, trainable, create_graph=True, allow_unused=True)
             for parameter, gradient in zip(trainable, gradients, strict=True):
                 if gradient is not None:
                     parameter.grad = gradient.clone() if parameter.grad is None else parameter.grad + gradient
         else:
-            loss.backward()
+            scaled.backward()
         return loss.detach().reshape(1)
 
     def _refuse_strays(self, loss: Tensor) -> None:
@@ -105,13 +116,19 @@ class Engine:
             )
         self.strays = found
 
-    def _clip(self, limit: float) -> None:
+    def _gradients(self) -> list[Tensor]:
         for parameter in self.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
-        gradients = [stored_values(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
-        with torch.no_grad():
-            torch._foreach_mul_(gradients, clipping_factor(nn.utils.get_total_norm(gradients), limit))
+        return [stored_values(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
+
+    def _clip(self, limit: float) -> None:
+        clip(self._gradients(), limit)
+
+
+@torch.no_grad()
+def clip(gradients: list[Tensor], limit: float) -> None:
+    torch._foreach_mul_(gradients, clipping_factor(nn.utils.get_total_norm(gradients), limit))
 
 
 def clipping_factor(norm: Tensor, limit: float) -> Tensor:

@@ -1,5 +1,6 @@
 """The training loop. There is one, for single runs and stacks, tuning and papers."""
 
+import io
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,15 +20,17 @@ from steepest.runners.task import trainer_clock
 from steepest.runners.task.batch_norm import redo_statistics
 from steepest.runners.task.engine import Engine
 from steepest.runners.task.fast import layout
+from steepest.runners.task.fast.lanes import Lanes
 from steepest.runners.task.fast.stack import Stack
-from steepest.runners.task.fast.ways import CHANNELS_LAST, STACKS
+from steepest.runners.task.fast.ways import CHANNELS_LAST, LANES, STACKS
 from steepest.runners.task.learner import Learner
-from steepest.runners.task.scoring import Score, score
+from steepest.runners.task.scoring import Score, further_metrics, score
 from steepest.runners.task.workload import Repeat
 from steepest.seeds import derive
 
 Setting = tuple[Recipe, dict[str, Any]]
 
+WEIGHTS = "weights"
 TRAIN_POINTS = 100
 STEPS_PER_POINT = 4  # at the least: reading a loss makes a GPU wait
 
@@ -38,11 +41,13 @@ def train(
     tested: bool = True,
     ways: Collection[str] = (),
     trace: list[float] | None = None,
+    keeps_weights: bool = False,
 ) -> list[Outcome]:
     """Train a model for each setting. Whatever goes wrong becomes an outcome. `trace` takes each step's loss."""
     started, training = time.perf_counter(), None
     try:
         training = Training(repeat, settings, ways)
+        training.keeps_weights = keeps_weights
         with training.clock():
             for losses in training.steps(tested):
                 if trace is not None:
@@ -58,7 +63,7 @@ def train(
             outcomes = [training.learners[0].outcome]
     for outcome in outcomes:
         outcome.worker_seconds = (time.perf_counter() - started) / len(outcomes)
-        outcome.seconds = None if STACKS in ways else outcome.worker_seconds
+        outcome.seconds = None if {STACKS, LANES}.intersection(ways) else outcome.worker_seconds
         if outcome.status != "ok":
             outcome.val = outcome.test = outcome.test_loss = None
     return outcomes
@@ -84,7 +89,8 @@ def marks(steps: int, points: int) -> set[int]:
 class Training:
     def __init__(self, repeat: Repeat, settings: Sequence[Setting], ways: Collection[str] = ()) -> None:
         self.repeat, self.workload = repeat, repeat.workload
-        self.engine = Stack(repeat, len(settings)) if STACKS in ways else Engine(repeat)
+        together = [kind for way, kind in ((STACKS, Stack), (LANES, Lanes)) if way in ways]
+        self.engine: Engine = together[0](repeat, len(settings)) if together else Engine(repeat)
         self.learners = []
         for row, (recipe, hyperparameters) in enumerate(settings):
             reseed(derive(repeat.seed, "optimizer"), repeat.device)
@@ -92,14 +98,19 @@ class Training:
                 self.learners.append(Learner(self.engine.model, recipe, hyperparameters, self.workload.steps))
             if STACKS in ways:
                 self.learners[-1].pin()
-        if STACKS not in ways:  # `groups` may have added some
+        if self.workload.compile:  # torch keeps the compiled code by function, so later runs find it ready
+            for model in self.engine.models:
+                model.compile()
+        if not together:  # `groups` may have added some
             self.engine.parameters = self.learners[0].parameters
         if CHANNELS_LAST in ways:
             self.engine.layout = layout.ChannelsLast
         self.batches = repeat.training_batches()
         self.done = 0
         self.on_gradients: Callable[[], None] | None = None  # for an audit
-        self.is_timed = STACKS not in ways
+        self.is_timed = not together
+        self.best: dict[int, tuple[float, list[Tensor]]] = {}  # by row, with `score_at="best"`
+        self.keeps_weights = False
 
     def clock(self) -> AbstractContextManager[None]:
         return trainer_clock.answering(lambda: self.done, lambda: self.repeat.epoch)
@@ -120,6 +131,8 @@ class Training:
                 seconds = self._seconds()
                 with self.scoring_weights():
                     self._note_scores(score(self.engine, self.workload.curve_split), seconds)
+                    if self.repeat.task.score_at == "best":
+                        self._keep_best()
                     if self.done == steps:
                         self._finish(tested)
                 self.began = time.perf_counter() - seconds
@@ -136,7 +149,7 @@ class Training:
         if self.on_gradients is not None:
             self.on_gradients()
         for learner, loss in zip(self.learners, losses.unbind(), strict=True):
-            if learner.alive:
+            if learner.alive and not (self.engine.scale and self.engine.scale.has_overflowed):
                 learner.step(step, loss, lambda: backward()[0])
         self.done += 1
         pulse.beat()
@@ -180,13 +193,32 @@ class Training:
                 outcome.curves.held_out_metric.append(result.metric)
                 outcome.curves.held_out_loss.append(result.loss)
                 outcome.curves.held_out_seconds += [round(seconds, 5)] if self.is_timed else []
-            elif self.done == self.workload.steps:
+            elif self.done == self.workload.steps and not (self.best and outcome.curves.held_out_steps):
                 outcome.status = result.status
+
+    @torch.no_grad()
+    def _keep_best(self) -> None:
+        """Of equal checkpoints, the first. After the last step each run goes back to its best."""
+        sign = 1 if self.repeat.task.maximizes else -1
+        for outcome, row in self._living(range(len(self.learners))):
+            with self.engine.member(row):
+                changing = [
+                    *(each for each in self.engine.model.parameters() if each.requires_grad),
+                    *self.engine.model.buffers(),
+                ]
+                if outcome.curves.held_out_steps[-1:] == [self.done]:
+                    merit = sign * outcome.curves.held_out_metric[-1]
+                    if row not in self.best or merit > self.best[row][0]:
+                        self.best[row] = merit, [each.to("cpu", copy=True) for each in changing]
+                if self.done == self.workload.steps:
+                    for tensor, kept in zip(changing, self.best[row][1], strict=True):
+                        tensor.copy_(kept)
 
     def _finish(self, tested: bool) -> None:
         for outcome, _ in self._living(self.learners):
             if self.workload.curve_split == "val":
-                outcome.val = outcome.curves.held_out_metric[-1]
+                best = max if self.repeat.task.maximizes else min
+                outcome.val = best(outcome.curves.held_out_metric[0 if self.best else -1 :])
             else:
                 outcome.test, outcome.test_loss = outcome.curves.held_out_metric[-1], outcome.curves.held_out_loss[-1]
         if not tested:
@@ -194,8 +226,20 @@ class Training:
         if self.workload.curve_split == "val":
             for outcome, result in self._living(score(self.engine, "test")):
                 outcome.test, outcome.test_loss, outcome.status = result.metric, result.loss, result.status
+        for name, values in further_metrics(self.engine).items():
+            for outcome, value in self._living(values):
+                outcome.metrics[name] = value
         for outcome, row in self._living(range(len(self.learners))):
             outcome.artifacts = self.artifacts(row)
+            if self.keeps_weights:
+                torch.save(
+                    {
+                        name: each.cpu() if isinstance(each, Tensor) else each
+                        for name, each in self.engine.model.state_dict().items()
+                    },
+                    file := io.BytesIO(),
+                )
+                outcome.artifacts = {WEIGHTS: file.getvalue()}
 
     @torch.no_grad()
     def artifacts(self, row: int) -> dict[str, bytes]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,16 +13,34 @@ from torch.overrides import TorchFunctionMode
 from steepest.tasks.sources import map_leaves
 
 _ATTENTION = functional.scaled_dot_product_attention, functional.multi_head_attention_forward
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+GROWTH_STEPS = 2000
 
 
 @contextmanager
-def bf16(device: torch.device) -> Iterator[None]:
-    with torch.autocast(device.type, torch.bfloat16), _AttentionInFp32() if device.type == "cpu" else nullcontext():
+def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    with torch.autocast(device.type, HALVES[precision]), _AttentionInFp32() if device.type == "cpu" else nullcontext():
         yield
 
 
+@dataclass
+class LossScale:
+    """Keeps fp16's gradients from vanishing, by `torch.amp.GradScaler`'s rule. That class cannot serve a closure."""
+
+    value: float = 2.0**16
+    sound_steps: int = 0
+    has_overflowed: bool = False
+
+    def unscale(self, gradients: list[Tensor]) -> None:
+        torch._foreach_mul_(gradients, 1 / self.value)
+        self.has_overflowed = not torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
+        self.sound_steps = 0 if self.has_overflowed else self.sound_steps + 1
+        if self.has_overflowed or self.sound_steps % GROWTH_STEPS == 0:
+            self.value *= 0.5 if self.has_overflowed else 2
+
+
 def widened(leaf: Any) -> Any:
-    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype == torch.bfloat16 else leaf
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALVES.values() else leaf
 
 
 class _AttentionInFp32(TorchFunctionMode):

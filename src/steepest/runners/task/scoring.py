@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,11 +57,24 @@ def score(engine: Engine, split: str) -> list[Score]:
     return [Score(metric(row, loss) if math.isfinite(loss) else math.nan, loss) for row, loss in enumerate(losses)]
 
 
+def further_metrics(engine: Engine) -> dict[str, list[float | None]]:
+    """On the test data, each as if it were the task's own."""
+    repeat, task, found = engine.repeat, engine.repeat.task, {}
+    try:
+        for name, metric in task.metrics.items():
+            scorer = {"metric": metric, "evaluate": None} if task.loss is not None else {"evaluate": metric}
+            repeat.task = replace(task, **scorer, higher_is_better=True if callable(metric) else None, metrics={})
+            found[name] = [each.metric if each.status == "ok" else None for each in score(engine, "test")]
+    finally:
+        repeat.task = task
+    return found
+
+
 def _pass(engine: Engine, split: str, before: Snapshot) -> tuple[list[float], list[dict[str, Any]], list[Any]]:
     """The mean loss of each row, what was measured on each batch, and the targets if the metric needs them."""
     repeat, task = engine.repeat, engine.repeat.task
     measured, lengths, targets = [], [], []
-    engine.model.eval()
+    engine.evaluate()
     for batch in repeat.held_out_batches(split):
         counted = repeat.counted(batch) if repeat.workload.labels.is_mean else None
         lengths.append(batch_length(batch) if counted is None else counted.sum())
@@ -69,7 +83,7 @@ def _pass(engine: Engine, split: str, before: Snapshot) -> tuple[list[float], li
         measured.append(engine.apply(partial(_measure, repeat), batch))
         if task.batch_loss is not None:  # it is a training step, which may have learnt the batch's labels
             before.restore(quick=True)
-            engine.model.eval()
+            engine.evaluate()
     if not measured:
         raise SteepestError(f"{split} gave no batches. Its function must start afresh each time it is called.")
     shares = list(map(int, lengths))  # only now, as reading a number makes a GPU wait

@@ -14,7 +14,7 @@ from steepest.errors import SteepestError
 from steepest.execution import pulse
 from steepest.execution.generators import reseed
 from steepest.identity import reads
-from steepest.runners.task.precision import bf16
+from steepest.runners.task.precision import HALVES, autocast
 from steepest.seeds import derive
 from steepest.tasks.holdout import Holdout
 from steepest.tasks.sources import Examples, Source, leaves, map_leaves, users_objects
@@ -42,6 +42,7 @@ class Workload:
     holdout: Holdout | None
     steps: int = 0
     precision: str = "fp32"
+    compile: bool = False
     held_out_points: int = 1
     narrow_floats: bool = True  # float64 data meets a model that is not float64
     labels: LabelUse = LabelUse()
@@ -162,7 +163,7 @@ class Repeat:
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
     def precision(self) -> AbstractContextManager[Any]:
-        return bf16(self.device) if self.workload.precision == "bf16" else nullcontext()
+        return autocast(self.device, self.workload.precision) if self.workload.precision in HALVES else nullcontext()
 
     def forward(self, model: Any, batch: Any) -> tuple[Tensor, Any]:
         """The batch's loss without the penalty, and the model's outputs where the task exposes them."""

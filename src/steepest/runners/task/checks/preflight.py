@@ -24,7 +24,7 @@ from steepest.runners.task.assignment import Assignment
 from steepest.runners.task.checks import optimizer as optimizer_checks
 from steepest.runners.task.checks import task as task_checks
 from steepest.runners.task.checks.data import Data, take_in
-from steepest.runners.task.fast.ways import STACKS, Fit
+from steepest.runners.task.fast.ways import LANES, STACKS, Fit
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Examples, as_source, users_objects
 from steepest.tasks.task import Task
@@ -39,7 +39,7 @@ class Checked:
     subject: Subject
     assignment: Assignment
     fit: Fit
-    stackable: set[str]
+    fitting: dict[str, set[str]]  # the optimizers that a stack or a lane can take
     job_bytes: int
     model_seconds: float  # one run, without its optimizer's share
     scoring_seconds: float
@@ -47,7 +47,7 @@ class Checked:
 
 
 def preflight(task: Task, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> Checked:
-    with torch_settings(site.device, site.threads):
+    with torch_settings(site.device, site.threads, site.precision):
         checked = _Preflight(task, contenders, tuning, site).run()
     if site.device.type == "cuda":  # the workers need the memory of the probe steps
         gc.collect()
@@ -61,10 +61,10 @@ class _Preflight:
         given = {"train": task.train, "val": task.val, "test": task.test}
         sources = {split: as_source(split, data, task) for split, data in given.items() if data is not None}
         bare = replace(task, train=(), val=None, test=None, group_by=None)
-        self.workload = Workload(bare, sources, None, task.steps or 0, site.precision)
-        self.start = Snapshot(*self.workload.state, contenders)
+        self.workload = Workload(bare, sources, None, task.steps or 0, site.precision, site.compile)
+        self.start = Snapshot(*self.workload.state, contenders, tuning)
         self.is_large = False
-        self.stackable: set[str] = set()
+        self.fitting: dict[str, set[str]] = {STACKS: set(), LANES: set()}
         self.slowest_steps: dict[str, float] = {}
 
     @contextmanager
@@ -79,7 +79,7 @@ class _Preflight:
         code = fingerprint(
             ({f.name: getattr(bare, f.name) for f in fields(bare) if f.name not in _NOT_CODE}, process_hooks())
         )
-        tuned = any(is_tuned(contender, self.tuning) for contender in self.contenders)
+        tuned = task.score_at == "best" or any(is_tuned(contender, self.tuning) for contender in self.contenders)
         data = take_in(task, self.workload.sources, tuned, self.start)
         self.workload = replace(self.workload, sources=data.sources, holdout=data.holdout)
         shared = (
@@ -92,9 +92,9 @@ class _Preflight:
             with self.fresh() as repeat:
                 self.workload = task_checks.check_batches(repeat, data.gathered)  # type: ignore[arg-type]
             with self.fresh() as repeat:
-                fit, parameters, weight_bytes, activation_bytes = task_checks.size_up(repeat, bool(data.gathered))
+                fit, footprint, parameters = task_checks.size_up(repeat, site, bool(data.gathered))
                 self.workload = replace(self.workload, held_out_points=task_checks.held_out_points(repeat))
-            self.is_large = weight_bytes > LARGE_BYTES
+            self.is_large = footprint.weights > LARGE_BYTES
             numbers = self._first_numbers(data)
         with blame("Scoring the untrained model"), self.fresh() as repeat:
             scores, model_seconds, scoring_seconds = task_checks.rehearse(repeat)
@@ -114,10 +114,10 @@ class _Preflight:
             start=self.start,
             shared=shared or (),
         )
-        job_bytes = (1 if fit.obstacles[STACKS] else fit.stack) * (6 * weight_bytes + 2 * activation_bytes)
+        job_bytes = (1 if fit.obstacles[STACKS] else fit.stack) * footprint.run_bytes
         slowest = {name: each + model_seconds / self.workload.steps for name, each in self.slowest_steps.items()}
         subject = Subject(facts, key, entrants, site.environment, scores_untrained=True)
-        return Checked(subject, assignment, fit, self.stackable, job_bytes, model_seconds, scoring_seconds, slowest)
+        return Checked(subject, assignment, fit, self.fitting, job_bytes, model_seconds, scoring_seconds, slowest)
 
     def _build(self) -> tuple[str, list[str]]:
         """A hash of the model, and what the report must say of it."""
@@ -171,7 +171,9 @@ class _Preflight:
         learner, factory = training.learners[0], getattr(entrant.recipe.factory, "func", entrant.recipe.factory)
         is_stock = isinstance(factory, type) and factory.__module__.startswith(("steepest.optim.", "torch.optim."))
         if learner.ordinary and is_stock and contender.groups is None:
-            self.stackable.add(name)
+            self.fitting[STACKS].add(name)
+        if learner.ordinary:
+            self.fitting[LANES].add(name)
         facts = replace(entrant.facts, step_seconds=usual, state_bytes=optimizer_checks.state_bytes(learner.optimizer))
         return replace(entrant, facts=facts)
 
@@ -190,6 +192,7 @@ class _Preflight:
             split_afresh=list(workload.holdout.splits) if workload.holdout and not task.ordered else [],
             curve_split=curve_split,
             notes=notes,
+            score_at=task.score_at,
         )
 
 

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from steepest.errors import SteepestError
 from steepest.execution.generators import reseed
+from steepest.execution.site import Site
 from steepest.execution.torch_settings import wait_for
 from steepest.identity.fingerprint import fingerprint
 from steepest.isolation.snapshot import Snapshot
 from steepest.runners.task.accuracy import check_labels, label_use
 from steepest.runners.task.engine import Engine
 from steepest.runners.task.fast import layout, ways
-from steepest.runners.task.scoring import score
+from steepest.runners.task.scoring import further_metrics, score
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload, weights
 from steepest.tasks.sources import Columns, Examples, leaves
 from steepest.torch_internals import stored_values
@@ -124,8 +125,8 @@ def first_numbers(repeat: Repeat) -> list[float]:
     return numbers
 
 
-def size_up(repeat: Repeat, can_gather: bool) -> tuple[ways.Fit, int, int, int]:
-    """The fast ways that fit; the trainable parameters; and the bytes of the weights and of a batch's activations."""
+def size_up(repeat: Repeat, site: Site, can_gather: bool) -> tuple[ways.Fit, ways.Footprint, int]:
+    """The fast ways that fit, the model's memory, and its trainable parameters."""
     model, batch = repeat.new_model(), next(repeat.training_batches())
     dense = [tensor for tensor in weights(model) if tensor.layout == torch.strided]
     own, saved, pools = {tensor.data_ptr() for tensor in dense}, dict[int, int](), layout.PoolFinder()
@@ -141,13 +142,15 @@ def size_up(repeat: Repeat, can_gather: bool) -> tuple[ways.Fit, int, int, int]:
     except RuntimeError as error:
         if "saved tensor hooks" not in str(error):  # which torch.func's transforms refuse
             raise
-    weight_bytes, activation_bytes = sum(tensor.nbytes for tensor in dense), sum(saved.values())
-    fit = ways.fit(model, weight_bytes + activation_bytes, repeat.device, pools.found, can_gather)
-    return fit, sum(each.numel() for each in model.parameters() if each.requires_grad), weight_bytes, activation_bytes
+    footprint = ways.Footprint(sum(tensor.nbytes for tensor in dense), sum(saved.values()), pools.found)
+    fit = ways.fit(model, footprint, site, model is repeat.task.model, can_gather)
+    return fit, footprint, sum(each.numel() for each in model.parameters() if each.requires_grad)
 
 
 def held_out_points(repeat: Repeat) -> int:
     workload, (least, most) = repeat.workload, CURVE_POINTS
+    if repeat.task.score_at == "best" and (repeat.task.epochs or 0) >= least - 1:  # people keep a checkpoint for each
+        return min(repeat.task.epochs or 0, workload.steps)
     # A training batch costs about three held-out ones.
     budget = CURVE_COST * 3 * workload.steps * repeat.task.accumulate
     affordable = int(budget / (repeat.splits[workload.curve_split].batch_count or math.inf))
@@ -165,6 +168,7 @@ def rehearse(repeat: Repeat) -> tuple[list[float], float, float]:
         undefined += [split] * math.isnan(scores[-1])
         longest = max(longest, taken := time.perf_counter() - started)
         seconds += taken * (workload.held_out_points if split == workload.curve_split else 1)
+    further_metrics(engine)
     batches, times = repeat.training_batches(), list[float]()
     while len(times) < 2 or (len(times) < 8 and sum(times) < 0.5):
         started = time.perf_counter()

@@ -18,7 +18,7 @@ from steepest.errors import SteepestError, is_our_bug
 from steepest.isolation.snapshot import Snapshot
 from steepest.records import Outcome
 from steepest.runners.task.fast.stack import Stack
-from steepest.runners.task.fast.ways import CHANNELS_LAST, STACKS
+from steepest.runners.task.fast.ways import CHANNELS_LAST, LANES, STACKS
 from steepest.runners.task.loop import Training
 from steepest.runners.task.workload import weights
 
@@ -185,7 +185,7 @@ def _numbers(tensor: Tensor) -> Tensor:
 def _tolerance(ways: Collection[str]) -> float:
     backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
     has_tf32 = torch.cuda.is_initialized() and any(backend.fp32_precision == "tf32" for backend in backends)
-    return LOOSE_TOLERANCE if CHANNELS_LAST in ways or (STACKS in ways and has_tf32) else TOLERANCE
+    return LOOSE_TOLERANCE if CHANNELS_LAST in ways or (has_tf32 and {STACKS, LANES}.intersection(ways)) else TOLERANCE
 
 
 def _compare_outcomes(plain: Outcome, fast: Outcome, ways: Collection[str]) -> str | None:

@@ -6,20 +6,23 @@ number of workers.
 
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
+from steepest.execution.devices import device_bytes
+from steepest.execution.site import Site
 from steepest.torch_internals import gradient_hooks, is_compiled
 
-STACKS, CHANNELS_LAST, READ_ONCE = "stacks", "channels-last", "reading the data once"
+STACKS, LANES, CHANNELS_LAST, READ_ONCE = "stacks", "lanes", "channels-last", "reading the data once"
 
 MAX_STACK = 48
 MIN_STACK = 6  # fewer gain less than `vmap` costs
 # The bytes of weights and activations that one stack may hold. On a CPU, stacking gains only while they stay in cache.
 STACK_BYTES = {"cpu": 16 * 2**20, "cuda": 2 * 2**30}
-STACKED_COST = 0.2  # roughly, of a plain run's forward and backward passes
+MAX_LANES = 8
+LANE_SHARE = 0.5  # of a GPU's memory
+TOGETHER_COST = {STACKS: 0.2, LANES: 0.4}  # roughly, of a plain run's forward and backward passes
 # An audit costs a plain run and a fast one, which a study of fewer runs than this does not earn back.
-FEWEST_RUNS = {STACKS: 10, CHANNELS_LAST: 8, READ_ONCE: 4}
+FEWEST_RUNS = {STACKS: 10, LANES: 10, CHANNELS_LAST: 8, READ_ONCE: 4}
 
 
 @dataclass(frozen=True)
@@ -28,23 +31,40 @@ class Fit:
 
     obstacles: dict[str, str]
     stack: int  # the most runs in one
+    lanes: int
 
 
-def fit(model: nn.Module, run_bytes: int, device: torch.device, has_pools: bool, can_gather: bool) -> Fit:
-    layers = list(model.modules())
-    size = min(MAX_STACK, STACK_BYTES.get(device.type, 0) // max(1, run_bytes))
-    compiled = "the model is compiled" * any(map(is_compiled, layers))
+@dataclass(frozen=True)
+class Footprint:
+    weights: int  # bytes
+    activations: int  # that a training batch keeps for the backward pass
+    has_pools: bool
+
+    @property
+    def run_bytes(self) -> int:
+        """With gradients, an optimizer's state and a spare copy for scoring."""
+        return 6 * self.weights + 2 * self.activations
+
+
+def fit(model: nn.Module, footprint: Footprint, site: Site, is_shared: bool, can_gather: bool) -> Fit:
+    """By the device where the runs train. A model that `is_shared` is the same object in each."""
+    layers, device = list(model.modules()), site.environment["device"]
+    size = min(MAX_STACK, STACK_BYTES.get(device, 0) // max(1, footprint.weights + footprint.activations))
+    compiled = "the model is compiled" * (site.compile or any(map(is_compiled, layers)))
+    scaled = "each run has its own loss scale" * (site.precision == "fp16")
+    hooked = "the parameters have hooks" * any(any(gradient_hooks(parameter)) for parameter in model.parameters())
     if size < MIN_STACK:
         stacks = "the model is too large to gain"
-    elif device.type == "cpu" and any("Conv" in base.__name__ for layer in layers for base in type(layer).__mro__):
+    elif device == "cpu" and any("Conv" in base.__name__ for layer in layers for base in type(layer).__mro__):
         stacks = "convolutions gain nothing on a CPU"
-    elif any(any(gradient_hooks(parameter)) for parameter in model.parameters()):
-        stacks = "the parameters have hooks"  # which may act only at rates that the audit does not try
     else:
-        stacks = compiled
+        stacks = hooked or compiled or scaled  # a hook may act only at rates that the audit does not try
     obstacles = {STACKS: stacks}
-    if has_pools and device.type == "cpu":
+    lanes = min(MAX_LANES, int(LANE_SHARE * device_bytes(site.environment)) // max(1, footprint.run_bytes))
+    if device == "cuda":  # their audit holds a plain run beside two lanes
+        obstacles[LANES] = "a run fills the device" if lanes < 2 else hooked or scaled
+    if footprint.has_pools and device == "cpu":
         obstacles[CHANNELS_LAST] = compiled
     if can_gather:
         obstacles[READ_ONCE] = ""
-    return Fit(obstacles, size)
+    return Fit(obstacles, size, 1 if is_shared else lanes)

@@ -1,0 +1,23 @@
+"""Saves the leader's weights. Keeping every run's until the verdict is in would fill a disk."""
+
+import hashlib
+from pathlib import Path
+
+from steepest.files import safe_name, write_atomically
+from steepest.results import Results
+from steepest.runners.task.runner import TaskRunner
+from steepest.study.study import Study
+
+
+def keep_weights(results: Results, study: Study, runner: TaskRunner) -> Path | None:
+    """Those of its run that was best on validation data, in a file named after that run. None if it has no run."""
+    if not (kept := [run for standing in results.analysis.ranked[:1] for run in standing.kept]):
+        return None
+    sign = 1 if results.study.task.higher_is_better else -1
+    best = max(kept, key=lambda run: sign * (run.outcome.val or 0))
+    planned, identity = study.origin(best)
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
+    path = results.folder / "weights" / f"{safe_name(best.optimizer)}-{digest}.pt"
+    if not path.exists():
+        write_atomically(path, runner.weights(planned))
+    return path

@@ -1,0 +1,183 @@
+"""Runs side by side on one GPU, each with its own model, stream, random state and CUDA graph.
+
+A graph holds the forward and backward passes. The optimizers step outside it, so any schedule works. A graph runs no
+Python, so a counter in the model stands still: only the audit finds that.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steepest.errors import SteepestError
+from steepest.execution.generators import reseed
+from steepest.isolation.snapshot import Snapshot
+from steepest.runners.task.engine import Engine, Measure, clip
+from steepest.runners.task.workload import Repeat, weights
+from steepest.tasks.sources import join, leaves, map_leaves
+
+MOST_GRAPHS = 2  # of a lane; batches of further shapes go through the model itself
+
+
+class Lanes(Engine):
+    """They share each batch. Off a GPU there is nothing to capture, and they take turns."""
+
+    def __init__(self, repeat: Repeat, size: int) -> None:
+        super().__init__(repeat)
+        self.size, self.models = size, [self.model, *(repeat.new_model() for _ in range(size - 1))]
+        changing = [
+            tensor.data_ptr()
+            for model in self.models
+            for tensor in (*(each for each in model.parameters() if each.requires_grad), *model.buffers())
+        ]
+        if size > 1 and set(changing[: len(changing) // size]) & set(changing[len(changing) // size :]) - {0}:
+            raise SteepestError("the model function gives each run some of the same weights")
+        self.lanes = [(_CapturedLane if repeat.device.type == "cuda" else _Lane)(self, model) for model in self.models]
+
+    @contextmanager
+    def member(self, row: int, apart: bool = False) -> Iterator[None]:
+        outer, self.model = self.model, self.models[row]
+        try:
+            yield
+        finally:
+            self.model = outer
+
+    def apply(self, measure: Measure, batch: Any) -> Any:
+        def one(model: nn.Module) -> Any:
+            reseed(self.seed, self.repeat.device)  # where a plain run's generators stand
+            return map_leaves(lambda leaf: leaf[None], measure(model, map_leaves(_cloned, batch)))
+
+        self.seed = torch.initial_seed()
+        return join([one(model) for model in self.models])
+
+    def pause(self) -> Snapshot:
+        layers = (layer for model in self.models for layer in model.modules())
+        tensors = (tensor for model in self.models for tensor in weights(model))
+        return Snapshot(*layers, *self.repeat.workload.state, brief=True, weights=tensors)
+
+    def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
+        seed = torch.initial_seed()
+        losses = [lane.differentiate(batch, share, first, seed) for lane in self.lanes]
+        for lane in self.lanes:
+            lane.rejoin()
+        return torch.cat(losses)
+
+    def _clip(self, limit: float) -> None:
+        for lane in self.lanes:
+            clip(lane.gradients, limit)
+
+
+class _Lane:
+    def __init__(self, lanes: Lanes, model: nn.Module) -> None:
+        self.repeat, self.model = lanes.repeat, model
+        self.trainable: list[Tensor] = []
+        self.gradients: list[Tensor] = []
+
+    def differentiate(self, batch: Any, share: float, first: bool, seed: int) -> Tensor:
+        reseed(seed, self.repeat.device)
+        return self._refill(map_leaves(_cloned, batch), share, first)
+
+    def rejoin(self) -> None:
+        """Make what follows on the current stream wait for this lane."""
+
+    def _refill(self, batch: Any, share: float, first: bool) -> Tensor:
+        """The gradients stay where they are, for the optimizer's sake and the graph's."""
+        loss = self.repeat.loss(self.model, batch) * share
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        found = torch.autograd.grad(loss, trainable, allow_unused=True)
+        used = [(parameter, each) for parameter, each in zip(trainable, found, strict=True) if each is not None]
+        if not self.trainable:
+            self.trainable = [parameter for parameter, _ in used]
+            self.gradients = [torch.zeros_like(parameter) for parameter in self.trainable]
+        if [id(parameter) for parameter, _ in used] != list(map(id, self.trainable)):
+            raise SteepestError("the parameters that have gradients change from step to step")
+        (torch._foreach_copy_ if first else torch._foreach_add_)(self.gradients, [each for _, each in used])
+        self._attach()
+        return loss.detach().reshape(1)
+
+    def _attach(self) -> None:
+        for parameter, gradient in zip(self.trainable, self.gradients, strict=True):
+            parameter.grad = gradient
+
+
+class _CapturedLane(_Lane):
+    def __init__(self, lanes: Lanes, model: nn.Module) -> None:
+        super().__init__(lanes, model)
+        self.stream = torch.cuda.Stream()
+        self.generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        # A replay reads its seed from tensors that belong to the generator's state, so lanes must not share one.
+        self.random = self.generator.clone_state()
+        self.graphs: dict[Any, Callable[[Any, int], Tensor]] = {}
+
+    def differentiate(self, batch: Any, share: float, first: bool, seed: int) -> Tensor:
+        form = (
+            share,
+            first,
+            *((each.shape, each.dtype) if isinstance(each, Tensor) else repr(each) for each in leaves(batch)),
+        )
+        with self._entered():
+            if form not in self.graphs and len(self.graphs) < MOST_GRAPHS:
+                self.graphs[form] = self._capture(batch, share, first)
+            return (
+                self.graphs[form](batch, seed)
+                if form in self.graphs
+                else super().differentiate(batch, share, first, seed)
+            )
+
+    def rejoin(self) -> None:
+        torch.cuda.current_stream().wait_stream(self.stream)
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        outer = self.generator.graphsafe_get_state()
+        self.generator.graphsafe_set_state(self.random)
+        self.stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            self.generator.graphsafe_set_state(outer)
+
+    def _capture(self, batch: Any, share: float, first: bool) -> Callable[[Any, int], Tensor]:
+        slots, graph = map_leaves(_cloned, batch), torch.cuda.CUDAGraph()
+        kept = [*weights(self.model), *self.gradients]
+        before = Snapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
+        with torch.autocast("cuda", enabled=False, cache_enabled=False):
+            with before:  # cuBLAS and cuDNN set themselves up on this stream, which they cannot in a capture
+                self._refill(slots, share, first)
+                with _refusing_waits():
+                    self._refill(slots, share, first)
+            try:
+                with before, torch.cuda.graph(graph, stream=self.stream):
+                    loss = self._refill(slots, share, first)
+            except torch.AcceleratorError as error:  # the device is still of use after this one
+                raise SteepestError(f"the step cannot be captured in a CUDA graph ({error})") from error
+        self._attach()
+
+        def replay(batch: Any, seed: int) -> Tensor:
+            for slot, part in zip(leaves(slots), leaves(batch), strict=True):
+                if isinstance(slot, Tensor):
+                    slot.copy_(part)
+            self.random.manual_seed(seed)
+            graph.replay()
+            return loss
+
+        return replay
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """A step that reads a tensor's value cannot be a graph."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+def _cloned(leaf: Any) -> Any:
+    """A model may change its input in place."""
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf

@@ -1,0 +1,100 @@
+"""Lanes. Off a GPU they take turns with no graph, which tests all of them but the capture."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from steepest import Contender
+from steepest.execution.site import Site
+from steepest.runners.task.fast import ways
+
+FIELD = [Contender(name, name, fixed={"lr": 0.01}) for name in ("adamw", "muon", "schedulefree", "soap")]
+
+
+@pytest.fixture
+def study(study, device, monkeypatch):
+    fit = ways.fit
+
+    def with_lanes(*given):
+        found = fit(*given)
+        return replace(found, obstacles={ways.STACKS: "not here", ways.LANES: ""}, lanes=1 if given[3] else 3)
+
+    monkeypatch.setattr(ways, "fit", with_lanes)
+    return partial(study, optimizers=FIELD, repeats=3, device=device)
+
+
+def convolutional():
+    layers = nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 4, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Dropout(0.3), nn.Linear(8, 8), nn.Linear(8, 3))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.out, self.unused = nn.LSTM(2, 4, batch_first=True), nn.Linear(4, 3), nn.Linear(1, 1)
+
+    def forward(self, x):
+        return self.out(self.rnn(x.view(-1, 3, 2))[0][:, -1])
+
+
+def scores(results):
+    return [run.outcome.test for run in results.study.runs]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": convolutional, "clip": 0.5, "batch_size": 50},
+        {"model": Recurrent, "accumulate": 2, "metric": "accuracy"},
+        {"model": convolutional(), "evaluate": lambda model, _: model[2].running_mean.sum(), "higher_is_better": True},
+    ],
+)
+def test_lanes_give_the_plain_runs_scores(study, small_task, tmp_path, options):
+    fast, plain = study(small_task(**options)), study(small_task(**options), fast=False, out=tmp_path / "plain")
+    assert all(run.outcome.ways == ["lanes"] for run in fast.study.runs), fast.study.task.ways
+    assert scores(fast) == pytest.approx(scores(plain), rel=1e-3)
+
+
+def test_a_late_counter_and_a_shared_backbone_rule_lanes_out(study, small_task, tmp_path):
+    calls, backbone = [0], nn.Linear(6, 6)
+
+    def penalty(model):
+        calls[0] += model.training
+        return (calls[0] > 6) * model[0].weight.square().sum()
+
+    tasks = small_task(penalty=penalty), small_task(model=lambda: nn.Sequential(backbone, nn.Linear(6, 3)))
+    for task, reason in zip(tasks, ["to differ", "same weights"], strict=True):
+        fast, plain = study(task), study(task, fast=False, out=tmp_path / "plain")
+        assert reason in fast.study.task.ways["lanes"]
+        assert scores(fast) == scores(plain)
+
+
+def test_the_audit_runs_on_a_cluster_whose_device_this_machine_lacks(study, small_task, device, monkeypatch, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    task, plain = (
+        small_task(model=convolutional),
+        study(small_task(model=convolutional), fast=False, out=tmp_path / "a"),
+    )
+    monkeypatch.setattr(Site, "can_train_here", False)
+    monkeypatch.setattr("steepest.runners.task.assignment.Assignment.do", None)
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, silence_logs=50, **settings) as cluster:
+        remote = study(task, cluster=cluster.scheduler_address, workers=None)
+    assert all(run.outcome.ways == ["lanes", "workers"] for run in remote.study.runs)
+    assert scores(remote) == pytest.approx(scores(plain), rel=1e-3)
+
+
+def test_the_count_follows_the_memory_where_the_runs_train():
+    def fit(gigabytes):
+        environment = {"device": "cuda", "memory": "81920 MiB"}
+        site = Site(torch.device("cpu"), 1, "fp32", True, None, True, environment, True, True, True, False)
+        return ways.fit(convolutional(), ways.Footprint(0, gigabytes * 2**30, True), site, False, False)
+
+    assert [(fit(size).lanes, fit(size).obstacles["lanes"]) for size in (1, 5, 15)] == [
+        (8, ""),
+        (4, ""),
+        (1, "a run fills the device"),
+    ]
