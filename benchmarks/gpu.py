@@ -1,6 +1,6 @@
 """Prints every GPU row, on random data.
 
-python benchmarks/gpu.py [steps] [launches]
+python benchmarks/gpu.py [studies] [steps] [launches]
 
 `launches` needs no GPU: it counts what a step asks of the device, on tensors that have shapes and no values.
 """
@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from gpu_studies import studies
 from optimizers import time_steps
 from optimizers_field import CYCLE, FACTORING, WHOLE_TENSOR, ours, rivals, shapes_for
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -98,7 +99,7 @@ def launches():
 
 
 # A table is a function that yields (a row's name, {column: number}). Its docstring is its title.
-TABLES = {"steps": steps, "launches": launches}
+TABLES = {"studies": studies, "steps": steps, "launches": launches}
 WITHOUT_GPU = ["launches"]
 
 

@@ -375,7 +375,7 @@ def test_a_layer_unfrozen_later_must_be_in_the_optimizer(study, small_task):
         return functional.cross_entropy(model(batch[0]), batch[1])
 
     task = small_task(model=frozen_linear, loss=None, batch_loss=batch_loss, steps=30)
-    contenders = ["sgd", Contender("whole", "sgd", groups=lambda model: model.parameters())]
+    contenders = [Contender("grouped", "adamw", fixed={"weight_decay": 0.1}), "sgd"]
     left_out, whole = (run.outcome for run in study(task, contenders, trials=0).study.runs)
     assert "has been unfrozen" in left_out.error
     assert whole.status == "ok"

@@ -91,8 +91,8 @@ def test_every_built_in_optimizer_learns(study, small_task):
     assert len(results.contenders) == len(OPTIMIZERS)
     assert [run.outcome.error for run in results.pilot + results.runs if run.outcome.status == "failed"] == []
     for facts in results.contenders:
-        scores = [run.outcome.test or 0 for run in results.runs if run.optimizer == facts.name]
-        assert max(scores) > 0.55, facts.name
+        scores = [run.outcome.val or 0 for run in results.pilot + results.runs if run.optimizer == facts.name]
+        assert max(scores) > 0.65, facts.name
         assert facts.schedule == ("warmup" if facts.name == "schedulefree" else "cosine")
 
 
@@ -243,6 +243,19 @@ def test_a_grids_time_is_filled_with_whole_repeats(study, small_task, clock):
         with pytest.raises(SteepestError, match="too short"):
             study(small_task(epochs=3), ["sgd", "adam"], trials=0, time="3s", dry_run=dry_run)
     assert len(steepest.load(study.keywords["out"]).study.runs) == 12
+
+
+def test_a_time_becomes_a_stored_count_of_runs(study, small_task, clock, trained, monkeypatch):
+    study = partial(study, small_task(), ["sgd", "adam"], repeats=None, trials=None)
+    for dry_run in False, True:
+        with pytest.raises(SteepestError, match=r"too short: the smallest study, of \d+ runs, needs about"):
+            study(time="20s", dry_run=dry_run)
+    first = study(time="150s")
+    assert (clock.now <= 150, len(first.study.runs)) == (True, len(trained))
+    monkeypatch.setattr(TaskRunner, "seconds", lambda _, runs: 0.01)  # which would now allow thousands
+    for _ in range(3):
+        study(time="150s")
+    assert len(first.study.runs) <= len(trained) <= 0.85 * 150 / 5
 
 
 def test_a_dry_run_gives_the_cost_and_writes_nothing(study, small_task, tmp_path, trained):

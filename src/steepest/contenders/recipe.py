@@ -15,7 +15,7 @@ WHOLE = "model"
 
 # What an optimizer is given, under the code that reports print for it.
 PARAMETERS: dict[str, Callable[[nn.Module], Any]] = {
-    PLAIN: lambda model: [parameter for parameter in model.parameters() if parameter.requires_grad],
+    PLAIN: lambda model: list(model.parameters()),  # frozen ones too, as they may thaw
     SPARED: lambda model: optim.parameter_groups(model),
     WHOLE: lambda model: model,
 }

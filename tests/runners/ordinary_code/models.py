@@ -26,7 +26,7 @@ def layer_frozen_late():
     return changed_late(lambda model: model.first.requires_grad_(False))
 
 
-@kind(groups=lambda model: model.parameters())
+@kind()
 def layer_unfrozen_late():
     return changed_late(lambda model: model.requires_grad_(), lambda: Net(nn.Linear(6, 8).requires_grad_(False)))
 
