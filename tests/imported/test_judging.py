@@ -84,6 +84,12 @@ def test_a_single_run_withholds_the_verdict_only_if_it_leads(judged):
     assert [(each.optimizer, each.seeds) for each in ahead.needed] == [("soap", [1, 2])]
 
 
+def test_a_better_setting_with_too_few_seeds_is_in_the_answer(judged, words):
+    results = judged([*CLEAR, ("adam", 0.3, 0, 0.5)])
+    assert "beats every rival. Other settings of adam scored better" in words(results)
+    assert [(each.settings, each.seeds) for each in results.needed] == [({"lr": 0.3}, [5, 6, 7])]
+
+
 def test_running_the_same_seed_again_is_no_replicate(judged):
     again = [(name, 0.1, 42, loss + n / 1e4) for name, loss in (("muon", 1), ("adam", 2)) for n in range(5)]
     results = judged([HEADER, *again])

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import combinations
 
 from steepest.imported.assessing import ImportedAnalysis
-from steepest.imported.choosing import named
 from steepest.report import answers, tables, wording
 from steepest.report.blocks import Answer, Block, Figure, Notes, Page, Section, Table
 from steepest.report.panel_charts import learning_rate_figure
@@ -75,7 +74,9 @@ def _answer(analysis: ImportedAnalysis) -> Iterator[Block]:
     chosen = [f"Its settings: {settings(best.recommended)}."] if best.recommended else []
     if analysis.verdict or len(ranked) == 1:
         answer = answers.answer(analysis)
-        yield replace(answer, details=[*chosen, *answer.details])
+        hopeful = listing([name for name, choice in analysis.finding.choices.items() if choice.rival], most=6)
+        doubt = [f"Other settings of {hopeful} scored better than those shown, but on too few seeds to be judged."]
+        yield replace(answer, details=[*chosen, *answer.details, *doubt * bool(hopeful)])
     else:
         short = [each.name for each in ranked if len(each.scores) < FEWEST_REPEATS]
         lack = f"A verdict needs {FEWEST_REPEATS} seeds of one setting. With fewer: {listing(short, most=6)}."
@@ -93,6 +94,7 @@ def _scores_figure(analysis: ImportedAnalysis) -> Iterator[Figure]:
     caption = "Small dots are seeds, or a sample of them if there are very many, and large marks their means."
     if analysis.verdict:
         caption += " Bars are 95% intervals, and blue diamonds are on the shortlist."
+    if any(_pairing(analysis)):
         caption += " Shared seeds cancel noise, so the verdict can separate optimizers whose bars overlap."
     for figure in scores_figure(analysis):
         yield replace(figure, caption=caption + " Triangles point beyond the axis." * ("Triangles" in figure.caption))
@@ -139,10 +141,6 @@ def _on_choices(analysis: ImportedAnalysis) -> Iterator[str]:
     if picked := [name for name, choice in choices.items() if choice.spent_seeds]:
         names = listing(picked, most=6)
         yield f"The seeds that picked the settings to run again would flatter them, and are left out for {names}."
-    for name, choice in choices.items():
-        if choice.rival is not None:
-            rival = settings(named(analysis.runs.settings, choice.rival))
-            yield f"{name} scored better with {rival}, but on too few seeds to be judged."
     tried = {name: len(analysis.finding.groups[name]) for name in choices}
     if tried and max(tried.values()) >= 2 * min(tried.values()):
         most, fewest = max(tried, key=tried.__getitem__), min(tried, key=tried.__getitem__)
