@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -21,3 +22,8 @@ def test_examples_run(page, python):
 def test_links_resolve(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    script = runpy.run_path(str(ROOT / "docs" / "refresh_reference.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/refresh_reference.py"

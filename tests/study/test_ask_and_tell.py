@@ -33,7 +33,8 @@ def finish(study, most=math.inf):
 
 def test_it_finds_the_rates_and_stores_nothing_without_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert len(finish(study := Study(NAMES, runs=40))) <= 40
+    study = Study(NAMES, runs=40)
+    assert len(finish(study)) <= 40
     results = study.results()
     assert "adamw" not in results.verdict.shortlist
     assert math.log10(results.recommended["muon"]["lr"]) == pytest.approx(-2, abs=0.3)
