@@ -34,6 +34,7 @@ def values(text, label):
         ("val loss 0.4\nval loss has not fallen for 3 epochs\nval loss information 7", "val loss", 0.4),
         ("score #1 [x]: 2", "score #1 [x]", 2),
         ("val loss 0.9val loss 0.8", "val loss", 0.8),
+        ("Epoch 2/2 ━━ 16/16 v_num: 0.000 val_loss:  \n" + " " * 60 + "0.788", "val_loss", 0.788),
         ("val loss inf", "val loss", math.inf),
     ],
 )

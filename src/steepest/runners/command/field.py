@@ -28,6 +28,7 @@ class ScriptFacts:
     decay: float  # the largest
     decay_form: str  # see `inside.decay`
     momenta: dict[str, Any]  # its `betas` or `momentum`
+    builder: str = ""  # the library that builds it, if the script itself does not
 
 
 def with_yours(optimizers: Any) -> list[Contender]:

@@ -53,7 +53,6 @@ class Launcher:
 
     def __init__(self, folder: Path, outputs: Path) -> None:
         self.folder, self.outputs, self.has_overlay = folder, outputs, True
-        self.hidden = [outputs, *filter(Path.is_dir, [folder / DEFAULT_FOLDER])]  # other runs' checkpoints
         # Installed packages and downloads are caches, which every run would otherwise fill anew.
         caches = {Path.home() / ".cache", Path(sys.prefix), *(file.parent for file in folder.glob("*/pyvenv.cfg"))}
         self.caches = [cache for cache in caches if cache.is_dir() and folder in cache.resolve().parents]
@@ -115,7 +114,7 @@ class Launcher:
         remove(scratch := slot / "layers")
         scratch.mkdir(parents=True)
         through = [channel.parent, *self.caches]
-        layers = {"scratch": str(scratch), "hidden": list(map(str, self.hidden)), "through": list(map(str, through))}
+        layers = {"scratch": str(scratch), "hidden": [str(self.outputs)], "through": list(map(str, through))}
         try:
             finished = _supervised(arguments, self.folder, os.environ | variables, orders, channel, layers)
         finally:
@@ -126,7 +125,7 @@ class Launcher:
     def _mirrored(
         self, arguments: Sequence[str], variables: Mapping[str, str], orders: Orders, channel: Path, slot: Path
     ) -> Finished:
-        mirror = Mirror(self.folder, slot / "copy", self.hidden, self.caches)
+        mirror = Mirror(self.folder, slot / "copy", [self.outputs], [self.folder / DEFAULT_FOLDER, *self.caches])
         mirror.refresh()
         copy = mirror.place_of(self.folder)
         spared = [str(place) for place in (self.outputs, *self.caches)]

@@ -9,6 +9,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from steepest.contenders import spaces
 from steepest.contenders.contender import Contender
 from steepest.contenders.entrants import Entrant, Tuning
@@ -30,7 +32,7 @@ from steepest.runners.command.remedies import RESUMES
 from steepest.runners.command.starts import Start, Starter
 from steepest.seeds import derive
 
-OUTPUTS = "outputs"  # in the study's folder
+OUTPUTS = "run-outputs"  # in the study's folder
 
 
 def runner_for(
@@ -110,11 +112,15 @@ class _Replacing(_ScriptRunner):
         super().__init__(command, site, occasion)
         self.first = Planned(UNTOUCHED, {}, derive(occasion.seed, "repeat", 0), "confirm", 0, 0)
         self.starts: dict[int, str] = {}  # each seed's initial weights
-        if not self.known:
-            self._meet_script()
-        script = self._script()
-        self.entrants = replacing_entrants(contenders, tuning, script)
-        left_out = self._try_out()
+        try:
+            with FileLock(self.outputs / ".first-runs.lock", timeout=0):
+                if not self.known:
+                    self._meet_script()
+                script = self._script()
+                self.entrants = replacing_entrants(contenders, tuning, script)
+                left_out = self._try_out()
+        except Timeout as error:
+            raise SteepestError(f"Another study is running in {occasion.folder}. Wait for it.") from error
         notes = [f"{name} was left out: {reason}." for name, reason in left_out.items()]
         if left_out and left_out.keys() == self.entrants.keys() - {YOURS, UNTOUCHED}:
             raise SteepestError(" ".join([*notes, "That leaves nothing to compare."]))
@@ -142,7 +148,7 @@ class _Replacing(_ScriptRunner):
         rate = own["rate"] if own["rate"] / 2 <= peak <= own["rate"] * 1.001 else spaces.rounded(peak)
         if not rate > 0 and not self.scratch:
             raise SteepestError("The script's learning rate is 0 in every step, so there is none to scale.")
-        return ScriptFacts(own["factory"], own["place"], rate or 1e-3, own["decay"], own["decay_form"], own["momenta"])
+        return ScriptFacts(own["factory"], own["place"], rate or 1e-3, own["decay"], own["decay_form"], own["momenta"], own["builder"])
 
     def _probe(self, run: Planned, tryouts: dict[str, Swap]) -> Finished:
         finished = self.starter.one(self.starter.plan(run, self.key, Swap(), tryouts))

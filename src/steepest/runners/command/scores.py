@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _NUMBER = r"[-+−]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:nan|inf(?:inity)?)\b"
+_WRAPPED = re.compile(rb"(\w: *)\n(?= {20,}-?\d)")  # by Lightning's progress bar, between a name and its value
 # What may stand between a name and its value. Other words may not: "val loss has not fallen for 3 epochs".
 _BETWEEN = r"""(?:
     [\s:=,'"|│┃*>→≈~()\[\]] | -+[\s>] | \.{2,}\s | \((?:%|[A-Za-z]+)\) | \b(?:is|was|of)\b
@@ -26,6 +27,7 @@ def find_scores(output: bytes, label: str) -> list[Printed]:
     before = r"(?<![A-Za-z_/])" if re.match(r"\w", label.strip()) else ""
     after = r"(?![\w@])(?!-\w)" if re.search(r"\w$", label.strip()) else ""
     pattern = re.compile(rf"{before}{words}{after}{_BETWEEN}({_NUMBER})", re.VERBOSE)
+    output = _WRAPPED.sub(rb"\1 ", output)
     found: list[Printed] = []
     for line in re.finditer(rb"(\r?)([^\r\n]+)(?=(\r(?!\n))?)", output):
         is_redrawn = bool(line[1] or line[3]) or b"\x1b[2K" in line[2]

@@ -49,6 +49,12 @@ class Reads(Watcher):
     def __init__(self, channel: str) -> None:
         super().__init__()
         self.list, self.seen, self.reader = os.path.join(channel, READS), set[str](), 0
+        self.is_compiling = lambda: False
+        when_imported("torch", lambda torch: setattr(self, "is_compiling", torch.compiler.is_dynamo_compiling))
+
+    def _read_variable(self, original: Callable[..., Any], environ: Any, name: Any) -> Any:
+        """Without breaking the graph of a compiled model that reads one."""
+        return original(environ, name) if self.is_compiling() else super()._read_variable(original, environ, name)
 
     def note(self, kind: str, name: str) -> None:
         if kind == "module":  # its file is noted

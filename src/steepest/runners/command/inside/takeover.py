@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class _Origin(NamedTuple):
     """Where an optimizer was built, and with what rate."""
 
     place: str
+    builder: str
     rate: float
 
 
@@ -49,7 +51,7 @@ class Takeover:
     def mark(self, optimizer: Optimizer) -> None:
         if self.is_stepping or "step" in vars(optimizer):
             return
-        origin = _Origin(_place(), max(float(group.get("lr") or 0) for group in optimizer.param_groups))
+        origin = _Origin(*_place(), max(float(group.get("lr") or 0) for group in optimizer.param_groups))
 
         @functools.wraps(type(optimizer).step)
         def step(stepped: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -166,15 +168,16 @@ def _wraps_another(optimizer: Optimizer) -> bool:
     return any(isinstance(part, Optimizer) and part is not optimizer for part in parts)
 
 
-def _place() -> str:
-    """The user's line that led here."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        code = frame.f_code
-        if not is_library_file(code.co_filename) and not isinstance(frame.f_locals.get("self"), Optimizer):
-            return f"{os.path.relpath(code.co_filename)}, line {frame.f_lineno}"
-        frame = frame.f_back
-    return ""
+def _place() -> tuple[str, str]:
+    """The user's line that led here, and the library, if any, that built the optimizer for it."""
+    builder = ""
+    for frame, line in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("steepest", "torch") and not isinstance(frame.f_locals.get("self"), Optimizer):
+            if not is_library_file(frame.f_code.co_filename):
+                return f"{os.path.relpath(frame.f_code.co_filename)}, line {line}", builder
+            builder = builder or package
+    return "", builder
 
 
 def _describe(optimizer: Optimizer, origin: _Origin) -> dict[str, Any]:
@@ -185,6 +188,7 @@ def _describe(optimizer: Optimizer, origin: _Origin) -> dict[str, Any]:
         "factory": code_name(type(optimizer)) or "your_optimizer",
         "rate": max(float(group.get("max_lr", origin.rate)) for group in groups),  # a cyclic schedule overrules it
         "place": origin.place,
+        "builder": origin.builder,
         "decay": float(decayed.get("weight_decay") or 0),
         "start": _sketch(_parameters(optimizer)),
         "not_finite": _count_not_finite(optimizer),
