@@ -9,6 +9,10 @@ import time
 import psutil
 import pytest
 
+from steepest.runners.command.inside.orders import Orders
+from steepest.runners.command.launching import Launcher
+from steepest.runners.command.outcomes import outcome_of
+
 VANDAL = """
     import os, shutil, subprocess
     here = os.path.dirname(os.path.abspath(__file__))
@@ -24,7 +28,7 @@ VANDAL = """
 
 @pytest.fixture(params=["overlay", "copy"])
 def guard(request, launcher, launch):
-    launcher.has_overlay = request.param == "overlay"
+    launcher.has_overlay = None if request.param == "overlay" else False
     launch("true")
     if request.param == "overlay" and not launcher.has_overlay:
         pytest.skip("this system allows no overlay")
@@ -113,3 +117,19 @@ def test_the_scripts_processes_end_with_the_driver(guard, how, launcher, project
     finally:
         driver.kill()
     assert best.read_text() == "precious"
+
+
+def test_a_linked_folder_of_checkpoints_is_under_the_overlay_too(project, write):
+    best = write("../scratch/best.pt", "precious")
+    (project / "checkpoints").symlink_to(best.parent)
+    launcher = Launcher(project, project / "study")
+    command = ["sh", "-c", "cat checkpoints/best.pt; rm checkpoints/best.pt"]
+    finished = launcher.launch(command, {}, Orders(0, 0, None), project / "study" / "run")
+    if not launcher.has_overlay:
+        pytest.skip("this system allows no overlay")
+    assert (finished.status, finished.output, best.read_text()) == (0, b"precious", "precious")
+
+
+def test_a_silent_run_is_ended_and_failed(launcher):
+    finished = launcher.launch(["sleep", "60"], {}, Orders(0, 0, None, patience=0.5), launcher.outputs / "run")
+    assert "hung" in outcome_of(finished, "loss").error

@@ -7,8 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from steepest import optim
+from steepest import Contender, optim
 from steepest.contenders.catalog import OPTIMIZERS
+from steepest.contenders.knobs import Tuning
+from steepest.report.code import recommended_code
+from steepest.runners.command.field import ScriptFacts, replacing_entrants, with_yours
 from steepest.runners.command.inside.modes import Modes
 from steepest.runners.command.inside.own import Rescaled
 from steepest.runners.command.inside.standin import StandIn
@@ -199,3 +202,32 @@ def test_the_averaged_weights_are_what_is_evaluated_saved_and_loaded(monkeypatch
     assert_same(model, training)
     train(model, own).load_state_dict(best)
     assert_same(model.eval(), expected)
+
+
+def test_a_contenders_own_decay_stays():
+    model, expected = network(), network()
+    own = torch.optim.AdamW(groups(model, 0.01, 0.3))
+    divert(own, StandIn(own, optim.Adam, {"lr": 0.03, "weight_decay": 0.5}, 0.01, has_own_decay=True))
+    assert_same(train(model, own), train(expected, torch.optim.Adam(groups(expected, 0.03, 0.5))))
+
+
+@pytest.mark.parametrize("name", ["nesterov", "nadam", "prodigy", "lamb", "muon", "schedulefree"])
+def test_the_reports_lines_train_as_the_study_did(name):
+    script = ScriptFacts("torch.optim.AdamW", "train.py, line 1", 0.01, 0.3, "decoupled", {"betas": [0.9, 0.999]})
+    entrant = replacing_entrants([Contender(name, name)], Tuning(), script)[name]
+    model, expected, settings = network(), network(), entrant.fixed | {"lr": 0.04}
+    own = torch.optim.AdamW(groups(model, 0.01, 0.3))
+    divert(own, StandIn(own, entrant.recipe.factory, settings, 0.01))
+    lines = recommended_code(entrant.facts, settings, None)
+    assert "by 4: 0.01 becomes 0.04" in lines
+    assert "by 0.25: 0.3 becomes 0.075" in lines
+    exec(lines, edited := {"groups": groups(expected, 0.04, 0.075)})
+    assert_same(train(model, own), train(expected, edited["optimizer"]))
+
+
+@pytest.mark.parametrize("momenta", [{"betas": [0.9, 0.95]}, {"momentum": 0.9}])
+def test_yours_gets_the_same_knobs_and_untouched_none(momenta):
+    script = ScriptFacts("Own", "", 0.02, 0.1, "decoupled", momenta)
+    entrants = replacing_entrants(with_yours([]), Tuning(tune=["lr", "momentum", "weight_decay"]), script)
+    assert (entrants["yours"].start_rate, set(entrants["yours"].space)) == (0.02, {"weight_decay", *momenta})
+    assert (entrants["untouched"].is_tuned, entrants["untouched"].fixed) == (False, {"lr": 0.02})

@@ -41,49 +41,63 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
 
 def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> str:
     """The lines to change in the user's script, for it to train as the study's runs did."""
-    script, settings = facts.script, dict(hyperparameters)
-    if not script:
-        values = {"optimizer": facts.name, **settings}
-        return "\n".join(f"# In your command, let {{{name}}} be {value}" for name, value in values.items())
+    if not (script := facts.script):
+        values = {"optimizer": facts.name, **hyperparameters}
+        return "\n".join(_comment(f"In your command, let {{{name}}} be {value}") for name, value in values.items())
     if facts.name == UNTOUCHED:
         return "# Leave your script as it is."
-    rate, decay, form = settings.get("lr", script["rate"]), script["decay"], script["decay_form"]
+    rate = hyperparameters.get("lr", script["rate"])
     factor = rate / script["rate"]
+    decay, about_decay = _decay_changes(script, hyperparameters, factor)
     steps = [f"Multiply each rate that the script sets by {factor:.4g}: {script['rate']:g} becomes {rate:g}."]
-    if "weight_decay" in settings:
-        steps.append(f"Make each weight decay that is not 0 a decoupled one of {settings['weight_decay']:g}.")
-    elif decay and form == "penalty" and not script["is_own"]:
-        steps.append(f"Your weight decay is a penalty: add {decay / 2:g} times the squared weights to the loss.")
-        settings["weight_decay"] = 0
-    elif decay and form != "penalty":
-        gain = 1 / (1 - script["momenta"].get("momentum", 0)) if form == "momentum" and not script["is_own"] else 1
-        settings |= {"weight_decay": float(f"{decay * gain / factor:.4g}"), **script.get("decoupling", {})}
-        steps.append(
-            f"Multiply each weight decay by {gain / factor:.4g}: {decay:g} becomes {settings['weight_decay']:g}."
-        )
-    elif not script["is_own"]:
-        settings["weight_decay"] = 0
+    steps += about_decay
     own = f"{script['factory']} ({script['place']})" if script["place"] else script["factory"]
     if script["is_own"]:
-        steps += [f"Set {_argument(name, value)}." for name, value in settings.items() if name not in _SCALED]
-        lines = [_comment(f"Keep your {own}.")]
+        steps += [f"Set {_argument(name, value)}." for name, value in hyperparameters.items() if name not in _SCALED]
+        return "\n".join(map(_comment, [f"Keep your {own}.", *steps]))
+    settings, module = hyperparameters | decay, facts.factory.rpartition(".")[0]
+    modules = ["steepest"] * (facts.decoupled and not module.startswith("steepest")) + [module] * bool(module)
+    lines = [f"import {name}" for name in modules] + [""] * bool(modules)
+    if script["builder"] == "transformers":
+        options = ", ".join(_argument(name, value) for name, value in settings.items() if name != "weight_decay")
+        lines += [_comment(f"Give your Trainer ({script['place']}) this argument:")]
+        lines += [f"optimizer_cls_and_kwargs = ({_factory(facts)}, dict({options}))"]
     else:
-        module = facts.factory.rpartition(".")[0]
-        imports = [f"import {name}" for name in ["steepest"] * facts.decoupled + [module] * bool(module)]
-        lines = imports + [""] * bool(imports) + [_comment(f"In place of your {own}:"), _call(facts, settings)]
-        steps.insert(0, "Keep the script's groups, but drop any betas, momentum or eps from them.")
-        if facts.has_modes:
-            steps.append("Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
+        lines += [_comment(f"In place of your {own}, with the same parameters or groups:"), _call(facts, settings)]
+    if facts.has_modes:
+        steps.append("Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
     return "\n".join([*lines, *map(_comment, steps)])
+
+
+def _decay_changes(script: dict[str, Any], settings: dict[str, Any], factor: float) -> tuple[dict[str, Any], list[str]]:
+    """The arguments that give the runs' decay, and what else to do for it."""
+    own, form, switches = script["decay"], script["decay_form"], script.get("decoupling", {})
+    if script.get("has_own_decay"):
+        return {}, ["Where the script gives a group a weight decay other than 0, drop it."] * bool(own)
+    if "weight_decay" in settings:
+        return switches, [f"Make each weight decay that is not 0 a decoupled one of {settings['weight_decay']:g}."]
+    if not own or form == "penalty":
+        penalty = f"Set each weight decay to 0, and add {own / 2:g} times those weights' squares to the loss."
+        return {"weight_decay": 0} if script.get("takes_decay") else {}, [penalty] * bool(own and not script["is_own"])
+    momentum = script["momenta"].get("momentum", 0) if form == "momentum" and not script["is_own"] else 0
+    times = 1 / (1 - momentum) / factor
+    decay = float(f"{own * times:.4g}")
+    return {"weight_decay": decay, **switches}, [
+        f"Multiply each weight decay by {times:.4g}: {own:g} becomes {decay:g}."
+    ]
 
 
 def _comment(text: str) -> str:
     return textwrap.fill(text, WIDTH, initial_indent="# ", subsequent_indent="# ")
 
 
+def _factory(facts: ContenderFacts) -> str:
+    return f"steepest.decoupled({facts.factory})" if facts.decoupled else facts.factory
+
+
 def _call(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> str:
     arguments = [facts.parameters, *(_argument(name, value) for name, value in hyperparameters.items())]
-    factory = f"steepest.decoupled({facts.factory})" if facts.decoupled else facts.factory
+    factory = _factory(facts)
     call = f"optimizer = {factory}({', '.join(arguments)})"
     if len(call) > WIDTH:
         call = f"optimizer = {factory}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"

@@ -6,11 +6,14 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from steepest import optim
 from steepest.contenders import spaces
 from steepest.contenders.catalog import GROUPS, OPTIMIZERS
 from steepest.contenders.contender import Contender, gather
-from steepest.contenders.entrants import USUAL_RATE, Entrant, Tuning, enter
+from steepest.contenders.entrants import USUAL_RATE, Entrant, enter
+from steepest.contenders.knobs import DECOUPLING_FLAGS, Tuning
 from steepest.errors import SteepestError
 from steepest.records import OWN_SCHEDULE, UNTOUCHED
 
@@ -58,81 +61,107 @@ def as_named(optimizers: Any) -> list[Contender]:
     return contenders
 
 
+class _Named(Entrant):
+    """All start from the same rate, so that their first runs show whether the name has an effect."""
+
+    @property
+    def rule(self) -> str:
+        return "named"
+
+
 def named_entrants(
     contenders: Sequence[Contender], tuning: Tuning, placeholders: Collection[str]
 ) -> dict[str, Entrant]:
     """They have only the settings that the command has a place for."""
-    entrants = {}
+    entrants: dict[str, Entrant] = {}
     for contender in contenders:
         entrant = _enter(contender, tuning)
-        asked = {*entrant.space, *(contender.fixed or ())} | ({"weight_decay"} if _sets_decay(tuning) else set())
+        asked = {*entrant.space, *(contender.fixed or ())} | (
+            {"weight_decay"} if "weight_decay" in entrant.fixed else set()
+        )
         if missing := asked - set(placeholders):
             raise SteepestError(f"The command has no {{{min(missing)}}}, so {contender.name} cannot be given that.")
         start_rate = entrant.start_rate if "lr" in placeholders else None
-        if start_rate is not None and start_rate < _ADAPTIVE_BELOW:
-            start_rate = USUAL_RATE  # the same for all, so that their first runs show whether the name has an effect
+        if start_rate is not None and start_rate < 1:
+            start_rate = USUAL_RATE
         fixed = {name: value for name, value in entrant.fixed.items() if name in placeholders}
-        entrants[contender.name] = _the_scripts(entrant, contender.name, fixed, start_rate)
+        entrants[contender.name] = _Named(**vars(_the_scripts(entrant, contender.name, fixed, start_rate)))
     return entrants
 
 
 def replacing_entrants(
-    contenders: Sequence[Contender], tuning: Tuning, script: ScriptFacts | None
+    contenders: Sequence[Contender], tuning: Tuning, script: ScriptFacts | None, only_adamw: Collection[str] = ()
 ) -> dict[str, Entrant]:
-    """Without `script`, before anything has run, they are good only for finding mistakes and counting runs."""
+    """Without `script`, before anything has run, they are good only for finding mistakes and counting runs.
+
+    `only_adamw` names the matrix rules that find no hidden matrix in the script's model.
+    """
     script = script or ScriptFacts("", "", USUAL_RATE, 0.0, "decoupled", {"betas": [0.9, 0.999]})
-    entrants: dict[str, Entrant] = {}
+    entrants = {}
     for contender in contenders:
-        if contender.name == UNTOUCHED:
-            entrant = _the_scripts(entrants[YOURS], script.factory, {"lr": script.rate}, None)
-            entrant = replace(entrant, space={}, key=UNTOUCHED, facts=replace(entrant.facts, name=UNTOUCHED, space={}))
-        elif contender.name == YOURS:
-            entrant = _yours(tuning, script)
+        if contender.name in (YOURS, UNTOUCHED):
+            entrant = _own(contender.name, tuning if contender.name == YOURS else Tuning(searches=False), script)
         else:
-            entrant = _rival(contender, tuning, script)
-        is_own = contender.name in (YOURS, UNTOUCHED)
-        entrants[contender.name] = replace(
-            entrant, facts=replace(entrant.facts, script=asdict(script) | {"is_own": is_own})
-        )
+            entrant = _rival(contender, tuning, script, contender.name in only_adamw)
+        entrants[contender.name] = entrant
     return entrants
 
 
-def _yours(tuning: Tuning, script: ScriptFacts) -> Entrant:
+def has_own_decay(contender: Contender) -> bool:
+    """Then it stays, in place of the script's."""
+    given = *(contender.fixed or ()), *(contender.space or ()), *getattr(contender.optimizer, "keywords", ())
+    return "weight_decay" in given
+
+
+def _own(name: str, tuning: Tuning, script: ScriptFacts) -> Entrant:
     """It is searched as a rule of ours with the same knobs would be."""
-    alike: Any = optim.AdamW if "betas" in script.momenta else partial(optim.SGD, **script.momenta)
-    entrant = _enter(Contender(YOURS, alike), tuning)
-    fixed = {name: script.rate if name == "lr" else value for name, value in entrant.fixed.items()}
-    return _the_scripts(entrant, script.factory, fixed, entrant.start_rate and script.rate)
+    momenta = {knob: tuple(value) if knob == "betas" else value for knob, value in script.momenta.items()}
+
+    def alike(params: Any, **settings: Any) -> Any:
+        return optim.BaseOptimizer(params, {"lr": script.rate, "decoupled_weight_decay": True, **momenta} | settings)
+
+    entrant = _enter(Contender(name, alike), tuning)
+    fixed = entrant.fixed if "lr" in tuning.knobs else entrant.fixed | {"lr": script.rate}
+    entrant = _the_scripts(entrant, script.factory, fixed, entrant.start_rate)
+    defaults = {knob: value for knob, value in script.momenta.items() if knob not in entrant.space}
+    return replace(entrant, facts=replace(entrant.facts, defaults=defaults, script=asdict(script) | {"is_own": True}))
 
 
-def _rival(contender: Contender, tuning: Tuning, script: ScriptFacts) -> Entrant:
+def _rival(contender: Contender, tuning: Tuning, script: ScriptFacts, is_adamw: bool) -> Entrant:
     """Its search starts from the script's rate, where the two rules are of a kind."""
-    entrant = _enter(contender, tuning)
-    start_rate, factory = entrant.start_rate, entrant.recipe.factory
-    arguments = inspect.signature(factory).parameters
-    if start_rate is not None and "dampening" in arguments:
+    entrant = _enter(contender, tuning, partial(nn.LayerNorm, 2) if is_adamw else None)
+    start_rate, factory = entrant.start_rate, contender.spelled_out().optimizer
+    assert callable(factory)
+    if start_rate is not None and "dampening" in inspect.signature(factory).parameters:
         start_rate = script.rate if "SGD" in script.factory else start_rate
     elif start_rate is not None and "betas" in script.momenta and max(start_rate, script.rate) <= _ADAPTIVE_BELOW:
         start_rate = spaces.rounded(start_rate * script.rate / USUAL_RATE)
-    return replace(entrant, start_rate=start_rate, facts=replace(entrant.facts, parameters="groups"))
+    about = asdict(script) | {"is_own": False, "has_own_decay": has_own_decay(contender)}
+    about["takes_decay"] = "weight_decay" in inspect.signature(factory).parameters
+    facts = replace(entrant.facts, parameters="groups", script=about)
+    facts.defaults.pop("weight_decay", None)
+    shrinks = (script.decay and script.decay_form != "penalty") or "weight_decay" in (*entrant.space, *entrant.fixed)
+    if shrinks and not has_own_decay(contender):  # how to ask for that decay, in the lines that the report gives
+        decaying = enter(contender, Tuning(searches=False, weight_decay=0.1))
+        is_elementwise = isinstance(factory, type) and issubclass(factory, optim.ElementwiseOptimizer)
+        facts.decoupled = decaying.facts.decoupled or not (is_elementwise or facts.has_modes)
+        about["decoupling"] = {flag: True for flag in DECOUPLING_FLAGS if decaying.fixed.get(flag)}
+    return replace(entrant, recipe=replace(entrant.recipe, factory=factory), start_rate=start_rate, facts=facts)
 
 
-def _enter(contender: Contender, tuning: Tuning) -> Entrant:
+def _enter(contender: Contender, tuning: Tuning, new_model: Any = None) -> Entrant:
     if contender.groups is not None or contender.schedule is not None:
         raise SteepestError(f"{contender.name}: a script keeps its own groups and schedule, so give neither.")
-    entrant = enter(contender, replace(tuning, schedule="constant"))
+    entrant = enter(contender, replace(tuning, schedule="constant"), new_model)
     if "warmup" in (*entrant.space, *entrant.fixed):
         raise SteepestError("A script keeps its own schedule, so its warm-up cannot be tuned.")
     fixed = dict(entrant.fixed)
-    if not _sets_decay(tuning) and "weight_decay" not in (contender.fixed or ()):
+    if not has_own_decay(contender):
         fixed.pop("weight_decay", None)  # the script's own applies
+        fixed |= {} if tuning.weight_decay is None else {"weight_decay": float(tuning.weight_decay)}
     return replace(
         entrant, fixed=fixed, facts=replace(entrant.facts, schedule=OWN_SCHEDULE, fixed=spaces.as_json(fixed))
     )
-
-
-def _sets_decay(tuning: Tuning) -> bool:
-    return getattr(tuning, "weight_decay", None) is not None
 
 
 def _the_scripts(entrant: Entrant, factory: str, fixed: Mapping[str, Any], start_rate: float | None) -> Entrant:
@@ -143,11 +172,17 @@ def _the_scripts(entrant: Entrant, factory: str, fixed: Mapping[str, Any], start
         fixed=spaces.as_json(fixed),
         has_modes=False,
         defaults={},
+        decoupled=False,
         script={},
     )
     recipe = replace(entrant.recipe, factory=_only_the_script_can)
     return replace(
-        entrant, recipe=recipe, fixed=dict(fixed), start_rate=start_rate, key=f"the script's {factory}", facts=facts
+        entrant,
+        recipe=recipe,
+        fixed=dict(fixed),
+        start_rate=start_rate,
+        key=f"{facts.name}, the script's {factory}",
+        facts=facts,
     )
 
 

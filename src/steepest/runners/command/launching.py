@@ -52,10 +52,15 @@ class Launcher:
     """Starts commands in `folder`. They see all its files and change none; what they keep goes under `outputs`."""
 
     def __init__(self, folder: Path, outputs: Path) -> None:
-        self.folder, self.outputs, self.has_overlay = folder, outputs, True
+        self.folder, self.outputs = folder, outputs
+        self.has_overlay: bool | None = None  # until it has been tried
         # Installed packages and downloads are caches, which every run would otherwise fill anew.
         caches = {Path.home() / ".cache", Path(sys.prefix), *(file.parent for file in folder.glob("*/pyvenv.cfg"))}
         self.caches = [cache for cache in caches if cache.is_dir() and folder in cache.resolve().parents]
+        # As when the folder for checkpoints is a link to a larger disk.
+        links = (link.resolve() for depth in ("*/", "*/*/") for link in folder.glob(depth) if link.is_symlink())
+        apart = {each for each in links if not (each.is_relative_to(folder) or folder.is_relative_to(each))}
+        self.linked = [str(each) for each in apart if each.is_dir() and _holds_results(each)]
 
     def launch(
         self,
@@ -73,6 +78,7 @@ class Launcher:
             channel.mkdir(parents=True)
             orders = replace(orders, began=time.time_ns(), output=str(home / OUTPUT))
             (home / OUT).mkdir()
+            (home / OUTPUT).touch()
             try:
                 finished = self._overlaid(arguments, variables, orders, channel, slot)
                 return finished or self._mirrored(arguments, variables, orders, channel, slot)
@@ -109,12 +115,17 @@ class Launcher:
     def _overlaid(
         self, arguments: Sequence[str], variables: Mapping[str, str], orders: Orders, channel: Path, slot: Path
     ) -> Finished | None:
-        if not self.has_overlay:
+        if self.has_overlay is False:
             return None
         remove(scratch := slot / "layers")
         scratch.mkdir(parents=True)
         through = [channel.parent, *self.caches]
-        layers = {"scratch": str(scratch), "hidden": [str(self.outputs)], "through": list(map(str, through))}
+        layers: dict[str, Any] = {
+            "scratch": str(scratch),
+            "hidden": [str(self.outputs)],
+            "through": list(map(str, through)),
+        }
+        layers |= {"linked": self.linked, "is_proven": bool(self.has_overlay)}
         try:
             finished = _supervised(arguments, self.folder, os.environ | variables, orders, channel, layers)
         finally:
@@ -151,6 +162,13 @@ class Launcher:
         return replace(finished, reads=[(kind, name.removeprefix(str(mirror.root))) for kind, name in finished.reads])
 
 
+def _holds_results(folder: Path) -> bool:
+    is_cache = (folder / "pyvenv.cfg").exists() or folder.is_relative_to(Path.home() / ".cache")
+    return (
+        not is_cache and folder.parts[1] not in ("dev", "proc", "sys") and not Path(sys.prefix).is_relative_to(folder)
+    )
+
+
 def _supervised(
     arguments: Sequence[str],
     folder: Path,
@@ -177,8 +195,7 @@ def _supervised(
         try:
             supervisor.stdin.write(json.dumps(request | {"output": orders.output, "layers": layers}).encode() + b"\n")
             supervisor.stdin.flush()
-            while supervisor.poll() is None and not (channel / HALT).exists():
-                time.sleep(0.02)
+            _wait(supervisor, channel / HALT, orders)
         finally:
             supervisor.stdin.close()
             supervisor.wait()
@@ -193,6 +210,14 @@ def _supervised(
     return Finished(
         answer["status"], output.read_bytes(), events, list(map(tuple, reads)), seconds, orders.began, output
     )
+
+
+def _wait(supervisor: subprocess.Popen[bytes], halt: Path, orders: Orders) -> None:
+    printed, since = 0, time.monotonic()
+    while supervisor.poll() is None and not halt.exists() and time.monotonic() - since < orders.patience:
+        time.sleep(0.02)
+        if (size := os.path.getsize(orders.output)) != printed:
+            printed, since = size, time.monotonic()
 
 
 def _lines(file: Path) -> list[Any]:

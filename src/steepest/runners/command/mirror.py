@@ -39,7 +39,11 @@ class Mirror:
         rescued = []
         for path, stamp in self.copied.items():
             kept = destination / path.relative_to(self.folder)
-            if _stamp(path) != stamp == _stamp(self.place_of(path)) and not kept.exists() and STUDY_FILE not in path.name:
+            if (
+                _stamp(path) != stamp == _stamp(self.place_of(path))
+                and not kept.exists()
+                and STUDY_FILE not in path.name
+            ):
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 self.place_of(path).rename(kept)
                 rescued.append(path)

@@ -11,7 +11,7 @@ from steepest.errors import SteepestError
 from steepest.identity.reads import read_now
 from steepest.records import Curves, Outcome, Reading
 from steepest.runners.command.launching import Finished
-from steepest.runners.command.scores import ending, find_scores
+from steepest.runners.command.scores import Printed, ending, find_scores
 from steepest.runners.scores import as_outcome
 
 MOST_POINTS = 200  # of a curve
@@ -27,10 +27,11 @@ def outcome_of(finished: Finished, label: str) -> Outcome:
     ):
         outcome = Outcome("diverged")  # even if the script then gave up
     elif finished.status != 0 or not scores:
-        outcome = Outcome("failed", error=account(finished, None if finished.status else f"It printed no {label!r}."))
+        cause = f"It printed no {label!r}." if finished.status == 0 else None
+        outcome = Outcome("failed", error=account(finished, cause))
     else:
         outcome = as_outcome(scores[-1].value)
-    outcome.curves = _curves(finished, label)
+    outcome.curves = _curves(finished, scores)
     outcome.seconds = outcome.worker_seconds = finished.seconds
     return outcome
 
@@ -39,18 +40,20 @@ def account(finished: Finished, cause: str | None = None) -> str:
     """What went wrong, and the end of the output. The last line is the one that reports quote."""
     status = finished.status or 0
     exit = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    if finished.status is None:
+        exit = "hung: it printed nothing for far longer than its whole first run took, and was ended"
     if not (end := ending(finished.output)):
         return f"{cause or f'The script {exit}.'} It printed nothing."
     place = f" (all of it is in {finished.file})" if finished.file.exists() else ""
     return f"{cause or f'The script {exit}.'} Its output ends{place}:\n\n{end}"
 
 
-def _curves(finished: Finished, label: str) -> Curves:
+def _curves(finished: Finished, scores: list[Printed]) -> Curves:
     """A score's step is how many the optimizer had taken when it was printed; where that is unknown, its number."""
     marks = finished.leading("progress")
     sizes = [mark["printed"] for mark in marks]
     points: dict[int, tuple[float, float | None]] = {}
-    for number, (value, offset) in enumerate(find_scores(finished.output, label), 1):
+    for number, (value, offset) in enumerate(scores, 1):
         if not math.isfinite(value):
             break
         if (index := bisect_left(sizes, offset)) < len(marks):

@@ -14,20 +14,24 @@ _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 
 
-def cover(folder: str, scratch: str, hidden: list[str], through: list[str]) -> None:
-    """For this process and its children: writes under `folder` go to `scratch`, but for those to `through`.
+def cover(folder: str, linked: list[str], scratch: str, hidden: list[str], through: list[str], is_proven: bool) -> None:
+    """For this process and its children: writes under `folder` and `linked` go to `scratch`, but for those to `through`.
 
-    The `hidden` folders look empty. Raises OSError where the system does not allow it.
+    The `hidden` folders look empty. Raises OSError where the system does not allow it. `is_proven`: it has
+    worked for this folder before.
     """
     if sys.platform != "linux":
         raise OSError(errno.ENOSYS, "overlays need Linux")
     is_privileged = _leave_shared_mounts()
     _mount("none", "/", flags=_RECURSIVE | _SLAVE)
-    spared = [*hidden, *through]
-    below = [place for place in _mount_points() if _is_within(place, [folder]) and not _is_within(place, spared)]
+    tops, spared = [folder, *linked], [*hidden, *through]
+    if not (is_privileged or is_proven):
+        for top in tops:
+            _check_owners(top, spared)
+    below = [place for place in _mount_points() if _is_within(place, tops) and not _is_within(place, spared)]
     # All is opened before any of it is covered.
     layers = []
-    for index, place in enumerate(sorted({folder, *below})):
+    for index, place in enumerate(sorted({*tops, *below})):
         upper, work = Path(scratch, f"upper{index}"), Path(scratch, f"work{index}")
         upper.mkdir()
         work.mkdir()
@@ -53,6 +57,16 @@ def _leave_shared_mounts() -> bool:
     for name, text in ("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1"):
         Path("/proc/self", name).write_text(text)
     return False
+
+
+def _check_owners(folder: str, spared: list[str]) -> None:
+    """In a namespace of users, an overlay cannot take over a file of another user or group."""
+    for place, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if os.path.join(place, name) not in spared]
+        for path in (place, *(os.path.join(place, name) for name in files)):
+            status = os.lstat(path)
+            if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()) and os.access(path, os.W_OK):
+                raise OSError(errno.EOVERFLOW, "it has another owner", path)
 
 
 def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:

@@ -24,7 +24,7 @@ from steepest.records import UNTOUCHED, Curves, Outcome, Planned, Reading, TaskF
 from steepest.runners.base import Extent, Finish, Occasion, Runner, Subject
 from steepest.runners.command import checks
 from steepest.runners.command.command import Command
-from steepest.runners.command.field import YOURS, ScriptFacts, named_entrants, replacing_entrants
+from steepest.runners.command.field import YOURS, ScriptFacts, has_own_decay, named_entrants, replacing_entrants
 from steepest.runners.command.inside.orders import TRYOUT_RATE, Swap
 from steepest.runners.command.launching import Finished
 from steepest.runners.command.outcomes import account, changed_since, check_unedited, outcome_of, reading_of
@@ -33,6 +33,7 @@ from steepest.runners.command.starts import Start, Starter
 from steepest.seeds import derive
 
 OUTPUTS = "run-outputs"  # in the study's folder
+PATIENCE, LEAST_PATIENCE = 20, 300  # a run has hung if it is silent for so many first runs, and so many seconds
 
 
 def runner_for(
@@ -61,10 +62,16 @@ class _ScriptRunner:
         self.known: dict[str, Any] = json.loads(self.file.read_bytes()) if self.file.exists() else {}
         if self.known and not still_holds(self.reading):
             self.known = {}
+        self._be_patient()
+
+    def _be_patient(self) -> None:
+        if self.known.get("is_whole"):
+            self.starter.patience = max(LEAST_PATIENCE, PATIENCE * self.known["seconds"])
 
     @property
     def reading(self) -> Reading:
-        return Reading(tuple(self.known["reading"]["names"]), self.known["reading"]["digest"])
+        kept = self.known.get("reading")  # a dry run has none
+        return Reading(tuple(kept["names"]), kept["digest"]) if kept else Reading()
 
     @property
     def workers(self) -> int:
@@ -99,6 +106,8 @@ class _ScriptRunner:
         outcome = self.judge(start, finished := self.starter.one(start))
         checks.check_first_run(finished, outcome, self.command.score)
         self.known |= {"reading": asdict(outcome.reading), "seconds": finished.seconds, "began": finished.began}
+        self.known["is_whole"] = outcome.status == "ok"
+        self._be_patient()
         return finished, outcome
 
 
@@ -111,6 +120,7 @@ class _Replacing(_ScriptRunner):
         occasion.check(replacing_entrants(contenders, tuning, None))
         super().__init__(command, site, occasion)
         self.first = Planned(UNTOUCHED, {}, derive(occasion.seed, "repeat", 0), "confirm", 0, 0)
+        self.own_decays = {contender.name for contender in contenders if has_own_decay(contender)}
         self.starts: dict[int, str] = {}  # each seed's initial weights
         try:
             with FileLock(self.outputs / ".first-runs.lock", timeout=0):
@@ -118,7 +128,8 @@ class _Replacing(_ScriptRunner):
                     self._meet_script()
                 script = self._script()
                 self.entrants = replacing_entrants(contenders, tuning, script)
-                left_out = self._try_out()
+                left_out, only_adamw = self._try_out()
+                self.entrants = replacing_entrants(contenders, tuning, script, only_adamw)
         except Timeout as error:
             raise SteepestError(f"Another study is running in {occasion.folder}. Wait for it.") from error
         notes = [f"{name} was left out: {reason}." for name, reason in left_out.items()]
@@ -148,7 +159,9 @@ class _Replacing(_ScriptRunner):
         rate = own["rate"] if own["rate"] / 2 <= peak <= own["rate"] * 1.001 else spaces.rounded(peak)
         if not rate > 0 and not self.scratch:
             raise SteepestError("The script's learning rate is 0 in every step, so there is none to scale.")
-        return ScriptFacts(own["factory"], own["place"], rate or 1e-3, own["decay"], own["decay_form"], own["momenta"], own["builder"])
+        return ScriptFacts(
+            own["factory"], own["place"], rate or 1e-3, own["decay"], own["decay_form"], own["momenta"], own["builder"]
+        )
 
     def _probe(self, run: Planned, tryouts: dict[str, Swap]) -> Finished:
         finished = self.starter.one(self.starter.plan(run, self.key, Swap(), tryouts))
@@ -157,8 +170,8 @@ class _Replacing(_ScriptRunner):
             raise SteepestError(f"A probe of the script's first step failed. {account(finished)}")
         return finished
 
-    def _try_out(self) -> dict[str, str]:
-        """Who is left out, and why."""
+    def _try_out(self) -> tuple[dict[str, str], list[str]]:
+        """Who is left out and why, and who is AdamW on this model."""
         tried: dict[str, str] = self.known.get("tried", {})
         keys = {name: fingerprint((each.key, each.usual_settings)) for name, each in self.entrants.items()}
         del keys[UNTOUCHED]
@@ -177,25 +190,27 @@ class _Replacing(_ScriptRunner):
                     "study's rate nor the script's schedule. Have it read its rate from there in each step."
                 )
             unfit = {name: f"its step in this script raised {error}" for name, error in found["unfit"].items()}
+            self.known["only_adamw"] = [*self.known.get("only_adamw", ()), *map(keys.get, found["only_adamw"])]
             self.remember(tried=(tried := tried | {keys[name]: unfit.get(name, "") for name in due}))
         no_modes = checks.why_no_modes(self.known["progress"]) if "progress" in self.known else None
         reasons = {name: tried[key] or (self.entrants[name].facts.has_modes and no_modes) for name, key in keys.items()}
-        return {name: reason.rstrip(".") for name, reason in reasons.items() if reason}
+        only_adamw = [name for name, key in keys.items() if key in self.known["only_adamw"]]
+        return {name: reason.rstrip(".") for name, reason in reasons.items() if reason}, only_adamw
 
     def _swap(self, name: str, settings: dict[str, Any], is_tryout: bool = False) -> Swap:
         if name == UNTOUCHED:
             return Swap()
         factory = None if name == YOURS else shipping.pack_whole(self.entrants[name].recipe.factory)
-        if is_tryout:
+        if is_tryout and name not in self.own_decays:  # or a deaf rule's weights would differ by their decay
             settings = {name: value for name, value in settings.items() if name != "weight_decay"}
-        return Swap(factory, shipping.pack_whole(settings), TRYOUT_RATE if is_tryout else self._script().rate)
+        own_rate = TRYOUT_RATE if is_tryout else self._script().rate
+        return Swap(factory, shipping.pack_whole(settings), own_rate, name in self.own_decays)
 
     def train(self, runs: Sequence[Planned], due: Collection[Planned], extent: Extent, finish: Finish) -> None:
         check_unedited(self.reading, self.folder, self.began)
         starts = []
         for run in due:
-            if (run.name, run.seed) == (UNTOUCHED, self.first.seed):
-                kept = self.known["outcome"]
+            if (run.name, run.seed) == (UNTOUCHED, self.first.seed) and (kept := self.known.get("outcome")):
                 finish([run], [Outcome(**kept | {"curves": Curves(**kept["curves"]), "reading": self.reading})])
             else:
                 key = self.key + self.entrants[run.name].key
@@ -216,7 +231,7 @@ class _Replacing(_ScriptRunner):
             if self.starts.setdefault(seed, own["start"]) != own["start"]:
                 files = (Path(name) for kind, name in finished.reads if kind == "file")
                 elsewhere = (str(file) for file in files if not file.is_relative_to(self.folder))
-                if left := [file for file in elsewhere if changed_since(file, self.known["began"])]:
+                if left := [file for file in elsewhere if changed_since(file, self.known.get("began", self.began))]:
                     raise SteepestError(RESUMES.format(f"it read {left[0]}, and then began with other weights"))
 
 

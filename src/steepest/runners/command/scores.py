@@ -12,7 +12,8 @@ _BETWEEN = r"""(?:
     [\s:=,'"|│┃*>→≈~()\[\]] | -+[\s>] | \.{2,}\s | \((?:%|[A-Za-z]+)\) | \b(?:is|was|of)\b
     | [\w.]*(?:[Tt]ensor|[Aa]rray|float\d+)\(
 )*?"""
-_NAMED = re.compile(rf"([A-Za-z][\w/@.-]*(?:\ [A-Za-z][\w/@.-]*)?)(?![\w@]){_BETWEEN}(?:{_NUMBER})", re.VERBOSE)
+_WORD = r"\b[A-Za-z][\w/@.-]{0,40}"
+_NAMED = re.compile(rf"({_WORD}(?:\ {_WORD})?)(?![\w@]){_BETWEEN}(?:{_NUMBER})", re.VERBOSE)
 
 
 class Printed(NamedTuple):

@@ -1,6 +1,7 @@
 """Turns runs into starts of the command, and has them made here, by workers or on a cluster."""
 
 import hashlib
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -74,7 +75,7 @@ class Starter:
         keeps_threads = site.has_default_threads and not self.executor
         threads = {} if keeps_threads else dict.fromkeys(_THREADS, str(site.threads))
         self.assignment = _Assignment(self.launcher, self.is_local and not site.has_default_device, threads)
-        self.is_assigned = False
+        self.is_assigned, self.patience = False, math.inf
 
     def plan(self, run: Planned, key: str, swap: Swap | None, tryouts: Mapping[str, Swap] | None = None) -> Start:
         digest = hashlib.sha256(ascii((key, run.seed, sorted(run.settings.items()))).encode()).hexdigest()[:6]
@@ -85,7 +86,7 @@ class Starter:
         values |= {} if self.command.replaces else {"optimizer": run.name, **run.settings}
         arguments, variables = self.command.filled(values)
         shift = 0 if "seed" in self.command.placeholders else (run.seed - OWN_SEED) % 2**32
-        orders = Orders(seed, shift, swap, swap == Swap(), None if tryouts is None else dict(tryouts))
+        orders = Orders(seed, shift, swap, swap == Swap(), None if tryouts is None else dict(tryouts), self.patience)
         return Start((run,), arguments=arguments, variables=variables, orders=orders, home=home)
 
     def one(self, start: Start) -> Finished:

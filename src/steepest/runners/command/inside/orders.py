@@ -1,6 +1,7 @@
 """What the driver tells a script's processes, and the journal in which they answer."""
 
 import json
+import math
 import os
 import sys
 import time
@@ -19,6 +20,7 @@ class Swap:
     factory: bytes | None = None  # pickled, as it must not be loaded before torch; None: the script's own
     settings: bytes | None = None  # pickled too
     own_rate: float = 1.0  # the script's rate that `lr` stands for
+    has_own_decay: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Orders:
     swap: Swap | None  # None: its optimizers are left alone
     watches_modes: bool = False
     tryouts: dict[str, Swap] | None = None  # for a probe, which tries these after one step, and halts
+    patience: float = math.inf  # the seconds without output after which it counts as hung
     began: int = 0  # in nanoseconds
     output: str = ""  # the file that it prints to
     fenced: str | None = None  # a folder that it must not write to

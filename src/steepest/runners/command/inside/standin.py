@@ -31,9 +31,16 @@ class _Link:
 
 class StandIn:
     def __init__(
-        self, optimizer: Optimizer, factory: Callable[..., Any], settings: dict[str, Any], own_rate: float
+        self,
+        optimizer: Optimizer,
+        factory: Callable[..., Any],
+        settings: dict[str, Any],
+        own_rate: float,
+        has_own_decay: bool = False,
     ) -> None:
-        self.optimizer, self.factory, self.settings, self.own_rate = optimizer, factory, settings, own_rate
+        self.optimizer, self.factory, self.settings, self.own_rate = optimizer, factory, dict(settings), own_rate
+        self.has_own_decay = has_own_decay
+        self.given_decay = None if has_own_decay else self.settings.pop("weight_decay", None)
         self.follows_momentum = not {"betas", "momentum"} & settings.keys()
         self.saved: dict[str, Any] = {}
         self._build()
@@ -58,10 +65,13 @@ class StandIn:
         self.sizes = [len(group["params"]) for group in groups]
         self.decays += [Decay(form_of(self.optimizer, group)) for group in groups[len(self.decays) :]]
         homes = {param: index for index, group in enumerate(groups) for param in group["params"]}
+        decayed = decayed_groups(groups)
         for group in self.contender.param_groups[len(self.links) :]:
             if len(sources := {homes.get(param, -1) for param in group["params"]}) > 1 or -1 in sources:
                 raise SteepestError("it does not keep the script's parameter groups apart")
             self.links.append(_Link(min(sources, default=0), float(group.get("lr") or 0) / self.own_rate))
+            if not (self.has_own_decay and decayed[self.links[-1].source]):
+                group["weight_decay"] = 0.0
 
     def _take_new_parameters(self) -> None:
         """As when fine-tuning thaws another layer."""
@@ -115,28 +125,30 @@ class StandIn:
 
     def _follow(self) -> None:
         """Give the contender this step's rates, decay and, where a schedule cycles it, momentum."""
-        sources = self.optimizer.param_groups
-        if (given := self.settings.get("weight_decay")) is None:
-            decays = [own.advance(group) for own, group in zip(self.decays, sources, strict=False)]
-            for own, group in zip(self.decays, sources, strict=False):
-                if own.form == "penalty":
-                    penalise(group)
-        else:
-            decays = [given * decayed for decayed in decayed_groups(sources)]
+        sources, decays = self.optimizer.param_groups, self._decays()
         for link, group in zip(self.links, self.contender.param_groups, strict=True):
-            source = sources[link.source]
-            decay = decays[link.source] / link.factor if given is None and link.factor else decays[link.source]
-            rate = float(source["lr"]) * link.factor
+            source, factor = sources[link.source], link.factor or 1.0  # a rule may have no rate
+            rate = float(source["lr"]) * factor
             if link.factor:
                 group["lr"] = rate
-            group.pop("decoupled_decay", None)  # that of `steepest.decoupled`, which would come on top
-            if self.decays_itself:
-                group["weight_decay"], group["decoupled_weight_decay"] = decay, True
-            else:
-                group["weight_decay"] = 0.0
-                shrink(group["params"], decay * (rate if link.factor else float(source["lr"])))
+            if not self.has_own_decay:
+                decay = decays[link.source] / (factor if self.given_decay is None else 1)
+                if self.decays_itself:
+                    group["weight_decay"], group["decoupled_weight_decay"] = decay, True
+                else:
+                    shrink(group["params"], decay * rate)
             if "max_momentum" in source and self.follows_momentum and not self.has_modes:
                 _set_momentum(group, source["betas"][0] if "betas" in source else source["momentum"])
+
+    def _decays(self) -> list[float]:
+        """The decoupled decay of each of the script's groups. A penalty joins the gradients instead."""
+        sources = self.optimizer.param_groups
+        if self.given_decay is not None or self.has_own_decay:
+            return [(self.given_decay or 0.0) * decayed for decayed in decayed_groups(sources)]
+        for own, group in zip(self.decays, sources, strict=False):
+            if own.form == "penalty":
+                penalise(group)
+        return [own.advance(group) for own, group in zip(self.decays, sources, strict=False)]
 
     def _set_aside(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """The script's class must not be shown the state of another rule."""

@@ -149,7 +149,7 @@ def _rule(swap: Swap, optimizer: Optimizer, factor: float = 1) -> Callable[..., 
     settings = {} if swap.settings is None else _unpack(swap.settings)
     own_rate = swap.own_rate / factor
     if swap.factory is not None:
-        return StandIn(optimizer, _unpack(swap.factory), settings, own_rate).step
+        return StandIn(optimizer, _unpack(swap.factory), settings, own_rate, swap.has_own_decay).step
     if factor == 1 and settings in ({}, {"lr": own_rate}):
         return MethodType(type(optimizer).step, optimizer)
     return Rescaled(optimizer, {"lr": swap.own_rate} | settings, own_rate).step

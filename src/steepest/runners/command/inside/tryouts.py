@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from steepest.optim.matrix import MatrixOptimizer
 from steepest.runners.command.inside.orders import TRYOUT_RATE
 
 STEPS = 2  # some rules only gather statistics in their first
@@ -23,14 +24,19 @@ def try_out(
     state = dict(optimizer.state)
     vars(optimizer)["grad_scale"] = None  # the step before has unscaled the gradients
 
-    def moves(rule: Callable[..., Any], factor: float) -> list[float]:
+    unfit, deaf, only_adamw = {}, [], set()
+
+    def moves(name: str, factor: float) -> list[float]:
         with torch.no_grad():
             for param, weight in zip(params, weights, strict=True):
                 param.copy_(weight)
         optimizer.state = defaultdict(dict, {param: copy.deepcopy(own) for param, own in state.items()})
         for group in optimizer.param_groups:
             group.update(lr=TRYOUT_RATE, weight_decay=0.0)
-        step = rule(optimizer, factor)
+        step: Any = rules[name](optimizer, factor)
+        contender = getattr(step.__self__, "contender", None)
+        if isinstance(contender, MatrixOptimizer) and {each.rule for each in contender.choice().tensors} == {"AdamW"}:
+            only_adamw.add(name)
         for _ in range(STEPS):
             step() if closure is None else step(closure)
         return [
@@ -38,11 +44,10 @@ def try_out(
             for param, weight in zip(params, weights, strict=True)
         ]
 
-    unfit, deaf = {}, []
-    for name, rule in rules.items():
+    for name in rules:
         try:
-            if moves(rule, 1) == moves(rule, OTHER_RATE):
+            if moves(name, 1) == moves(name, OTHER_RATE):
                 deaf.append(name)
-        except Exception as error:
+        except Exception as error:  # each rule refuses in its own way, and the reason is shown
             unfit[name] = f"{type(error).__name__}: {error}"
-    return {"unfit": unfit, "deaf": deaf}
+    return {"unfit": unfit, "deaf": deaf, "only_adamw": list(only_adamw)}
