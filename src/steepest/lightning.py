@@ -1,10 +1,15 @@
 """For Lightning's `Trainer`, which knows nothing of an optimizer's modes."""
 
-from typing import Any
-
-from lightning.pytorch import Callback, LightningModule, Trainer
+import sys
+from typing import TYPE_CHECKING, Any
 
 from steepest.contenders.recipe import has_modes
+
+# Lightning has two names, and a Trainer takes only callbacks of its own.
+if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    from pytorch_lightning import Callback, LightningModule, Trainer
 
 
 class ScheduleFree(Callback):

@@ -15,7 +15,7 @@ _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 
 
 def cover(folder: str, linked: list[str], scratch: str, hidden: list[str], through: list[str], is_proven: bool) -> None:
-    """For this process and its children: writes under `folder` and `linked` go to `scratch`, but for those to `through`.
+    """For this process and its children, writes under `folder` and `linked` go to `scratch`, unless to `through`.
 
     The `hidden` folders look empty. Raises OSError where the system does not allow it. `is_proven`: it has
     worked for this folder before.
