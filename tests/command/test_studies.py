@@ -1,12 +1,13 @@
 """Whole studies of small scripts, and the ways in which a script could give a wrong answer."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import steepest
-from steepest import Command, Contender, SteepestError
+from steepest import Command, Contender, SteepestError, cli
 from steepest.report.code import recommended_code
 
 # Its optimizer is steepest's only because torch's take another second to import.
@@ -196,3 +197,18 @@ def test_a_cluster_gives_the_same_scores(told, tmp_path):
     with distributed.Client(**options) as client:
         there = told(cluster=client, workers=None, out=tmp_path / "there")
     assert [run.outcome.test for run in there.study.runs] == [run.outcome.test for run in told().study.runs]
+
+
+def test_resuming_from_outside_the_folder_is_stopped(script):
+    before = "if os.path.exists('../bias'): model.bias.data[:] = float(open('../bias').read())"
+    with pytest.raises(SteepestError, match="bias, and then began with other weights"):
+        script([], before.replace("..", str(Path.cwd().parent)), f"open('{Path.cwd().parent}/bias', 'w').write('1')")
+
+
+def test_the_command_line_shows_the_end_of_the_output_as_it_was(project, monkeypatch, capsys):
+    command = "python -c 'print(\"one\\n  two\"); exit(3)'"
+    monkeypatch.setattr(sys, "argv", ["steepest", "compare", "--command", command, "--score", "loss", "--minimize"])
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    with pytest.raises(SystemExit):
+        cli.main()
+    assert capsys.readouterr().err.endswith("\n\none\n  two\n")

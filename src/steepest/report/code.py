@@ -50,7 +50,7 @@ def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> st
     factor = rate / script["rate"]
     decay, about_decay = _decay_changes(script, hyperparameters, factor)
     steps = [f"Multiply each rate that the script sets by {factor:.4g}: {script['rate']:g} becomes {rate:g}."]
-    steps += about_decay
+    steps = steps * (factor != 1) + about_decay
     own = f"{script['factory']} ({script['place']})" if script["place"] else script["factory"]
     if script["is_own"]:
         steps += [f"Set {_argument(name, value)}." for name, value in hyperparameters.items() if name not in _SCALED]
@@ -82,9 +82,8 @@ def _decay_changes(script: dict[str, Any], settings: dict[str, Any], factor: flo
     momentum = script["momenta"].get("momentum", 0) if form == "momentum" and not script["is_own"] else 0
     times = 1 / (1 - momentum) / factor
     decay = float(f"{own * times:.4g}")
-    return {"weight_decay": decay, **switches}, [
-        f"Multiply each weight decay by {times:.4g}: {own:g} becomes {decay:g}."
-    ]
+    change = f"Multiply each weight decay by {times:.4g}: {own:g} becomes {decay:g}."
+    return {"weight_decay": decay, **switches}, [change] * (times != 1)
 
 
 def _comment(text: str) -> str:

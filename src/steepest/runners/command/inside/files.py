@@ -87,7 +87,7 @@ def fence(journal: Journal, folder: str, allowed: list[str]) -> None:
             )
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC):
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND):
             check(arguments[0])
         for index in _WRITES.get(event, ()):
             check(arguments[index])

@@ -21,6 +21,7 @@ def try_out(
     """Who cannot step and why, and who is `deaf`: takes the same steps when the script's rate is multiplied."""
     params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
     weights = [param.detach().to("cpu", copy=True) for param in params]
+    is_coarse = all(param.element_size() < 4 for param in params)
     state = dict(optimizer.state)
     vars(optimizer)["grad_scale"] = None  # the step before has unscaled the gradients
 
@@ -46,7 +47,8 @@ def try_out(
 
     for name in rules:
         try:
-            if moves(name, 1) == moves(name, OTHER_RATE):
+            # Small steps may all be lost in the rounding of 16-bit weights.
+            if (moved := moves(name, 1)) == moves(name, OTHER_RATE) and (any(moved) or not is_coarse):
                 deaf.append(name)
         except Exception as error:  # each rule refuses in its own way, and the reason is shown
             unfit[name] = f"{type(error).__name__}: {error}"
