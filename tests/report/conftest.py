@@ -9,6 +9,7 @@ import pytest
 
 from steepest.records import ContenderFacts, Curves, Dimension, Outcome, Run, StudyRecord, TaskFacts
 from steepest.results import Results
+from steepest.study.study import Study
 
 STEPS = [20, 40, 60, 80, 100]
 
@@ -59,6 +60,11 @@ def simulate(errors=None, repeats=5, trials=4, metric="accuracy", scale=1.0, noi
 @pytest.fixture(scope="session")
 def make_study():
     return simulate
+
+
+@pytest.fixture(scope="session")
+def make_budgeted():
+    return budgeted
 
 
 @pytest.fixture
@@ -152,6 +158,16 @@ def hostile():
     return study
 
 
+def budgeted(errors=None, told=None, ending=None, **options):
+    """A real study of made-up runs, stopped after `told` of them."""
+    errors, random = errors or {"adam": 0.06, "nadam": 0.08, "sgd": 0.11}, np.random.default_rng(0)
+    study = Study(list(errors), runs=12 * len(errors), metric="accuracy", **options)
+    while (runs := study.ask()) and study.told != told:
+        error = errors[runs[0].name] + 0.02 * log10(runs[0].settings["lr"] / 0.01) ** 2 + random.normal(0, 0.002)
+        study.tell_together(runs[:1], [ending or outcome(error, "accuracy", 1, random.normal(0, 0.002))])
+    return study.results().study
+
+
 FAILED = Outcome("failed", error="Traceback (most recent call last):\n  File \"mine.py\", line 3\nKeyError: 'beta'")
 DIVERGED = Outcome("diverged")
 EVERYONE = ["adam", "momentum", "sgd"]
@@ -180,6 +196,10 @@ STATES = {
     "unusual-settings": (unusual_settings, "More settings were tuned for adam (lr, betas)"),
     "straggler": (lambda: simulate(dict.fromkeys("abcdefgh", 0.06) | {"slow": 0.8}), "slow"),
     "thirty": (thirty, "erratic scores of optimizer-7"),
+    "budgeted-winner": (lambda: budgeted(baseline="nadam"), "Use adam: it is the winner"),
+    "budgeted-tie": (lambda: budgeted({"adam": 0.06, "lion": 0.06, "sgd": 0.1}), "run it again with a budget of"),
+    "budgeted-tuning": (lambda: budgeted(told=7), "Tuning has made 7 runs"),
+    "budgeted-diverged": (lambda: budgeted(ending=DIVERGED), "every run diverged"),
     "hostile": (hostile, "Not judged: __proto__"),
 }
 

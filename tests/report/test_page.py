@@ -61,6 +61,16 @@ def test_a_full_report_has_every_figure_and_a_dot_for_each_repeat(tab, saved):
     assert from_the_left == [f"repeat {repeat}: {score:.2%}" for score, repeat in scores]
 
 
+@pytest.mark.parametrize("name", ["winner", "budgeted-winner", "hostile"])
+def test_a_phone_shows_the_verdict_column_and_the_leaders_mark(tab, saved, name):
+    tab.set_viewport_size({"width": 390, "height": 800})
+    visit(tab, results := saved(name))
+    verdict = tab.locator("td", has_text="winner" if results.verdict.winner else "leader").first
+    for box in verdict.bounding_box(), tab.locator(".narrow svg").first.bounding_box():
+        assert 0 <= box["x"] < box["x"] + box["width"] <= 390
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 390
+
+
 def test_thirty_optimizers_are_each_named_in_every_figure_with_no_overlap(tab, saved):
     visit(tab, saved("thirty"))
     for figure in tab.locator("[data-name]").all():

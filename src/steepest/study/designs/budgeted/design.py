@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from steepest.analysis.confirming import Confirmed, confirmed
 from steepest.contenders import spaces
-from steepest.records import UNTRAINED, Outcome, Planned, StudyRecord
+from steepest.records import UNTRAINED, Dimension, Outcome, Planned, StudyRecord
 from steepest.seeds import derive
 from steepest.stats import FEWEST_REPEATS, StagedTest, Verdict
 from steepest.study.designs.base import Rounds, Search
@@ -149,12 +149,11 @@ class Budgeted:
         contenders = []
         for facts in record.contenders:
             each = tuned[facts.name]
-            space = dict(each.search.space)
-            places = [trial.place for trial in each.trials if trial.place is not None]
-            if places and "lr" not in space:
-                places += [] if each.place is None else [each.place]
-                space = {"lr": spaces.RateRange(each.rate(min(places)), each.rate(max(places)))} | space
-            described = {name: spaces.describe(values) for name, values in space.items()}
+            described = {name: spaces.describe(values) for name, values in each.search.space.items()}
+            places = [place for place in (*(trial.place for trial in each.trials), each.place) if place is not None]
+            if places and "lr" not in described:
+                low, high = each.rate(min(places)), each.rate(max(places))
+                described = {"lr": Dimension(f"{low:g} to {high:g}", low, high, log=True)} | described
             contenders.append(replace(facts, space=described, trials=max(len(each.trials), 1)))
         trials = max(each.runs for each in tuned.values())
         return replace(record, design=design, contenders=contenders, trials=trials, planned_repeats=self._horizon)
