@@ -91,11 +91,11 @@ def measure(
 def main(folder: Path) -> None:
     sweeps = load(folder)
     designs = {
-        "budgeted, 10 runs each": (budgeted, 100, 0),
-        "the same, rates moved by up to 2 decades": (budgeted, 60, 2),
+        "budgeted, 10 runs each": (budgeted, 80, 0),
+        "the same, rates moved by up to 2 decades": (budgeted, 48, 2),
         "grid, 10 repeats × 8 trials": (grid, 24, 0),
-        "Optuna's TPE, 10 runs each": (tpe, 24, 0),
-        "the same, 20 runs each": (lambda *arguments: tpe(*arguments, 2 * RUNS_EACH), 12, 0),
+        "Optuna's TPE, 10 runs each": (tpe, 16, 0),
+        "the same, 20 runs each": (lambda *arguments: tpe(*arguments, 2 * RUNS_EACH), 8, 0),
     }
     print("Runs / mean regret / a winner is named / the promise most often broken\n")
     print("| design | studies | 2 optimizers | 4 | 8 |\n|---|--:|---|---|---|")

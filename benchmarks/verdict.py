@@ -103,16 +103,16 @@ def error_rates(world: World, looks: dict[int, bool], studies: int) -> dict[str,
 
 
 def staged_error_rates(world: World, favourite: int, studies: int) -> dict[str, float]:
-    """The same for the budgeted design's test, judged after every seed up to 24 while the beaten drop out.
+    """The same for the budgeted design's test, judged after every seed up to 12 while the beaten drop out.
 
-    It was planned for 8 seeds, and the optimizer at the place `favourite` has 80% of the error rate besides its share.
+    It was planned for 6 seeds, and the optimizer at the place `favourite` has 80% of the error rate besides its share.
     """
     names, random = [str(index) for index in range(len(world.means))], np.random.default_rng(0)
     shares = {name: 0.2 / len(names) + 0.8 * (name == names[favourite]) for name in names}
-    test, counts = StagedTest(shares, 8, True, "0"), Counter[str]()
+    test, counts = StagedTest(shares, 6, True, "0"), Counter[str]()
     for _ in range(studies):
-        scores, seeds, broken = world.draw(random, 24), dict.fromkeys(names, 3), set()
-        for look in range(4, 26):
+        scores, seeds, broken = world.draw(random, 12), dict.fromkeys(names, 3), set()
+        for look in range(4, 14):
             verdict = test.judge({name: scores[int(name), :n] for name, n in seeds.items()}, world.resolution)
             broken |= world.broken(verdict)
             if verdict.winner:
@@ -139,56 +139,24 @@ def show(heading: Sequence[str], rows: dict[str, Sequence[float]]) -> None:
     print(flush=True)
 
 
-def worst_rates(world: World, repeats: Sequence[int], studies: int) -> list[float]:
-    rates = [error_rates(world, {count: False}, studies) for count in repeats]
-    return [max(each[promise] for each in rates) for promise in PROMISES]
-
-
 def main() -> None:
-    print("One look: the worst of 3, 5 and 10 repeats, 5,000 studies each\n")
-    show(["optimizers", *PROMISES], {name: worst_rates(world, (3, 5, 10), 5000) for name, world in WORLDS.items()})
-
-    print("The budgeted test, at any look up to 24 seeds, favouring the wrong one, 1,000 studies each\n")
-    chosen = [name for name in WORLDS if name.startswith(("2 equal", "3,", "13, one barely", "13, SD", "5,"))]
-    show(["optimizers", *PROMISES], {name: [*staged_error_rates(WORLDS[name], 1, 1000).values()] for name in chosen})
-
-    print("Wrong winners where the assumptions fail, 2,000 studies each\n")
-    counts = (3, 10, 30, 100)
-    show(
-        ["optimizers", *(f"{count} repeats" for count in counts)],
-        {name: [error_rates(world, {n: False}, 2000)["winner"] for n in counts] for name, world in HARD_WORLDS.items()},
-    )
-
-    print("A look after every repeat up to 40, 1,000 studies each\n")
-    plans = {
-        "ordinary test": dict.fromkeys(range(3, 41), False),
-        "sequential test": dict.fromkeys(range(3, 41), True),
-        "ordinary at 10, then sequential": {10: False} | dict.fromkeys(range(11, 41), True),
-    }
+    print("The promise that is broken most often, in 2,000 studies of the grid and 1,000 of the budgeted design\n")
     rows = {}
-    for name in ("2 equal", "13, one barely ahead"):
-        for plan, looks in plans.items():
-            rates = error_rates(WORLDS[name], looks, 1000)
-            rows[f"{name}: {plan}"] = [rates[promise] for promise in PROMISES]
-    show(["optimizers and test", *PROMISES], rows)
+    for name, world in (WORLDS | HARD_WORLDS).items():
+        rates = [error_rates(world, {repeats: False}, 2000) for repeats in (3, 10)]
+        rates.append(staged_error_rates(world, 1, 1000))
+        rows[name] = [max(each[promise] for promise in PROMISES) for each in rates]
+    show(["optimizers", "grid, 3 repeats", "grid, 10 repeats", "budgeted"], rows)
 
-    print("How often the best of 5, ahead by 2 SD, is named the winner, 2,000 studies each\n")
-    counts, world = (3, 5, 10, 20), World([2, 0, 0, 0, 0])
-    tests = {"ordinary": False, "sequential": True}
-    show(
-        ["test", *(f"{count} repeats" for count in counts)],
-        {name: [error_rates(world, {n: test}, 2000)["found"] for n in counts] for name, test in tests.items()},
-    )
-
-    print("False overall winners in a suite: the worst of 2 or 5 optimizers and 3 to 30 repeats, 2,000 suites each\n")
-    cases = [(optimizers, repeats) for optimizers in (2, 5) for repeats in (3, 5, 10, 30)]
+    print("False overall winners in a suite: the worst of 2 or 5 optimizers and 3 or 10 repeats, 2,000 suites each\n")
+    cases = [(optimizers, repeats) for optimizers in (2, 5) for repeats in (3, 10)]
     show(
         ["tasks", "independent noise", "half shared"],
         {
             str(tasks): [
                 max(false_overall_winners(tasks, *case, shared, 2000) for case in cases) for shared in (0, 0.5)
             ]
-            for tasks in (2, 3, 8)
+            for tasks in (2, 8)
         },
     )
 
