@@ -38,7 +38,9 @@ def terminal_page(overview: Overview, unreadable: dict[str, str]) -> Page:
 
 def _page(overview: Overview, *sections: Section) -> Page:
     title = f"{count(len(overview.means), 'optimizer')} on {count(len(overview.analyses), 'task')}"
-    return Page(title, listing(list(overview.analyses), most=8), sections)
+    devices = {each.study.environment.get("device") for each in overview.analyses.values()}
+    where = f", on {listing(sorted(filter(None, devices)))}" * any(devices)
+    return Page(title, listing(list(overview.analyses), most=8) + where, sections)
 
 
 def suite_table(overview: Overview, tasks: list[str], links: dict[str, str] | None = None) -> Table:
