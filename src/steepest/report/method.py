@@ -104,8 +104,8 @@ def _statistics(analysis: Analysis) -> Iterator[str]:
         return
     tests = "anytime-valid paired t-tests (mixture martingales)" if verdict.sequential else "paired t-tests"
     yield (
-        f"Scores were compared by one-sided {tests}: a winner had to beat every rival at level 0.025, and the "
-        f"shortlist and the bound on the leader's regret used level 0.05/{rivals}."
+        f"Scores were compared by one-sided {tests}: a winner had to beat every rival at level 0.025, the "
+        f"shortlist used level 0.025/{rivals - 1}, and the bound on the leader's regret 0.05/{rivals}."
     )
     if verdict.gaps:
         yield f"Gaps to {analysis.study.baseline} have simultaneous 95% intervals (Bonferroni)."
