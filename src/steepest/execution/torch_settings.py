@@ -24,8 +24,8 @@ def torch_settings(device: torch.device, threads: int, precision: str = "fp32") 
             for flag, value in ("benchmark", False), ("deterministic", True):  # `cudnn.flags` would reset all others
                 undo.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
                 setattr(torch.backends.cudnn, flag, value)
+        undo.callback(Arithmetic.current().adopt)  # a run too may choose
         if precision == "tf32":
-            undo.callback(Arithmetic.current().adopt)
             torch.set_float32_matmul_precision("high")
             torch.backends.mkldnn.matmul.fp32_precision = "ieee"  # type: ignore[attr-defined]
         undo.enter_context(borrowed_generators(device))

@@ -26,19 +26,29 @@ _HOUSEKEEPERS = (
     *("importlib.metadata", "tempfile", "tokenize", "torch._dynamo", "torch._functorch", "torch._inductor"),
     *("steepest.origins", "torch.multiprocessing"),
 )
+_TRACKERS = "matplotlib.", "mlflow.tracking.", "wandb."  # likewise, through whichever library
 _CONFIGURERS = "decouple", "dotenv", "environs", "omegaconf", "pydantic_settings"  # they read on the user's behalf
 _active: list["Watcher"] = []
 _hooked = False
 
 
 class Watcher:
-    """What was read while it was entered. `on_module` is shown each module of the user's that is looked up by name."""
+    """What was read while it was entered. Leaving it puts back the working folder, and the variables that the user set.
 
-    def __init__(self, on_module: Callable[[ModuleType], None] | None = None) -> None:
+    `on_module` is shown each module of the user's that is looked up by name, and `on_load` each file that `torch.load`
+    opens and the run has not written.
+    """
+
+    def __init__(
+        self, on_module: Callable[[ModuleType], None] | None = None, on_load: Callable[[str], None] | None = None
+    ) -> None:
         self.found: dict[str, str] = {}
-        self.written: set[str] = set()
-        self.rereads = False  # whether it read a file that it had written
-        self.paused, self.on_module = False, on_module
+        self.written: set[str] = set()  # full paths
+        self.browsed: set[str] = set()  # the folders that a library has listed
+        self.private: list[str] = []  # temporary files and folders
+        self.assigned: set[str] = set()  # variables
+        self.rereads = False  # whether it read a file that it had written, and a run beside it could write too
+        self.paused, self.on_module, self.on_load = False, on_module, on_load
 
     def __enter__(self) -> "Watcher":
         global _hooked
@@ -46,12 +56,15 @@ class Watcher:
             sys.addaudithook(_audit)
             _hooked = True
         self.began, self.process, self.modules = time.time_ns(), os.getpid(), set(sys.modules)
+        self.folder = os.getcwd()
         with ExitStack() as undo:
+            undo.callback(os.chdir, self.folder)
             self.of_children = undo.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
             for owner, name, wrapper in (
-                (type(os.environ), "__getitem__", self._read_variable),
-                (os, "stat", self._look_for),
-                (vars(importlib)["_bootstrap"], "_gcd_import", self._import),
+                (type(os.environ), "__getitem__", "_read_variable"),
+                (os, "stat", "_look_for"),
+                (vars(importlib)["_bootstrap"], "_gcd_import", "_import"),
+                *[(sys.modules.get("torch"), "save", "_save")] * ("torch" in sys.modules),
             ):
                 undo.callback(setattr, owner, name, original := getattr(owner, name))
                 setattr(owner, name, _wrapped(wrapper, original))
@@ -67,8 +80,17 @@ class Watcher:
 
     @property
     def reading(self) -> Reading:
-        own = {f"exists:{path}" for path in self.written}
-        return _reading({name: value for name, value in self.found.items() if name not in own})
+        """Less what it saw of its own output, as a logger does that looks for a free number in its folder."""
+        outputs = {str(folder) for path in self.written for folder in Path(path).parents}
+
+        def is_own(kind: str, name: str) -> bool:
+            if kind not in ("exists", "stamp", "folder"):
+                return False
+            if (path := os.path.abspath(name)) in self.written:
+                return True
+            return path in self.browsed and path in outputs if kind == "folder" else self._is_new(path)
+
+        return _reading({key: value for key, value in self.found.items() if not is_own(*key.split(":", 1))})
 
     def note(self, kind: str, name: str) -> None:
         if (key := f"{kind}:{name}") not in self.found:
@@ -77,26 +99,54 @@ class Watcher:
             if os.getpid() != self.process:  # a forked worker of a DataLoader
                 self.of_children.write(json.dumps([key, self.found[key]]).encode() + b"\n")
 
+    def note_path(self, kind: str, path: str) -> None:
+        self.note(kind, path if os.path.isabs(path) or os.getcwd() == self.folder else os.path.abspath(path))
+
     def note_file(self, path: str) -> None:
         with paused():
             if os.path.isdir(path):
                 return
-            is_new = os.path.isfile(path) and self.began <= os.stat(path).st_ctime_ns <= time.time_ns()
-        if path in self.written or is_new:  # native code writes unseen
-            self.rereads |= is_new
-            self.written.add(path)
-        else:
-            self.note("file", path)
+            is_own = os.path.abspath(path) in self.written or self._is_new(path)  # native code writes unseen
+        if is_own:
+            self.rereads |= not path.startswith(tuple(self.private))
+            self.written.add(os.path.abspath(path))
+            return
+        self.note_path("file", path)
+        if self.on_load and _callers()[-1] == "torch.serialization":
+            with paused():
+                self.on_load(os.path.abspath(path))
+
+    def note_assignment(self, name: str) -> None:
+        if name not in self.assigned and _is_users_wish():
+            with paused():
+                old = os.environ.get(name)
+            self.undo.callback(partial(os.environ.pop, name, None) if old is None else partial(_assign, name, old))
+        self.assigned.add(name)
+
+    def _is_new(self, path: str) -> bool:
+        return os.path.exists(path) and self.began <= os.stat(path).st_ctime_ns <= time.time_ns()
 
     def _read_variable(self, original: Callable[..., Any], environ: Any, name: Any) -> Any:
-        if isinstance(name, str) and not self.paused and _is_users_wish():
+        if isinstance(name, str) and not self.paused and name not in self.assigned and _is_users_wish():
             self.note("variable", name)
         return original(environ, name)
 
     def _look_for(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> Any:
-        if not self.paused and isinstance(path, str | os.PathLike) and _is_users_wish():
-            self.note("exists", os.fsdecode(path))
-        return original(path, *more, **options)
+        """A library looks at a file before native code reads it, and before it serves what it has cached of it."""
+        if self.paused or not isinstance(path, str | os.PathLike) or options.get("dir_fd"):
+            return original(path, *more, **options)
+        if _is_users_wish():
+            self.note_path("exists", os.fsdecode(path))
+        status = original(path, *more, **options)
+        if stat.S_ISREG(status.st_mode) and not (name := os.fsdecode(path)).endswith(".py") and _counts(name):
+            self.note_path("stamp", name)
+        return status
+
+    def _save(self, original: Callable[..., Any], obj: Any, f: Any, *more: Any, **options: Any) -> Any:
+        """It writes natively, and a file system's clock is too coarse to show that of a short run."""
+        if isinstance(f, str | os.PathLike):
+            _changed(self, os.fsdecode(f))
+        return original(obj, f, *more, **options)
 
     def _import(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         module = original(*arguments, **options)
@@ -139,47 +189,73 @@ def digest_paths(paths: Iterable[str | os.PathLike[str]]) -> str:
 def _reading(found: dict[str, str]) -> Reading:
     if not found:
         return Reading()
+    hashed = {os.path.abspath(key.removeprefix("file:")) for key in found if key.startswith("file:")}
+    found = {
+        key: value for key, value in found.items() if key[:6] != "stamp:" or os.path.abspath(key[6:]) not in hashed
+    }
     return Reading(tuple(sorted(found)), hashlib.sha256(ascii(sorted(found.items())).encode()).hexdigest())
 
 
-def _wrapped(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arguments, **options: wrapper(original, *arguments, **options)
+def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """A module that is first imported in a run may keep hold of it."""
+    return lambda *arguments, **options: (
+        getattr(_active[-1], method)(original, *arguments, **options) if _active else original(*arguments, **options)
+    )
+
+
+def _assign(name: str, value: str) -> None:
+    os.environ[name] = value
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if not _active or (handler := _EVENTS.get(event)) is None or (watcher := _active[-1]).paused:
         return
-    path = "." if arguments[0] is None else arguments[0]
-    if isinstance(path, str | bytes | os.PathLike):
-        with paused():
-            path = os.fsdecode(path)
-            is_theirs = not (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) and not _is_housekeeping()
-            is_theirs = is_theirs and not is_library_file(os.path.abspath(path))
-        if is_theirs:
-            handler(watcher, path, *arguments[1:])
+    subject = "." if arguments[0] is None else arguments[0]
+    if isinstance(subject, str | bytes | os.PathLike):
+        handler(watcher, os.fsdecode(subject), *arguments[1:])
+
+
+def _counts(path: str) -> bool:
+    with paused():
+        if (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) or is_library_file(os.path.abspath(path)):
+            return False
+        return not _is_housekeeping()
 
 
 def _opened(watcher: Watcher, path: str, mode: str | None, flags: int) -> None:
     if "__pycache__" in path:  # the module counts by its source
-        if path.endswith(".pyc") and mode == "r":
-            watcher.note("file", os.path.join(Path(path).parents[1], Path(path).name.partition(".")[0] + ".py"))
+        if path.endswith(".pyc") and mode == "r" and _counts(path):
+            watcher.note_path("file", os.path.join(Path(path).parents[1], Path(path).name.partition(".")[0] + ".py"))
     elif flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
-        watcher.written.add(path)
-    else:
+        _changed(watcher, path)
+    elif _counts(path):
         watcher.note_file(path)
 
 
 def _listed(watcher: Watcher, path: str) -> None:
-    if not any(name.startswith(("importlib", "_frozen_importlib", "shutil")) for name in _callers()):
-        watcher.note("folder", path)
+    if _counts(path) and not any(name.startswith(("importlib", "_frozen_importlib", "shutil")) for name in _callers()):
+        watcher.note_path("folder", path)
+        if not _is_users_wish():
+            watcher.browsed.add(os.path.abspath(path))
+
+
+def _changed(watcher: Watcher, path: str) -> None:
+    watcher.written.add(os.path.abspath(path))
+
+
+def _made(watcher: Watcher, path: str, *_: Any) -> None:
+    if not os.access(path, os.F_OK):  # `exist_ok` tries too
+        _changed(watcher, path)
 
 
 _EVENTS: dict[str, Callable[..., None]] = {
     "open": _opened,
-    "os.listdir": _listed,
-    "os.scandir": _listed,
-    "os.mkdir": lambda watcher, path, *_: watcher.written.add(path),
-    "sqlite3.connect": lambda watcher, path: watcher.note_file(path.removeprefix("file:").partition("?")[0]),
+    "sqlite3.connect": lambda watcher, path: _opened(watcher, path.removeprefix("file:").partition("?")[0], None, 0),
+    **dict.fromkeys(("os.listdir", "os.scandir"), _listed),
+    "os.mkdir": _made,
+    "os.remove": lambda watcher, path, in_folder: _changed(watcher, path) if in_folder < 0 else None,
+    **dict.fromkeys(("tempfile.mkdtemp", "tempfile.mkstemp"), lambda watcher, path: watcher.private.append(path)),
+    **dict.fromkeys(("os.putenv", "os.unsetenv"), lambda watcher, name, *_: watcher.note_assignment(name)),
 }
 
 
@@ -199,6 +275,11 @@ def _callers() -> list[str]:
 
 
 def _is_housekeeping() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        if f"{frame.f_globals.get('__name__')}.".startswith(_TRACKERS):
+            return True
+        frame = frame.f_back
     return any(f"{name}.".startswith(tuple(f"{each}." for each in _HOUSEKEEPERS)) for name in _callers())
 
 
@@ -206,9 +287,10 @@ def _is_users_wish() -> bool:
     """Libraries ask for much that differs from one process to the next and decides nothing, as does a copy of all."""
     with paused():
         *inner, last = _frames()
-        if any(frame.f_code.co_name in ("__iter__", "copy", "makedirs") for frame in inner) or _is_housekeeping():
+        if is_library_file(last.f_code.co_filename) and not _callers()[-1].startswith(_CONFIGURERS):
             return False
-        return not is_library_file(last.f_code.co_filename) or _callers()[-1].startswith(_CONFIGURERS)
+        is_wholesale = any(frame.f_code.co_name in ("__iter__", "copy", "makedirs") for frame in inner)
+        return not (is_wholesale or _is_housekeeping())
 
 
 def _file(path: str) -> str:
@@ -217,13 +299,17 @@ def _file(path: str) -> str:
         if not stat.S_ISREG(status.st_mode):
             return "no plain file"
         if status.st_size > HASHED_BYTES:
-            return f"{status.st_size} {status.st_mtime_ns}"
+            return _stamp(path)
         # A file system's clock is coarse, so a file that has only just changed may change again unseen.
         is_settled = time.time_ns() - status.st_ctime_ns > 2e9
         hashed = _content if is_settled else _content.__wrapped__
         return hashed(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     except OSError as error:
         return type(error).__name__
+
+
+def _stamp(path: str) -> str:
+    return f"{os.path.getsize(path)} {os.stat(path).st_mtime_ns}" if os.path.isfile(path) else "absent"
 
 
 @lru_cache(maxsize=2**21)
@@ -245,6 +331,7 @@ def _module(name: str) -> str:
 
 _STATES: dict[str, Callable[[str], str]] = {
     "file": _file,
+    "stamp": _stamp,
     "folder": _folder,
     "exists": lambda path: str(os.path.exists(path)),
     "variable": lambda name: ascii(os.environ.get(name)),

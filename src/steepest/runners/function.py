@@ -1,5 +1,6 @@
 """Trains in the user's own loop, which is a function of a run."""
 
+import gc
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -26,6 +27,8 @@ from steepest.runners.crew import Crew, Reconsider, Round
 from steepest.runners.run import Record, Run
 from steepest.runners.scores import as_outcome
 from steepest.torch_internals import process_hooks
+
+COLLECTED_SECONDS = 1.0  # a shorter run's garbage is not worth a tenth of a second
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +83,16 @@ class _Assignment:
     def do(self, job: Job, device: torch.device) -> Ended:
         assert self.start is not None
         (planned,) = job.runs
-        with torch_settings(device, self.threads), self.start, Watcher(self.start.add) as watcher:
+        record = Record()
+        with torch_settings(device, self.threads), self.start, Watcher(self.start.add, record.note_load) as watcher:
             reseed(planned.seed, device)
-            record = Record()
-            outcome = self._outcome(
-                Run(planned, self.recipes[planned.name], self.function.steps, device, record), record
-            )
+            run = Run(planned, self.recipes[planned.name], self.function.steps, device, record)
+            outcome = self._outcome(run, record)
             outcome.seconds = outcome.worker_seconds = record.seconds
         outcome.curves, outcome.reading = record.curves, watcher.reading
+        record.optimizers.clear()
+        if outcome.worker_seconds > COLLECTED_SECONDS:
+            gc.collect()  # cycles would keep this model and its optimizer's state beside the next
         trace = [*outcome.curves.train_loss, *outcome.curves.held_out_metric]
         return Ended([outcome], trace, watcher.rereads)
 
@@ -98,7 +103,8 @@ class _Assignment:
             raise
         except Exception as error:
             return Outcome("diverged") if record.has_blown_up() else Outcome("failed", error=describe(error))
-        outcome = as_outcome(score)
+        record.refuse_resuming()
+        outcome = Outcome("diverged") if record.was_rescued else as_outcome(score)
         return record.checked(outcome) if outcome.status == "ok" else outcome
 
 

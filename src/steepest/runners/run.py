@@ -1,6 +1,7 @@
 """What a `Function` is given, and what is learnt from its use of it."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -24,17 +25,33 @@ class Record:
     unstepped: set[int] = field(default_factory=set)
     unswapped: set[int] = field(default_factory=set)  # with modes, and not evaluated since their last step
     needs_warmup: bool = False
+    loaded: dict[str, int] = field(default_factory=dict)  # files from before the run, with their times of change
+    was_rescued: bool = False  # it blew up before it saved its "best" checkpoint, and so loaded an earlier run's
     began: float = field(default_factory=time.perf_counter)
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self.began
 
+    def _weights(self) -> list[torch.Tensor]:
+        return [each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"]]
+
     def has_blown_up(self) -> bool:
-        weights = (
-            each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"]
-        )
-        return not all(each.detach().isfinite().all() for each in weights)
+        return not all(each.detach().isfinite().all() for each in self._weights())
+
+    def note_load(self, path: str) -> None:
+        if os.path.isfile(path):
+            self.loaded.setdefault(path, os.stat(path).st_mtime_ns)
+            could_hold_weights = os.path.getsize(path) >= sum(each.numel() for each in self._weights())
+            self.was_rescued |= could_hold_weights and self.has_blown_up()
+
+    def refuse_resuming(self) -> None:
+        for path, changed in self.loaded.items():
+            if os.path.isfile(path) and os.stat(path).st_mtime_ns != changed:
+                raise SteepestError(
+                    f"The function loaded {path} and then saved over it, so each run would resume from the one before. "
+                    "Turn resuming off, or give each run a temporary folder for its checkpoints."
+                )
 
     def checked(self, outcome: Outcome) -> Outcome:
         """A loop that ignores its optimizer would still give scores, and they would be judged."""
