@@ -58,15 +58,23 @@ def test_lanes_give_the_plain_runs_scores(study, small_task, tmp_path, options):
     assert scores(fast) == pytest.approx(scores(plain), rel=1e-3)
 
 
-def test_a_late_counter_and_a_shared_backbone_rule_lanes_out(study, small_task, tmp_path):
-    calls, backbone = [0], nn.Linear(6, 6)
+def test_a_late_counter_and_shared_tensors_rule_lanes_out(study, small_task, device, tmp_path):
+    calls, backbone, scratch = [0], nn.Linear(6, 6), torch.zeros(8, device=device)
 
     def penalty(model):
         calls[0] += model.training
         return (calls[0] > 6) * model[0].weight.square().sum()
 
-    tasks = small_task(penalty=penalty), small_task(model=lambda: nn.Sequential(backbone, nn.Linear(6, 3)))
-    for task, reason in zip(tasks, ["to differ", "same weights"], strict=True):
+    def scribbling(model):
+        scratch.copy_(model[0].bias.detach())
+        return (scratch.clone() * model[0].bias).sum()
+
+    tasks = {
+        "to differ": small_task(penalty=penalty),
+        "same weights": small_task(model=lambda: nn.Sequential(backbone, nn.Linear(6, 3))),
+        "all runs share": small_task(penalty=scribbling),
+    }
+    for reason, task in tasks.items():
         fast, plain = study(task), study(task, fast=False, out=tmp_path / "plain")
         assert reason in fast.study.task.ways["lanes"]
         assert scores(fast) == scores(plain)

@@ -128,13 +128,17 @@ class Assignment:
     @contextmanager
     def _isolated(self, device: torch.device) -> Iterator[Watcher]:
         assert self.start is not None
-        if self.is_large or device.type == "cuda":
-            gc.collect()  # optimizers and graphs hold the last model in cycles
-        if device.type == "cuda":
-            torch.cuda.empty_cache()  # each graph had a pool of its own
         with (
             torch_settings(device, self.threads, self.workload.precision),
             self.start,
             Watcher(self.start.add) as watcher,
         ):
             yield watcher
+        release_memory(device, self.is_large)
+
+
+def release_memory(device: torch.device, is_large: bool) -> None:
+    if is_large or device.type == "cuda":
+        gc.collect()  # optimizers and graphs hold the last model in cycles
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # each graph had a pool of its own

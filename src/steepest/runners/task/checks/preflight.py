@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import torch
-
 from steepest.contenders.contender import Contender
 from steepest.contenders.entrants import Entrant, Tuning, enter, is_tuned
 from steepest.errors import SteepestError, blame
@@ -20,7 +18,7 @@ from steepest.isolation.overlap import overlap
 from steepest.isolation.snapshot import Snapshot
 from steepest.records import TaskFacts
 from steepest.runners.base import Subject
-from steepest.runners.task.assignment import Assignment
+from steepest.runners.task.assignment import Assignment, release_memory
 from steepest.runners.task.checks import optimizer as optimizer_checks
 from steepest.runners.task.checks import task as task_checks
 from steepest.runners.task.checks.data import Data, take_in
@@ -49,9 +47,7 @@ class Checked:
 def preflight(task: Task, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> Checked:
     with torch_settings(site.device, site.threads, site.precision):
         checked = _Preflight(task, contenders, tuning, site).run()
-    if site.device.type == "cuda":  # the workers need the memory of the probe steps
-        gc.collect()
-        torch.cuda.empty_cache()
+    release_memory(site.device, checked.assignment.is_large)
     return checked
 
 

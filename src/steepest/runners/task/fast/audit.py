@@ -6,7 +6,7 @@ have been compared with them. Any difference is then that of one step, and can b
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -137,7 +137,7 @@ class _Follower:
         for losses in training.steps(tested):
             expected = self.record.popleft()
             if math.isfinite(expected.loss):
-                self._compare("loss", [losses[-1]], [torch.tensor(expected.loss)])
+                self._compare("loss", [losses[-1]], [losses.new_tensor(expected.loss)])
             for row in range(training.engine.size):
                 self._take("weights", self.side.tensors(row)[1], expected.weights, row)
             yield
@@ -163,8 +163,7 @@ class _Follower:
 
     def _compare(self, what: str, found: list[Tensor], expected: list[Tensor]) -> None:
         pairs = [(_numbers(ours), _numbers(theirs)) for ours, theirs in zip(found, expected, strict=True)]
-        sizes = [float(theirs.norm()) for _, theirs in pairs]
-        errors = [0.0 if ours.equal(theirs) else float((ours - theirs).norm()) for ours, theirs in pairs]
+        sizes, errors = _norms(theirs for _, theirs in pairs), _norms(ours - theirs for ours, theirs in pairs)
         self.scales[what] = max(self.scales[what], math.hypot(*filter(math.isfinite, sizes)))
         bounds = (size + FLOOR * self.scales[what] for size in sizes)
         shares = [error / (bound or 1e-30) for error, bound in zip(errors, bounds, strict=True) if math.isfinite(bound)]
@@ -180,6 +179,12 @@ class _Follower:
 def _numbers(tensor: Tensor) -> Tensor:
     dense = tensor.detach().to_dense()
     return dense if dense.dtype in (torch.float32, torch.float64) or dense.is_complex() else dense.float()
+
+
+def _norms(tensors: Iterable[Tensor]) -> list[float]:
+    """A GPU is waited for once."""
+    norms = [tensor.norm() for tensor in tensors]
+    return torch.stack(norms).tolist() if norms else []
 
 
 def _tolerance(ways: Collection[str]) -> float:

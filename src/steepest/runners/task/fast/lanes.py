@@ -4,6 +4,7 @@ A graph holds the forward and backward passes. The optimizers step outside it, s
 Python, so a counter in the model stands still: only the audit finds that.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -59,9 +60,15 @@ class Lanes(Engine):
 
     def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
         seed = torch.initial_seed()
-        losses = [lane.differentiate(batch, share, first, seed) for lane in self.lanes]
-        for lane in self.lanes:
-            lane.rejoin()
+        # The audit's lanes are alike, so they would not show each other's writes to a tensor of the task's.
+        shared = Snapshot(*self.repeat.workload.state, brief=True) if is_inspected and self.size > 1 else None
+        try:
+            losses = [lane.differentiate(batch, share, first, seed) for lane in self.lanes]
+        finally:
+            for lane in self.lanes:
+                lane.rejoin()
+        if shared is not None and shared.arrays.restore(quick=False):
+            raise SteepestError("a step writes to a tensor that all runs share")
         return torch.cat(losses)
 
     def _clip(self, limit: float) -> None:
@@ -99,7 +106,8 @@ class _Lane:
 
     def _attach(self) -> None:
         for parameter, gradient in zip(self.trainable, self.gradients, strict=True):
-            parameter.grad = gradient
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
 
 
 class _CapturedLane(_Lane):
@@ -146,22 +154,26 @@ class _CapturedLane(_Lane):
         before = Snapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
         with torch.autocast("cuda", enabled=False, cache_enabled=False):
             with before:  # cuBLAS and cuDNN set themselves up on this stream, which they cannot in a capture
-                self._refill(slots, share, first)
+                self._refill(map_leaves(_cloned, batch), share, first)
                 with _refusing_waits():
-                    self._refill(slots, share, first)
-            try:
-                with before, torch.cuda.graph(graph, stream=self.stream):
+                    self._refill(map_leaves(_cloned, batch), share, first)
+            try:  # a loader's thread may pin memory meanwhile
+                with before, torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                     loss = self._refill(slots, share, first)
             except torch.AcceleratorError as error:  # the device is still of use after this one
                 raise SteepestError(f"the step cannot be captured in a CUDA graph ({error})") from error
-        self._attach()
+        tensors = [*weights(self.model)]
+        addresses = [tensor.data_ptr() for tensor in tensors]
 
         def replay(batch: Any, seed: int) -> Tensor:
+            if [tensor.data_ptr() for tensor in tensors] != addresses:
+                raise SteepestError("its weights have moved from where its CUDA graph reads them")
             for slot, part in zip(leaves(slots), leaves(batch), strict=True):
                 if isinstance(slot, Tensor):
                     slot.copy_(part)
             self.random.manual_seed(seed)
             graph.replay()
+            self._attach()
             return loss
 
         return replay
@@ -171,7 +183,8 @@ class _CapturedLane(_Lane):
 def _refusing_waits() -> Iterator[None]:
     """A step that reads a tensor's value cannot be a graph."""
     mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
