@@ -188,6 +188,29 @@ def test_a_task_that_cannot_be_sent_trains_here(study, small_task):
     assert [run.outcome.status for run in results.study.runs] == ["ok", "ok"]
 
 
+def test_a_task_that_a_worker_cannot_load_trains_here(study, small_task, blobs):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):  # without end, while pickle has yet to give it `inner`
+            return getattr(self.inner, name)
+
+    scale = Wrapper(torch.zeros(1))
+    results = study(small_task(penalty=lambda _: scale.sum()), ["sgd", "adam"], trials=0, workers=1)
+    assert "RecursionError" in results.study.task.ways["workers"]
+    assert [run.outcome.status for run in results.study.runs] == ["ok", "ok"]
+
+
+def test_workers_whose_runs_could_not_be_reused_are_dropped(study, small_task, monkeypatch):
+    monkeypatch.setenv("MKL_NUM_THREADS", "01")
+    task, trained = small_task(penalty=lambda _: 0 * int(os.environ["MKL_NUM_THREADS"])), []
+    for _ in range(2):
+        results = study(task, ["sgd", "adam"], trials=0, workers=1, callbacks=[trained.append])
+    assert "other files or variables" in results.study.task.ways["workers"]
+    assert len(trained) == 2
+
+
 def test_what_cannot_be_pickled_is_named():
     with pytest.raises(SteepestError, match="lock"):
         shipping.pack(threading.Lock())

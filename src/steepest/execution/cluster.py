@@ -35,9 +35,7 @@ def _do(parcel_name: str, job: Job, device: torch.device) -> Ended:
     with _OPENING:
         if parcel.assignment is None:
             keep_freed_memory()
-            with blame("Loading the task in a worker"):
-                assignment = shipping.unpack(parcel.parts)
-            parcel.assignment = assignment.arrive(device)
+            parcel.assignment = shipping.unpack(parcel.parts).arrive(device)
     can_restart = get_worker().nanny is not None  # otherwise the process may be the user's own
     with pulse.watched(job.patience if can_restart else None, sys.__stderr__ or sys.stderr):
         return do_in_worker(parcel.assignment, job, device)

@@ -14,12 +14,16 @@ import cloudpickle
 import numpy as np
 import torch
 
-from steepest.errors import SteepestError, is_our_bug
+from steepest.errors import SteepestError, blame, is_our_bug
 from steepest.origins import is_users
 from steepest.torch_internals import add_gradient_hooks, gradient_hooks, typed, untyped
 
 SMALL_BYTES = 4096
 ALIGNMENT = 64  # as torch's own tensors have
+
+
+class UnsendableError(SteepestError):
+    """It can still train in this process."""
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -80,7 +84,7 @@ def pack(value: Any) -> list[memoryview]:
             if is_our_bug(error) and "pickle" not in str(error).lower():
                 raise
             failure = error
-    raise SteepestError(f"The task or an optimizer cannot be sent to workers ({failure}).") from failure
+    raise UnsendableError(f"The task or an optimizer cannot be sent to workers ({failure}).") from failure
 
 
 def pack_whole(value: Any) -> bytes:
@@ -90,7 +94,11 @@ def pack_whole(value: Any) -> bytes:
 
 
 def unpack(parts: Sequence[Any]) -> Any:
-    return pickle.loads(parts[0], buffers=parts[1:])
+    try:
+        with blame("Loading the task in a worker"):
+            return pickle.loads(parts[0], buffers=parts[1:])
+    except SteepestError as error:
+        raise UnsendableError(str(error)) from error
 
 
 def write(parts: Sequence[memoryview], path: Path) -> list[tuple[int, int]]:

@@ -20,7 +20,6 @@ import loky
 import psutil
 import torch
 
-from steepest.errors import blame
 from steepest.execution import pulse, shipping
 from steepest.execution.devices import default_workers, environment
 from steepest.execution.jobs import Assignment, Ended, HungError, Job, WorkerLostError
@@ -149,8 +148,7 @@ def _outlive_nobody(driver: int, scratch: str) -> None:
 
 @lru_cache(maxsize=1)
 def _assignment(path: Path, spans: tuple[tuple[int, int], ...], device: torch.device) -> Assignment:
-    with blame("Loading the task in a worker"):
-        assignment: Assignment = shipping.unpack(shipping.read(path, spans))
+    assignment: Assignment = shipping.unpack(shipping.read(path, spans))
     return assignment.arrive(device)
 
 

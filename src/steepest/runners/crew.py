@@ -10,7 +10,9 @@ from steepest.errors import SteepestError
 from steepest.execution.devices import environment
 from steepest.execution.dispatch import dispatch
 from steepest.execution.jobs import Assignment, Ended, Job
+from steepest.execution.shipping import UnsendableError
 from steepest.execution.site import Site
+from steepest.identity.reads import still_holds
 from steepest.records import UNTRAINED, Planned
 from steepest.runners.base import Finish
 from steepest.torch_internals import process_hooks
@@ -170,13 +172,18 @@ class Crew:
 
         self._assign(round.for_workers)
         lose = once_trusted(lambda job, ended: finish(job.runs, ended.outcomes))
-        dispatch(jobs, executor, once_trusted(keep), lose, [audit_here])
+        try:
+            dispatch(jobs, executor, once_trusted(keep), lose, [audit_here])
+        except UnsendableError as error:
+            self._refuse(str(error))
 
     def _judge(self, sample: Planned, here: Ended, there: Ended) -> None:
         if here.rereads:
             self._refuse("a run reads a file that it has written, which a run beside it would overwrite")
         if _has_failed(there) and not _has_failed(here):
             self._refuse(f"a run that trains here fails in a worker, with {_last_line(there)}")
+        if not still_holds(there.outcomes[0].reading):  # its runs could never be reused
+            self._refuse("a run finds other files or variables in a worker than in this process")
         is_exact = (
             self.site.device.type == "cpu" and environment(self.site.device).items() <= self.site.environment.items()
         )
