@@ -44,6 +44,12 @@ def test_classes_keep_their_shares_and_a_rare_one_is_everywhere(seed):
         assert np.bincount(classes[parts[split]]).tolist() == [40, 19, 1]
 
 
+def test_a_duplicate_does_not_join_groups_of_which_none_is_spare():
+    groups, kinds = np.repeat([0, 1, 2], [30, 2, 2]), np.array([*range(33), 30])
+    parts = plan_holdout(BOTH, kinds, None, groups, False).rows(0)
+    assert sorted(groups[part].tolist() for part in parts.values()) == [[0] * 30, [1, 1], [2, 2]]
+
+
 @pytest.fixture
 def held_out(study, small_task):
     """The first column of the test and validation rows, in a repeat of a real study."""

@@ -72,7 +72,8 @@ def plan_holdout(
             )
         joined = _joined(groups, units)
         # Where duplicates link most groups, they are common values, as of a sensor at rest, and no copies.
-        units = joined if np.bincount(joined).max() <= max(np.bincount(groups).max(), len(groups) // SHARE) else groups
+        largest = max(np.bincount(groups).max(), len(groups) // SHARE)
+        units = joined if np.bincount(joined).max() <= largest and joined.max() >= len(splits) else groups
     strata = np.zeros(units.max() + 1, int)
     if classes is not None:
         _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
