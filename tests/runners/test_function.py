@@ -1,8 +1,12 @@
 """The user's own loop."""
 
 import copy
+import os
 import random
+import tempfile
+import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,3 +147,157 @@ def test_nan_is_divergence_and_an_error_is_a_failure(study):
     ended = []
     study(loss_of(function), ["adam", "sgd", "lion"], trials=0, callbacks=[ended.append])
     assert [run.outcome.status for run in ended] == ["diverged", "failed", "ok"]
+
+
+@pytest.fixture
+def count(study, tmp_path, monkeypatch):
+    """How many runs a call trains, of two."""
+    monkeypatch.chdir(tmp_path)
+
+    def count(function):
+        trained = []
+        study(loss_of(function), ["adam"], trials=0, repeats=2, callbacks=[trained.append])
+        assert [run.outcome.error for run in trained] == [None] * len(trained)
+        return len(trained)
+
+    return count
+
+
+def sets_variables():
+    os.environ.setdefault("SET_BY_A_RUN", "0")
+    os.environ["SET_BY_A_RUN"] += "1"
+    assert os.environ["SET_BY_A_RUN"] == "01"
+
+
+def moves():
+    os.chdir("inner")
+    Path("scale").read_text()
+
+
+def uses_a_temporary_folder():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "scale").write_text("1")
+        assert [path.read_text() for path in Path(folder).iterdir()] == ["1"]
+
+
+def saves_once():
+    if not os.path.exists("first.pt"):
+        torch.save(torch.ones(1), "first.pt")
+
+
+def logs_with_lightning():
+    logger = pytest.importorskip("lightning.fabric.loggers").CSVLogger(".")
+    logger.log_metrics({"loss": 1.0})
+    logger.save()
+
+
+def logs_with_tensorboard():
+    with pytest.importorskip("torch.utils.tensorboard").SummaryWriter() as writer:
+        writer.add_scalar("loss", 1.0)
+
+
+def chooses_precision():
+    assert torch.get_float32_matmul_precision() == "highest"
+    torch.set_float32_matmul_precision("high")
+
+
+CHORES = sets_variables, moves, uses_a_temporary_folder, saves_once, logs_with_lightning, logs_with_tensorboard
+
+
+@pytest.mark.parametrize("chore", [*CHORES, chooses_precision])
+def test_a_runs_own_doings_reach_no_other_run_and_train_nothing_again(count, tmp_path, chore):
+    def function(run):
+        chore()
+        return train(run)
+
+    Path("inner").mkdir()
+    Path("inner/scale").write_text("1")
+    assert [count(function), count(function)] == [2, 0]
+    assert (Path.cwd(), os.getenv("SET_BY_A_RUN")) == (tmp_path, None)
+    Path("inner/scale").write_text("2")
+    assert count(function) == 2 * (chore is moves)
+
+
+def test_an_edit_behind_a_librarys_cache_makes_new_runs(count, tmp_path):
+    pytest.importorskip("datasets")
+
+    def function(run):
+        from datasets import Dataset
+
+        return train(run) + Dataset.from_csv("rows.csv", cache_dir=str(tmp_path / "cache"))[0]["x"]
+
+    for value in 1, 22:
+        Path("rows.csv").write_text(f"x\n{value}\n")
+        assert [count(function), count(function)] == [2, 0]
+
+
+def test_a_loop_that_resumes_from_the_last_runs_checkpoint_is_stopped(count):
+    def function(run):
+        model = network()
+        if os.path.exists("last.pt"):
+            model.load_state_dict(torch.load("last.pt"))
+        score = fit(model, run.optimizer(model))
+        time.sleep(0.02)  # a tick of the file system's clock
+        torch.save(model.state_dict(), "last.pt")
+        return score
+
+    with pytest.raises(SteepestError, match=r"loaded .*last.pt and then saved over it"):
+        count(function)
+
+
+def test_a_run_that_blows_up_is_not_scored_on_the_last_runs_best_checkpoint(study, tmp_path):
+    def function(run):
+        model = network()
+        if fit(model, run.optimizer(model)) < 100:
+            torch.save(model.state_dict(), tmp_path / "best.pt")
+        model.load_state_dict(torch.load(tmp_path / "best.pt"))
+        return functional.mse_loss(model(INPUTS), TARGETS)
+
+    results = study(loss_of(function), ["adam", Contender("wild", "sgd", fixed={"lr": 1e30})], trials=0)
+    assert [run.outcome.status for run in results.study.runs] == ["ok", "diverged"]
+
+
+@pytest.fixture
+def budgeted(study, tmp_path):
+    """Gives the results, and the runs that were trained for them."""
+
+    def budgeted(function, **options):
+        trained = []
+        options = {"repeats": None, "trials": None, "callbacks": [trained.append]} | options
+        return study(loss_of(function), ["adam", "sgd"], **options), trained
+
+    return budgeted
+
+
+def test_frozen_settings_outlast_a_tuning_run_that_failed(budgeted):
+    def function(run):
+        if run.name == "adam" and run.settings["lr"] > 0.02:
+            raise MemoryError
+        return random.random() * run.settings["lr"] ** -0.01
+
+    first, trained = budgeted(function, runs=30)
+    assert {run.stage for run in trained if run.outcome.status == "failed"} == {"tune"}
+    second, trained = budgeted(function, runs=30)
+    assert (trained, second.recommended) == ([], first.recommended)
+
+
+def test_after_an_edit_the_budget_starts_afresh(budgeted, tmp_path):
+    def function(run):
+        return train(run) + float((tmp_path / "offset").read_text())
+
+    def after(offset, **options):
+        (tmp_path / "offset").write_text(offset)
+        results, trained = budgeted(function, **options)
+        return results.study.design["budgets"], results.verdict is not None, bool(trained)
+
+    assert after("0", runs=40) == ([40], True, True)
+    assert after("1", runs=12) == ([12], True, True)
+    assert after("0", runs=12) == ([40], True, False)
+
+
+def test_a_time_is_not_divided_by_a_run_that_stopped_at_once(budgeted):
+    def function(run):
+        time.sleep(0.2 * (run.name == "sgd"))
+        return 1.0 if run.name == "sgd" else float("nan")
+
+    assert 12 <= budgeted(function, time=60, dry_run=True)[0].runs <= 0.85 * 60 / 0.2

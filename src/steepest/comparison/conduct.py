@@ -112,9 +112,9 @@ class Conductor:
         self.forecast.look_at(round)
         for outcome in study.outcomes if self.forecast.each is None and not self.forecast.ended else ():
             self.forecast.note(round[:1], [outcome])
-        while (seconds := self.forecast.seconds(1, len(round))) is None:
+        while (seconds := self.forecast.seconds(1, len(round))) is None and study.upcoming():
             self._train(study, study.upcoming()[:1])
-        return max(seconds, 1e-6)
+        return max(seconds or max(each.worker_seconds for each in study.outcomes), 1e-6)
 
     def _too_short(self, what: str, seconds: float) -> SteepestError:
         spent = self.allowed - (self.deadline - time.monotonic())

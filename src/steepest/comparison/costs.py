@@ -21,6 +21,8 @@ class Forecast:
             self.each = None if seconds is None else seconds / trained
 
     def note(self, runs: Sequence[Planned], outcomes: Sequence[Outcome]) -> None:
+        if self.each is None and any(each.status != "ok" for each in outcomes):
+            return  # it may have stopped at once
         self.ended += _trained(runs)
         self.foretold += _trained(runs) * (self.each or 0)
         # A run that stopped early says little of the others.

@@ -94,8 +94,9 @@ class Study:
         self._scope = f"{self.subject.key} {self.plan.seed}"
         searched = [(each.name, _described(each.space), each.fixed, each.start_rate) for each in self.searches]
         self._own_scope = fingerprint((self._scope, searched, [each.key for each in self.subject.entrants.values()]))
+        self._frozen: list[str] = []  # the optimizers whose settings an earlier call has begun to confirm
         if not self.plan.is_grid:
-            had = self.recall("budgets", [])
+            had, self._frozen = self._earlier_freeze()
             self._budgets = had + [budget for budget in self._budgets if budget > max(had, default=0)]
         self.design = self._design()
         self._rounds = self.design.rounds()
@@ -105,6 +106,21 @@ class Study:
         self._due: dict[tuple[Any, ...], Planned] = {}
         self.round: list[Planned] = []
         self.reused = self.told = 0
+
+    def _earlier_freeze(self) -> tuple[list[int], list[str]]:
+        """The budgets and optimizers of an earlier confirming, unless what its tuning read has been edited since."""
+        readings = {each.reading.digest: each.reading for stored in self._stored.values() for each in stored}
+        for digests, budgets, names in self.recall("freezes", []):
+            if all(self._holds(readings[digest]) for digest in digests):
+                return budgets, names
+        return [], []
+
+    def _freeze(self) -> None:
+        tuning = (self._outcomes[key] for run, key in self._keys.items() if run.stage == "tune")
+        digests = sorted({outcome.reading.digest for outcome in tuning})
+        names = sorted({run.name for run in self._keys if run.stage == "confirm"})
+        others = [each for each in self.recall("freezes", []) if each[0] != digests]
+        self.remember("freezes", [[digests, self._budgets, names], *others])
 
     def _design(self) -> Design:
         return choose(self.plan, self.searches, self.subject.facts, self.subject.scores_untrained, self._budgets)
@@ -221,7 +237,7 @@ class Study:
         return next(iter(sound if self._is_retried(run) else sound + valid), None)
 
     def _is_retried(self, run: Planned) -> bool:
-        return self._retries
+        return self._retries and not (run.stage == "tune" and run.name in self._frozen)
 
     def _begun(self) -> list[Planned]:
         """The runs so far, less a round that nobody has asked for."""
@@ -234,7 +250,7 @@ class Study:
         if self._shown is None:
             note_cut_short(self._store)
         if not self.plan.is_grid and any(run.stage == "confirm" for run in runs[self._shown or 0 :]):
-            self.remember("budgets", self._budgets)  # the settings are frozen now
+            self._freeze()
         self._publish(self.design.describe(self._record()), runs[self._shown or 0 :], anew=self._shown is None)
         self._shown = len(runs)
 
