@@ -15,7 +15,7 @@ from steepest import Contender, SteepestError, Study
 from steepest.records import UNTRAINED, Outcome
 from steepest.seeds import derive
 from steepest.study.designs.base import Search
-from steepest.study.designs.budgeted import Budgeted, detectable_gap, smallest_budget
+from steepest.study.designs.budgeted import Budgeted, detectable_gap, rates, smallest_budget
 
 ROOT = Path(__file__).parents[2]
 TOPS = {"adam": 0.9, "nadam": 0.88, "lion": 0.8}
@@ -80,6 +80,25 @@ def test_everyone_gets_the_same_effort_and_then_fresh_paired_seeds_within_the_bu
     assert len({(run.repeat, run.seed) for run in confirming}) == len({run.seed for run in confirming})
     assert all(run.settings == results.recommended[run.name] for run in confirming)
     assert min(Counter(run.name for run in confirming).values()) >= 3
+
+
+def test_one_whose_curve_is_unlike_the_others_is_tuned_by_its_own_runs():
+    tops = {f"o{index}": 0.9 for index in range(10)}
+
+    def train(run):
+        past = math.log10(run.settings["lr"] / (0.5 if run.name == "sgd" else 0.03))
+        width = 0.5 if past > 0 else 1.1 if run.name == "sgd" else 2.2
+        return 0.1 + 0.8 / (1 + 0.2 * (past / width) ** 2 + (past / width) ** 4) + 0.004 * noise(run)
+
+    for seed in range(4):
+        results, _ = conduct([*(Contender(name, "adam") for name in tops), "sgd"], train, runs=150, seed=seed)
+        assert 0.15 < results.recommended["sgd"]["lr"] < 1
+
+
+def test_a_stragglers_peak_is_sought_between_its_own_worse_runs():
+    others = [{place: 0.92 - (place - 15 + shift) ** 2 / 4000 for place in (5, 12, 17, 20)} for shift in (-1, 0, 1) * 4]
+    straggler = rates.locate([*others, {20: 0.1, -22: 0.08, 13: 0.19, -8: 0.33}])[-1]
+    assert -22 < straggler.place.min() <= straggler.place.max() < 13
 
 
 def test_a_clear_winner_ends_the_study_early():

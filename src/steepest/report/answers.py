@@ -114,7 +114,7 @@ def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
     if verdict.challenger is None:
         yield "With 95% confidence no other is better."
     else:
-        small = ", which is too small to matter" * (verdict.more_repeats == 0)
+        small = ", so more runs are not worth their cost" * (verdict.more_repeats == 0)
         yield f"With 95% confidence no other beats {verdict.leader} by more than {units.gap(verdict.regret)}{small}."
         spans = {standing.name: max(standing.scores) - min(standing.scores) for standing in analysis.ranked}
         if spans[verdict.challenger] > 5 * spans[verdict.leader] and verdict.more_repeats != 0:

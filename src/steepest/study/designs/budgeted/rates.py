@@ -18,7 +18,7 @@ _SHAPES = 256
 _DRAWS = 48
 _USUAL_PLACE = 7  # defaults are cautious, and a study's runs are mostly shorter than those that they were made for
 _TOPS_DIFFER = 0.12  # between optimizers, as a share of the height of the curve
-_MOST_AGAINST = 8  # the log odds that one optimizer can give against a shape
+_OWN_SHAPE = 0.01  # the odds that an optimizer's curve is not of the shared shape
 _DOUBT = 2.6  # a peak is found once the standard deviation of its place is below this
 _STRIDE = 6  # the least move upwards, while nobody has found the far side of a peak
 _AROUND = 8  # how far from where a peak may be a run is worth making
@@ -124,12 +124,12 @@ def locate(tried: Sequence[Tried]) -> list[Peak]:
     """Each optimizer's peak, given the runs of all."""
     shared, own = _priors()
     fits = [_fit(runs) for runs in _scaled(tried)]
-    likelihoods = [_relative(fit, axis=1) for fit, _, _ in fits]
+    for (fit, _, _), (low, high) in zip(fits, between_falls(tried), strict=True):
+        fit[:, (low >= _PLACES) | (high <= _PLACES)] = -np.inf
+    likelihoods = [_relative(fit) for fit, _, _ in fits]
+    likelihoods = [each + _OWN_SHAPE * each.mean(axis=0) for each in likelihoods]
     messages = [each @ own.T for each in likelihoods]  # by shape and shared distance
-    evidence = np.log(shared) + sum(np.log(each) for each in messages)
-    for fit, _, _ in fits:  # one optimizer's strange curve must not rule a shape out for all
-        evidence += np.maximum(fit.max(axis=1, keepdims=True) - fit.max(), np.float32(-_MOST_AGAINST))
-    joint = _relative(evidence)
+    joint = _relative(np.log(shared) + sum(np.log(each) for each in messages))
     peaks = []
     for likelihood, message, (_, pull, stiffness) in zip(likelihoods, messages, fits, strict=True):
         chances = np.cumsum((likelihood * ((joint / message) @ own)).T, dtype=float)
@@ -139,26 +139,35 @@ def locate(tried: Sequence[Tried]) -> list[Peak]:
     return peaks
 
 
-def _relative(logs: np.ndarray, axis: int | None = None) -> np.ndarray:
+def _relative(logs: np.ndarray) -> np.ndarray:
     """With a floor, as arithmetic near zero is slow."""
-    return np.exp(np.maximum(logs - logs.max(axis=axis, keepdims=True), np.float32(-32)))
+    return np.exp(np.maximum(logs - logs.max(), np.float32(-32)))
 
 
 def between_falls(tried: Sequence[Tried]) -> list[tuple[float, float]]:
     """For each, the nearest places either side of its best run that did far worse. No curve overrules those."""
+    merits = _merits(tried)
+    whole = merits[-1] - merits[0]
+    is_signal = whole > 5 * (merits[-1] - merits[(len(merits) - 1) // 2])  # and not the noise of a floor
     limits = []
-    for runs in _scaled(tried):
+    for runs, scaled in zip(tried, _scaled(tried), strict=True):
         best = max(runs, key=runs.__getitem__)
-        falls = [place for place, merit in runs.items() if runs[best] > 0.5 and merit < runs[best] - 0.25]
-        limits.append(
-            (max((p for p in falls if p < best), default=-np.inf), min((p for p in falls if p > best), default=np.inf))
-        )
+        if scaled[best] > 0.5:
+            falls = [place for place in runs if scaled[place] < scaled[best] - 0.25]
+        else:  # far behind the others, where scaling has flattened its scores
+            falls = [place for place in runs if is_signal and runs[place] < runs[best] - whole / 10]
+        below, above = [place for place in falls if place < best], [place for place in falls if place > best]
+        limits.append((max(below, default=-np.inf), min(above, default=np.inf)))
     return limits
+
+
+def _merits(tried: Sequence[Tried]) -> list[float]:
+    return sorted(merit for runs in tried for merit in runs.values() if merit > -np.inf) or [0.0]
 
 
 def _scaled(tried: Sequence[Tried]) -> list[dict[int, float]]:
     """Merits from 0 to 1. A score that has blown up would squash the others, so it counts as a floor near them."""
-    merits = sorted(merit for runs in tried for merit in runs.values() if merit > -np.inf) or [0.0]
+    merits = _merits(tried)
     worst, typical, best = merits[0], merits[(len(merits) - 1) // 2], merits[-1]
     floor = max(worst, best - 20 * (best - typical)) if typical < best else worst
     span = best - floor or 1.0
