@@ -24,4 +24,4 @@ if __name__ == "__main__":
     # Every contender gets the same tuning budget. Wary spends its trials on two settings; the rate is always tuned.
     wary = steepest.Contender("wary", Wary, space={"doubt": [0.5, 1.0]})
     field = ["momentum", "adam", "nadam", "muon"]
-    print(steepest.compare("digits", [wary, *field], repeats=5, trials=4, baseline="adam"))
+    print(steepest.compare("digits", [wary, *field], baseline="adam"))

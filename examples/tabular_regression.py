@@ -9,7 +9,7 @@ import steepest
 # Friedman's first benchmark stands in for your `pd.read_csv(...)`: five columns that matter, and five that don't.
 random = np.random.default_rng(0)
 table = pd.DataFrame(random.uniform(size=(3000, 10)), columns=list("abcdefghij"))
-table["target"] = table.eval("10 * sin(@np.pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e")
+table["target"] = 10 * np.sin(np.pi * table.a * table.b) + 20 * (table.c - 0.5) ** 2 + 10 * table.d + 5 * table.e
 table["target"] += random.normal(size=len(table))
 
 inputs = table.drop(columns="target").to_numpy("float32")
@@ -33,4 +33,4 @@ task = steepest.Task(
 )
 
 if __name__ == "__main__":
-    print(steepest.compare(task, ["momentum", "rmsprop", "adam", "muon"], repeats=5, trials=4))
+    print(steepest.compare(task, ["momentum", "rmsprop", "adam", "muon"]))

@@ -26,10 +26,10 @@ def check_free(folder: Path, marker: str, exports: Collection[str]) -> None:
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Be the folder's only driver. The system lets go of the lock however the process ends."""
-    lock = FileLock(folder / LOCK_FILE, blocking=False)
+    lock = FileLock(folder / LOCK_FILE)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock.acquire(blocking=False)
     except Timeout as error:
         raise SteepestError(f"Another study is running in {folder}. Wait for it, or choose another folder.") from error
     except OSError as error:
