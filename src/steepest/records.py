@@ -170,6 +170,12 @@ class StudyRecord:
         return len(self.untrained) or 1 + max((run.repeat for run in self.runs), default=-1)
 
     @property
+    def has_one_score(self) -> bool:
+        """Whether the user's code gives a run just one score, under a name of its own, such as "val loss"."""
+        is_own_loop = self.task.parameters is None
+        return self.is_imported or (is_own_loop and all(run.outcome.val == run.outcome.test for run in self.runs))
+
+    @property
     def is_budgeted(self) -> bool:
         return self.design["kind"] == "budgeted"
 

@@ -27,7 +27,8 @@ def method(analysis: Analysis) -> str:
 
 def _training(study: StudyRecord) -> Iterator[str]:
     task = study.task
-    yield f"We compared {count(len(study.contenders), 'optimizer')} on {task.name}, by test {task.metric}."
+    scored = task.metric if study.has_one_score else f"test {task.metric}"
+    yield f"We compared {count(len(study.contenders), 'optimizer')} on {task.name}, by {scored}."
     if task.steps is not None:
         model = "a model" if task.parameters is None else f"a model of {count(task.parameters, 'parameter')}"
         length = count(task.steps, "step")

@@ -9,7 +9,7 @@ from steepest.analysis.tuning import is_number, tuning_score
 from steepest.records import Run
 from steepest.report.axes import FULL_HEIGHT, LOG_LABEL, Spec, focus_on_peaks, keyed, panels, thinned, value_axis
 from steepest.report.blocks import Figure
-from steepest.report.units import SPLITS, Units
+from steepest.report.units import Units, curve_split
 from steepest.report.vega import BLUE, GREY, INK, ORANGE
 
 _MOST_PANELS = 60
@@ -21,7 +21,7 @@ _MOST_CURVE_POINTS = 60
 def curve_figures(analysis: Analysis) -> Iterator[Figure]:
     """The held-out metric and the training loss, against steps."""
     task, units = analysis.study.task, Units.of(analysis)
-    split = SPLITS[task.curve_split]
+    split = curve_split(analysis)
     runs = "each repeat's best trial" if analysis.study.trials else "the runs that did not diverge"
     runs = "the confirming runs" if analysis.study.is_budgeted else runs
     held_out = _curves(analysis, lambda each: each.held_out_curve, units.scaled)
@@ -29,9 +29,9 @@ def curve_figures(analysis: Analysis) -> Iterator[Figure]:
         "held-out",
         held_out,
         "steps",
-        f"{split} {units.label}",
+        f"{split}{units.label}",
         task.higher_is_better,
-        f"Mean {split} {task.metric} of {runs}.",
+        f"Mean {split}{task.metric} of {runs}.",
     )
     training = _curves(analysis, lambda each: each.train_curve, float)
     yield from curve_figure(
@@ -45,7 +45,7 @@ def budget_figure(analysis: Analysis) -> Iterator[Figure]:
     curves = _curves(analysis, lambda each: each.budget, units.scaled)
     caption = "The mean score, had tuning stopped after so many trials. A line still improving at its end needs more."
     higher = analysis.study.task.higher_is_better
-    yield from curve_figure("budget", curves, "trials", f"test {units.label}", higher, caption)
+    yield from curve_figure("budget", curves, "trials", units.split + units.label, higher, caption)
 
 
 def _curves(
@@ -100,7 +100,7 @@ def curve_figure(
 def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
     """Every run's validation score against its learning rate."""
     units, higher = Units.of(analysis), analysis.study.task.higher_is_better
-    label = units.label if analysis.study.is_imported else f"validation {units.label}"
+    label = units.label if analysis.study.has_one_score else f"validation {units.label}"
     tuned = [each for each in analysis.standings if each.pilot or "lr" in each.facts.space]
     more = {standing.name for standing in analysis.tuned_more}
     rows: list[Spec] = []

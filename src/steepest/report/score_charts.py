@@ -9,7 +9,7 @@ from steepest.analysis import Analysis
 from steepest.report.axes import FULL_HEIGHT, UNKEYED, Spec, focus, keyed, name_axis, thinned, value_axis
 from steepest.report.blocks import Figure, printable
 from steepest.report.tables import status
-from steepest.report.units import SPLITS, Units, duration, memory
+from steepest.report.units import Units, curve_split, duration, memory
 from steepest.report.vega import BLUE, GREY, INK, SLATE
 from steepest.stats import Interval, Verdict
 
@@ -89,7 +89,7 @@ def _leads_figure(analysis: Analysis, verdict: Verdict) -> Figure:
         "seeds, and large marks their means. A bar ends at the best that an optimizer may truly be, with 95% "
         "confidence: it is beaten once that falls short of the dashed line. Blue diamonds are on the shortlist."
     )
-    title = f"test {units.metric} vs {leader.name}" + " (points)" * units.is_percent
+    title = f"{units.split}{units.metric} vs {leader.name}" + " (points)" * units.is_percent
     return _interval_figure("scores", rows, title, (min(low, 0), max(high, 0)), caption, _ZERO)
 
 
@@ -162,7 +162,7 @@ def costs_figure(analysis: Analysis) -> Iterator[Figure]:
     columns: list[tuple[str, list[float | None], Callable[[float], str], str]] = []
     caption = ""
     if race is not None:
-        target = f"{SPLITS[analysis.study.task.curve_split]} {units.metric} {units.score(race.target)}"
+        target = f"{curve_split(analysis)}{units.metric} {units.score(race.target)}"
         steps = [race.steps.get(each.name) for each in standings]
         columns.append((f"steps to {target}", steps, lambda value: f"{value:,.0f}", "not reached"))
         caption = (

@@ -59,9 +59,10 @@ def _rate(standing: Standing) -> str:
 
 def _caption(analysis: Analysis, with_gaps: bool) -> str:
     task, verdict = analysis.study.task, analysis.verdict
-    text = f"Test {task.metric} on {task.name}: the mean of {count(analysis.repeats, 'repeat')}"
+    scored = f"The {task.metric}" if analysis.study.has_one_score else f"Test {task.metric}"
+    text = f"{scored} on {task.name}: the mean of {count(analysis.repeats, 'repeat')}"
     if analysis.study.is_budgeted:
-        text = f"Test {task.metric} on {task.name}: the mean over fresh seeds, with the settings fixed"
+        text = f"{scored} on {task.name}: the mean over fresh seeds, with the settings fixed"
         if verdict and verdict.leads:
             text += f". Each is compared with {verdict.leader} on the seeds that both had, and gets no more once beaten"
     elif any(facts.space for facts in analysis.study.contenders):

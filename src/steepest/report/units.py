@@ -19,7 +19,7 @@ class Units:
     metric: str
     size: float  # of the leader's mean
     digits: int
-    split: str = "test "  # goes before the metric; imported runs name their own
+    split: str = "test "  # goes before the metric; a single score has its own name
 
     @classmethod
     def of(cls, analysis: Analysis) -> "Units":
@@ -27,7 +27,7 @@ class Units:
         size = next((abs(mean) for mean in means if mean), 1.0)
         span = abs(means[len(means) // 2] - means[0]) if means else 0.0
         digits = min(max(ceil(log10(size) - log10(span)) + 1, 4), 9) if span else 4
-        return cls(analysis.study.task.metric, size, digits, "" if analysis.study.is_imported else "test ")
+        return cls(analysis.study.task.metric, size, digits, "" if analysis.study.has_one_score else "test ")
 
     @property
     def is_percent(self) -> bool:
@@ -66,6 +66,11 @@ class Units:
         size = abs(self.scaled(value))
         text = f"{size:,.0f}" if 9.95 <= size < 1e6 else f"{size:#.2g}"
         return text + (" points" if self.is_percent else "")
+
+
+def curve_split(analysis: Analysis) -> str:
+    """What goes before the name of the metric in a held-out curve."""
+    return "" if analysis.study.has_one_score else f"{SPLITS[analysis.study.task.curve_split]} "
 
 
 def count(number: int, noun: str) -> str:
