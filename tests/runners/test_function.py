@@ -5,6 +5,7 @@ import os
 import random
 import tempfile
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -229,6 +230,37 @@ def test_an_edit_behind_a_librarys_cache_makes_new_runs(count, tmp_path):
     for value in 1, 22:
         Path("rows.csv").write_text(f"x\n{value}\n")
         assert [count(function), count(function)] == [2, 0]
+
+
+@pytest.mark.parametrize("kind", ["sqlite3", "h5py", "io"])
+def test_a_file_that_the_script_left_open_counts(count, kind):
+    library = pytest.importorskip(kind)
+    open_file, write, read = {
+        "sqlite3": (
+            lambda _: library.connect("data"),
+            lambda file, value: file.execute(f"PRAGMA user_version = {value}"),
+            lambda file: file.execute("PRAGMA user_version").fetchone()[0],
+        ),
+        "h5py": (
+            lambda mode: library.File("data", mode),
+            lambda file, value: file.create_dataset("x", data=[value]),
+            lambda file: file["x"][0],
+        ),
+        "io": (
+            lambda mode: library.open("data", mode),
+            lambda file, value: file.write(str(value)),
+            lambda file: file.seek(0) + int(file.read()),
+        ),
+    }[kind]
+
+    def counted():
+        with closing(open_file("r")) as file:
+            return count(lambda run: train(run) + read(file))
+
+    for value in 1, 2:
+        with closing(open_file("w")) as file:
+            write(file, value)
+        assert [counted(), counted()] == [2, 0]
 
 
 def test_a_loop_that_resumes_from_the_last_runs_checkpoint_is_stopped(count):

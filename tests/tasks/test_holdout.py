@@ -50,6 +50,12 @@ def test_a_duplicate_does_not_join_groups_of_which_none_is_spare():
     assert sorted(groups[part].tolist() for part in parts.values()) == [[0] * 30, [1, 1], [2, 2]]
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_the_largest_group_is_left_to_train_on(seed):
+    groups = np.repeat(np.arange(6), [500, 300, 100, 50, 30, 20])
+    assert 0 in groups[plan_holdout(BOTH, np.arange(1000), None, groups, False).rows(seed)["train"]]
+
+
 @pytest.fixture
 def held_out(study, small_task):
     """The first column of the test and validation rows, in a repeat of a real study."""

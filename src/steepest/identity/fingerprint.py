@@ -5,7 +5,10 @@ script keeps the script's task as it was. Installed libraries count by name, ver
 """
 
 import hashlib
+import io
+import os
 import random
+import sqlite3
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -106,6 +109,8 @@ class _Walker:
             self.feed(_members(value) if is_users(value) else _library_stamp(value.__name__))
         elif self.code_only:
             self.feed(type(value))
+        elif (opened := _opened(value)) is not None:
+            self.write(opened)
         elif _is_incidental(value):
             self.feed((type(value), *reach.guarded(value)))
         elif isinstance(value, Tensor | np.ndarray):
@@ -149,6 +154,23 @@ class _Walker:
         else:
             own = code, function.__defaults__, function.__kwdefaults__, *vars(function).items()
             self.feed((*own, *reach.reached(function)))
+
+
+def _opened(value: Any) -> list[Any] | None:
+    """A file that the script has left open for the runs to read counts by its size and its time of change."""
+    if isinstance(value, sqlite3.Cursor):
+        value = value.connection
+    if isinstance(value, sqlite3.Connection):
+        names = []
+        with suppress(sqlite3.ProgrammingError):  # it is closed
+            names = [row[2] + end for row in value.execute("PRAGMA database_list") for end in ("", "-wal")]
+    elif isinstance(value, getattr(sys.modules.get("h5py"), "HLObject", ())) and value:
+        names = [value.file.filename, value.name]
+    elif isinstance(value, io.BufferedReader | io.TextIOWrapper) and getattr(value, "mode", "") in ("r", "rb"):
+        names = [str(value.name)]
+    else:
+        return None
+    return [(os.path.getsize(name), os.path.getmtime(name)) if os.path.isfile(name) else name for name in names]
 
 
 def _is_incidental(value: Any) -> bool:

@@ -36,7 +36,8 @@ class Holdout:
             order, strata = np.argsort(-last_rows), np.zeros_like(self.strata)
         else:
             order, strata = np.random.default_rng(seed).permutation(len(sizes)), self.strata
-            order = order[np.lexsort((sizes[order] > quota, strata[order]))]  # an outsized unit is left to train on
+            outsized = sizes * (sizes > quota)  # left to train on, the largest above all
+            order = order[np.lexsort((outsized[order], strata[order]))]
         classes = np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)
         taken, passed = [0] * len(self.splits), 0
         for units in classes:
