@@ -169,6 +169,19 @@ def test_the_study_outlives_a_worker_that_crashes_hangs_or_runs_out_of_memory(st
     assert re.search(r"no step for 2 s.*line \d+ in step", hang.error, re.DOTALL)
 
 
+def test_a_start_that_is_slow_once_in_each_process_is_no_hang(study, small_task, monkeypatch):
+    def penalty(_):
+        if vars(sys).get("warmed_up") != "for this test":  # as a library compiles its kernels
+            sys.warmed_up = "for this test"
+            time.sleep(2)
+        return 0
+
+    monkeypatch.setattr(sys, "warmed_up", None, raising=False)
+    for name in "LEAST_PATIENCE", "SLOW_STEPS":
+        monkeypatch.setattr(f"steepest.runners.task.runner.{name}", 1)
+    assert study(small_task(penalty=penalty), ["sgd", "adam"], trials=0, workers=1).study.task.ways["workers"] == ""
+
+
 def test_workers_that_lack_what_the_script_set_up_are_dropped(study, small_task, numbers, monkeypatch, tmp_path):
     def late(self, x):
         self.calls = getattr(self, "calls", 0) + self.training

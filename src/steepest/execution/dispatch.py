@@ -52,5 +52,8 @@ def dispatch(
 
 def _cause(job: Job, error: WorkerLostError) -> str:
     if isinstance(error, HungError):
-        return f"It hung: it made no step for {job.patience:,.0f} s, so its worker was ended. It was at:\n{error}"
+        return (
+            f"It hung: it made no step for {job.patience:,.0f} s, so its worker was ended. If it is only slow, give "
+            f"workers=0. It was at:\n{error}"
+        )
     return f"Two workers died on this run: a crash in native code, too little memory, or a hang.\n{error}"

@@ -1,6 +1,7 @@
 """Turns a round's runs into jobs, in whichever fast ways pass their audit."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +27,10 @@ SLOW_STEPS = 100  # times the slowest probe step, and a tenth as many scorings
 
 class TaskRunner:
     def __init__(self, task: Task, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> None:
+        began = time.monotonic()
         self.site, self.checked = site, preflight(task, contenders, tuning, site)
+        # A worker too must once import, compile and fill caches, which the timed probe steps found done.
+        self.least_patience = max(LEAST_PATIENCE, 2 * (time.monotonic() - began))
         self.subject, self.here = self.checked.subject, self.checked.assignment
         self.ways = self.subject.facts.ways
         self.refused = {way: why for way, why in self.checked.fit.obstacles.items() if why}
@@ -141,7 +145,7 @@ class TaskRunner:
     def _patience(self, *runs: Planned) -> float:
         slowest = max(self.checked.slowest_steps[run.name] for run in runs)
         whole = max(self._seconds(run, Job(())) for run in runs)
-        return max(LEAST_PATIENCE, SLOW_STEPS * slowest, SLOW_STEPS / 10 * self.checked.scoring_seconds, whole)
+        return max(self.least_patience, SLOW_STEPS * slowest, SLOW_STEPS / 10 * self.checked.scoring_seconds, whole)
 
     def _audit_all(self, samples: Mapping[frozenset[str], Planned]) -> Ended | None:
         """Gives the plain run of the first, to which the workers are held."""

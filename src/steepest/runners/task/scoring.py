@@ -37,7 +37,7 @@ def score(engine: Engine, split: str) -> list[Score]:
     repeat, task = engine.repeat, engine.repeat.task
     with engine.pause() as before:
         losses, measured, targets = _pass(engine, split, before)
-    hits = torch.stack([part["hits"] for part in measured]).sum(0).tolist() if task.is_accuracy else []
+    hits = _table(measured, "hits").sum(0).tolist() if task.is_accuracy else []
 
     def metric(row: int, loss: float) -> Any:
         if task.evaluate is not None:
@@ -77,22 +77,33 @@ def _pass(engine: Engine, split: str, before: Snapshot) -> tuple[list[float], li
     engine.evaluate()
     for batch in repeat.held_out_batches(split):
         counted = repeat.counted(batch) if repeat.workload.labels.is_mean else None
-        lengths.append(batch_length(batch) if counted is None else counted.sum())
+        lengths.append(batch_length(batch) if counted is None else _set_aside(counted.sum()))
         if callable(task.metric):
             targets.append(map_leaves(Tensor.cpu, batch[-1]))
-        measured.append(engine.apply(partial(_measure, repeat), batch))
+        part = engine.apply(partial(_measure, repeat), batch)
+        measured.append({name: each if name == "outputs" else _set_aside(each) for name, each in part.items()})
         if task.batch_loss is not None:  # it is a training step, which may have learnt the batch's labels
             before.restore(quick=True)
             engine.evaluate()
     if not measured:
         raise SteepestError(f"{split} gave no batches. Its function must start afresh each time it is called.")
     shares = list(map(int, lengths))  # only now, as reading a number makes a GPU wait
-    table = torch.stack([part["loss"].reshape(-1) for part in measured]).cpu().double()
+    table = _table(measured, "loss").flatten(1)
     # A batch with no labels has no share, and a loss of NaN.
     losses = sum((row * n for row, n in zip(table, shares, strict=True) if n), torch.zeros_like(table[0])) / sum(shares)
     if (penalty := task.penalty) is not None:
         losses = losses + engine.apply(lambda model, _: torch.as_tensor(penalty(model)), None).cpu().reshape(-1)
     return losses.tolist(), measured, targets
+
+
+def _set_aside(tensor: Tensor) -> Any:
+    """Small tensors that are kept pin the heap between the batches' activations, which then pile up."""
+    return tensor.tolist() if tensor.is_cpu else tensor
+
+
+def _table(measured: list[dict[str, Any]], name: str) -> Tensor:
+    rows = [part[name] for part in measured]
+    return torch.stack(rows).cpu().double() if isinstance(rows[0], Tensor) else torch.tensor(rows, dtype=torch.float64)
 
 
 def _takes_targets_first(metric: Callable[..., Any]) -> bool:
