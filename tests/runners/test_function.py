@@ -1,6 +1,7 @@
 """The user's own loop."""
 
 import copy
+import importlib
 import os
 import random
 import tempfile
@@ -16,6 +17,7 @@ from torch import nn
 from torch.nn import functional
 
 from steepest import Contender, Function, SteepestError
+from steepest.identity.reads import Watcher
 
 INPUTS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
 TARGETS = INPUTS[:, :1] * INPUTS[:, 1:2]
@@ -261,6 +263,33 @@ def test_a_file_that_the_script_left_open_counts(count, kind):
         with closing(open_file("w")) as file:
             write(file, value)
         assert [counted(), counted()] == [2, 0]
+
+
+def test_what_a_tracker_reads_of_its_own_does_not_count(count, tmp_path, monkeypatch):
+    (libraries := tmp_path / "site-packages").mkdir()
+    (libraries / "its_backend.py").write_text("from pathlib import Path\nread = lambda: Path('runs').read_text()")
+    (libraries / "tracker.py").write_text("import its_backend\ndef init(): its_backend.read()")
+    monkeypatch.syspath_prepend(libraries)
+    monkeypatch.setattr("steepest.identity.reads._TRACKERS", ("tracker.",))
+    for runs, trained in ("1", 2), ("12", 0):
+        Path("runs").write_text(runs)
+        assert count(lambda run: importlib.import_module("tracker").init() or train(run)) == trained
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_only_a_checkpoint_that_runs_would_share_rules_workers_out(tmp_path, is_shared):
+    with Watcher() as watcher, tempfile.TemporaryDirectory() as own:
+        torch.save(1, path := Path(tmp_path if is_shared else own, "best.pt"))
+        torch.load(path)
+    assert (watcher.rereads, watcher.reading.names) == (is_shared, ())
+
+
+def test_a_device_that_a_run_has_broken_is_named_with_the_remedy(count):
+    def function(_):
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered\nSearch for it")
+
+    with pytest.raises(SteepestError, match=r"adam has left the device unusable.*assert triggered\. .*workers=1"):
+        count(function)
 
 
 def test_a_loop_that_resumes_from_the_last_runs_checkpoint_is_stopped(count):

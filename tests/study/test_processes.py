@@ -8,9 +8,12 @@ import sqlite3
 import sys
 import threading
 import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -21,6 +24,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import steepest
 from steepest import Contender, SteepestError
 from steepest.execution import devices, shipping
+from steepest.execution.dispatch import dispatch
+from steepest.execution.jobs import Ended, Job, WorkerLostError
+from steepest.records import Outcome
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -167,6 +173,19 @@ def test_the_study_outlives_a_worker_that_crashes_hangs_or_runs_out_of_memory(st
     assert (crash.status, hang.status) == ("failed", "failed")
     assert "SIGSEGV" in crash.error
     assert re.search(r"no step for 2 s.*line \d+ in step", hang.error, re.DOTALL)
+
+
+def test_a_run_that_kills_workers_in_a_fast_way_is_tried_without_it():
+    def do(job):
+        if job.ways:
+            raise WorkerLostError
+        return Ended([Outcome("ok")])
+
+    ended = []
+    with ThreadPoolExecutor(1) as pool:
+        executor = SimpleNamespace(capacity=1, submit=partial(pool.submit, do), result=Future.result)
+        dispatch(deque([Job(("a", "b"), frozenset({"lanes"}))]), executor, lambda job, _: ended.extend(job.runs), None)
+    assert sorted(ended) == ["a", "b"]
 
 
 def test_a_start_that_is_slow_once_in_each_process_is_no_hang(study, small_task, monkeypatch):

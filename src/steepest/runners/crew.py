@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from steepest.contenders.entrants import Entrant
 from steepest.errors import SteepestError
 from steepest.execution.devices import environment
@@ -114,7 +116,14 @@ class Crew:
         return None
 
     def _train_here(self, here: Assignment, job: Job, finish: Finish) -> None:
-        ended = here.do(job, self.site.device)
+        try:
+            ended = here.do(job, self.site.device)
+        except torch.AcceleratorError as error:
+            raise SteepestError(
+                f"A run of {job.runs[0].name} has left the device unusable in this process, as a loss does that asserts "
+                f"on a diverged model's outputs: {str(error).strip().splitlines()[0]}. The finished runs are stored. "
+                "Start again with workers=1, so that such a run ends only its worker."
+            ) from error
         if job.ways and _has_failed(ended):
             for run in job.runs:
                 self._train_here(here, Job((run,)), finish)
