@@ -164,7 +164,7 @@ def _opened(value: Any) -> list[Any] | None:
         names = []
         with suppress(sqlite3.ProgrammingError):  # it is closed
             names = [row[2] + end for row in value.execute("PRAGMA database_list") for end in ("", "-wal")]
-    elif isinstance(value, getattr(sys.modules.get("h5py"), "HLObject", ())) and value:
+    elif type(value).__module__.startswith("h5py.") and hasattr(type(value), "file") and value:
         names = [value.file.filename, value.name]
     elif isinstance(value, io.BufferedReader | io.TextIOWrapper) and getattr(value, "mode", "") in ("r", "rb"):
         names = [str(value.name)]

@@ -120,7 +120,7 @@ class Crew:
             ended = here.do(job, self.site.device)
         except torch.AcceleratorError as error:
             raise SteepestError(
-                f"A run of {job.runs[0].name} has left the device unusable in this process, as a loss does that asserts "
+                f"A run of {job.runs[0].name} has left the device unusable in this process, as when a loss asserts "
                 f"on a diverged model's outputs: {str(error).strip().splitlines()[0]}. The finished runs are stored. "
                 "Start again with workers=1, so that such a run ends only its worker."
             ) from error
