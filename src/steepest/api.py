@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from steepest.comparison.axis import Axis
 from steepest.comparison.conduct import Callback
 from steepest.comparison.progress import Display
 from steepest.comparison.session import Session, check_folders
@@ -44,6 +45,10 @@ def compare(
     seed: int = 0,
     model: str | None = None,
     baseline: str | None = None,
+    target: float | None = None,
+    equal: str = "steps",
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    scale: str = "linear",
     schedule: Schedule = "cosine",
     score_at: str | None = None,
     keep_weights: bool = False,
@@ -79,7 +84,13 @@ def compare(
         epochs: In place of a `Task`'s own length.
         seed: Decides splits, initial weights, batches and trials.
         model: The model for a folder of images, such as "cnn1".
-        baseline: The optimizer that the report measures the others against.
+        baseline: The optimizer that the report measures the others against. Where the next three need one, it is by
+            default "adamw", or else the first.
+        target: The held-out score that speed-ups are measured to; by default the one that the baseline ends at.
+        equal: With "time", each optimizer gets the steps that fit in the time of one of the baseline's runs.
+        vary: One axis, such as `{"steps": [100, 400]}`, with a study at each value: "steps", "epochs", "batch_size",
+            an argument of the model function or `Function`, or a placeholder of a `Command`.
+        scale: "log" judges the logarithms of scores that span decades.
         schedule: For a `Task`: "cosine", "linear", "wsd", "warmup", "constant", or a function `(step, steps)` that
             gives the rate's factor.
         score_at: In place of a `Task`'s own: "end", or "best" for the checkpoint that was best on validation data.
@@ -101,15 +112,17 @@ def compare(
         progress: Whether to show progress on standard error.
 
     Returns:
-        `Results` for one task and a `Suite` for several. A dry run gives a `Cost`, or `Costs` by task.
+        `Results` for one task and a `Suite` for several, or for an axis. A dry run gives a `Cost`, or `Costs` by task.
 
     Raises:
         SteepestError: For anything that the caller can put right, as early as it can be found.
     """
     started, seconds = monotonic(), math.inf if time is None else parse_time(time)
+    plan = Plan(runs, repeats, trials, seed, baseline, target=target, equal=equal, scale=scale)
+    axis = None if vary is None else Axis.of(vary)
     if isinstance(schedule, str) and is_reference(schedule):
         schedule = load_reference(schedule)
-    plan, tuning = Plan(runs, repeats, trials, seed, baseline), Tuning(trials != 0, lr, schedule, tune, weight_decay)
+    tuning = Tuning(trials != 0, lr, schedule, tune, weight_decay)
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if not all(map(callable, callbacks)):
         raise SteepestError("callbacks must be functions of a run.")
@@ -125,12 +138,15 @@ def compare(
             seconds,
             callbacks,
             started=started,
-            options=(epochs, model, precision, score_at, compile),
+            options=(epochs, model, precision, score_at, compile, equal, scale, axis and axis.name),
+            axis=axis,
             keeps_weights=keep_weights,
         )
         found = find_task(task, model, epochs, score_at)
-        names = None if isinstance(found, Trained) else list(found)
         title = found.name if isinstance(found, Trained) else task if isinstance(task, str) else "+".join(found)
+        if axis is not None:
+            found, title = axis.tasks(found, epochs), f"{title}-by-{axis.name}"
+        names = None if isinstance(found, Trained) else list(found)
         folder = Path(out).expanduser() if out else DEFAULT_FOLDER / safe_name(title)
         check_folders(folder, names)
         if isinstance(found, Trained):

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from contextlib import suppress
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any
@@ -89,6 +90,12 @@ def compare(
     seed: Annotated[int, _option("Decides splits, weights, batches and trials.")] = 0,
     model: Annotated[str | None, _option("The model for a folder of images, such as cnn1.")] = None,
     baseline: Annotated[str | None, _option("The optimizer to measure the others against.")] = None,
+    target: Annotated[
+        float | None, _option("The score that speed-ups are measured to.", show_default="the baseline's last")
+    ] = None,
+    equal: Annotated[str, _option("steps, or time: each gets the steps that fit in the baseline's run.")] = "steps",
+    vary: Annotated[str | None, _option("A study at each value: steps=100,400 or width=64,256.")] = None,
+    scale: Annotated[str, _option("linear, or log for scores that span decades.")] = "linear",
     schedule: Annotated[str, _option("cosine, linear, wsd, warmup, constant or file.py:function.")] = "cosine",
     score_at: Annotated[str | None, _option("end, or best: the best checkpoint on validation data.")] = None,
     keep_weights: Annotated[bool, _option("Save the leader's weights.", "--keep-weights")] = False,
@@ -113,6 +120,10 @@ def compare(
         raise SteepestError("--command needs --score, the text printed before the score, and --minimize or --maximize.")
     from steepest import Command, api
 
+    if vary is not None:
+        axis, _, values = vary.partition("=")
+        options["vary"] = {axis.strip(): [_number_or_text(each.strip()) for each in values.split(",") if each.strip()]}
+        steps = steps or (1 if "steps" in options["vary"] and "{steps}" in (command or "") else None)  # it is replaced
     named: Any = tasks[0] if tasks and len(tasks) == 1 else tasks or None
     if command is not None:
         named = Command(command, score=score or "", higher_is_better=bool(maximize), steps=steps)
@@ -216,6 +227,13 @@ def list_names(
         width = max(map(len, lists[title]))
         for name, description in lists[title].items():
             print(f"  {name:{width}}  {description}")
+
+
+def _number_or_text(word: str) -> Any:
+    for kind in int, float:
+        with suppress(ValueError):
+            return kind(word)
+    return word
 
 
 def _show(results: Any) -> None:

@@ -1,5 +1,6 @@
 """What a study knows, as plain data: training writes it, the store keeps it, and reports read it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +13,12 @@ OWN_SCHEDULE = "own"  # in place of a schedule's name: the user's loop or script
 USERS_SCHEDULE = "your_schedule"  # likewise: the user gave a function
 UNTRAINED = ""  # in place of an optimizer's name: score the initial model
 UNTOUCHED = "untouched"  # the contender that is the user's own script, as it stands
+LENGTHS = "steps", "epochs"  # the axes along which a run's length varies
+
+
+def usual_baseline(names: Collection[str]) -> str:
+    """Where something must be measured against a baseline, and none is named."""
+    return "adamw" if "adamw" in names else next(iter(names))
 
 
 @dataclass(slots=True)
@@ -76,6 +83,7 @@ class Planned:
     stage: Stage
     repeat: int
     trial: int
+    steps: int | None = None  # its length, where the study sets that
 
     @property
     def is_tested(self) -> bool:
@@ -112,6 +120,7 @@ class ContenderFacts:
     same_rule_as: str | None = None  # such as "AdamW", if on this model it does nothing of its own
     decoupled: bool = False  # whether `factory` is wrapped in `steepest.decoupled`
     tunes_warmup: bool = False  # whether its setting `warmup` belongs to the schedule
+    steps: int | None = None  # at equal time, in place of the task's
 
     @property
     def is_adamw(self) -> bool:
@@ -163,6 +172,12 @@ class StudyRecord:
     untrained: list[Outcome] = field(default_factory=list)  # the initial model's scores, one for each complete repeat
     command: str = ""  # a hash of the optimizers and settings, which the studies of one suite must share
     design: dict[str, Any] = field(default_factory=lambda: {"kind": "grid"})  # the design's account of itself, as JSON
+    target: float | None = None  # the score that speed-ups are measured to, in place of the baseline's last
+    equal: str = "steps"  # or "time"
+    scale: str = "linear"  # with "log", the scores here are logarithms, and so is the target
+    axis: str | None = None  # what is varied, if the study is one point of several
+    value: Any = None  # on that axis
+    is_warm: bool = False  # whether tuning started from the settings of the point before
 
     @property
     def complete_repeats(self) -> int:

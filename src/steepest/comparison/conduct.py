@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from steepest.comparison.costs import Cost, Forecast, format_time
+from steepest.comparison.equal_time import foretold_lengths, measured_lengths, with_lengths
 from steepest.comparison.progress import Display
 from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
 from steepest.records import UNTRAINED, Outcome, Planned, Run
-from steepest.runners.base import Extent, Runner
+from steepest.runners.base import Extent, Runner, Subject
 from steepest.study.designs.budgeted import smallest_budget
 from steepest.study.designs.choice import MAX_RUNS, Plan, outlook
 from steepest.study.study import Opener, Study
@@ -39,14 +40,15 @@ class Conductor:
 
     def open(self, folder: Path | None) -> Study:
         """A time becomes a count of runs, which is stored so that the same call makes the same study."""
+        subject = self._subject(folder)
         if self.allowed == math.inf:
-            return self.opener(self.runner.subject, self.plan, folder, self.command)
+            return self.opener(subject, self.plan, folder, self.command)
         if self.plan.is_grid:
             plan = replace(self.plan, round_runs=JOBS_FOR_EACH_WORKER * self.runner.workers)
-            return self.opener(self.runner.subject, plan, folder, self.command)
-        with closing(self.opener(self.runner.subject, replace(self.plan, runs=None), None, "")) as draft:
+            return self.opener(subject, plan, folder, self.command)
+        with closing(self.opener(subject, replace(self.plan, runs=None), None, "")) as draft:
             least, first = smallest_budget(draft.searches), draft.round
-        with closing(self.opener(self.runner.subject, replace(self.plan, runs=least), folder, "")) as study:
+        with closing(self.opener(subject, replace(self.plan, runs=least), folder, "")) as study:
             if (runs := study.recall(name := f"runs in {self.allowed:g} s")) is None:
                 each = self._seconds_each(study, first)
                 runs = min(
@@ -55,9 +57,16 @@ class Conductor:
                 if runs < least:
                     raise self._too_short(f"the smallest study, of {least} runs,", each * least / TIME_MARGIN)
                 study.remember(name, runs)
-        return self.opener(
-            self.runner.subject, replace(self.plan, runs=min(runs, self.plan.runs or runs)), folder, self.command
-        )
+        return self.opener(subject, replace(self.plan, runs=min(runs, self.plan.runs or runs)), folder, self.command)
+
+    def _subject(self, folder: Path | None) -> Subject:
+        subject = self.runner.subject
+        if self.plan.equal != "time":
+            return subject
+        baseline = self.plan.baseline_of(list(subject.entrants), subject.baseline) or ""
+        if folder is None:
+            return with_lengths(subject, foretold_lengths(self.runner, baseline))
+        return with_lengths(subject, measured_lengths(self.runner, baseline, folder, self.display.say))
 
     def cost(self, study: Study) -> Cost:
         """What is left of it. Refuses a time in which a grid cannot complete one repeat."""
@@ -83,7 +92,8 @@ class Conductor:
         workers, seconds = min(self.runner.workers, max(1, wide)), self.forecast.seconds(left, wide)
         facts, optimizers = subject.facts, len(study.design.expected)
         shown = outlook(study.plan, study.searches)
-        return Cost(facts.name, optimizers, repeats, left, facts.steps, workers, seconds, device, shown)
+        steps = facts.steps if self.plan.equal == "steps" else None
+        return Cost(facts.name, optimizers, repeats, left, steps, workers, seconds, device, shown)
 
     def conduct(self, study: Study) -> None:
         """To the end, or until a round is not expected to end in time."""

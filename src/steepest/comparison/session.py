@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from steepest.comparison.axis import Axis
 from steepest.comparison.conduct import Callback, Conductor
 from steepest.comparison.costs import Cost, Costs
 from steepest.comparison.progress import Display
@@ -48,24 +49,29 @@ class Session:
     started: float = field(default_factory=monotonic)
     keeps_weights: bool = False
     options: Any = None  # whatever else makes one command's studies differ from another's
+    axis: Axis | None = None  # if the tasks are the points of one
 
     def __post_init__(self) -> None:
         self.command = ""
         if self.site.environment["device"] == "cpu" and self.site.has_default_device and (warning := unusable_gpu()):
             self.display.say(warning)
 
-    def cost(self, task: Lazy, share: float = 1) -> Cost:
+    def cost(self, task: Lazy, share: float = 1, point: str = "") -> Cost:
         """From scratch. Nothing is written."""
         allowed = self.seconds * share
         deadline = (self.started if share == 1 else monotonic()) + allowed
-        conductor = self._conductor(self._runner(task), allowed, deadline)
+        runner = self._runner(task)
+        is_first = self.axis is None or point == next(iter(self.axis.values))
+        usual = {name: spaces.as_json(each.usual_settings) for name, each in runner.subject.entrants.items()}
+        self._move_to(point, {} if is_first else usual)
+        conductor = self._conductor(runner, allowed, deadline)
         with self.display.activity("Starting"), closing(conductor.open(None)) as study:
             cost = conductor.cost(study)
         self.display.say(str(cost))
         return cost
 
     def costs(self, tasks: dict[str, Lazy]) -> Costs:
-        return Costs({name: self.cost(task, 1 / len(tasks)) for name, task in tasks.items()})
+        return Costs({name: self.cost(task, 1 / len(tasks), name) for name, task in tasks.items()})
 
     def study(self, task: Trained, folder: Path) -> Results:
         results: dict[str, Results] = {}
@@ -88,6 +94,7 @@ class Session:
                     runner = ready.pop(name) if name in ready else self._runner(each, places[name])
                     folders.set_suite_tasks(folder, [*folders.suite_tasks(folder), name] if adds_up else tasks)
                     deadline = monotonic() + (self.started + self.seconds - monotonic()) / (len(tasks) - position)
+                    self._move_to(name, list(results.values())[-1].recommended if results and self.axis else {})
                     trained = self._run(runner, places[name], self.seconds / len(tasks), deadline, results)
                     if trained and position < len(tasks) - 1:  # so that a job that is killed leaves an overview
                         load_suite(folder, make, results).save()
@@ -97,6 +104,10 @@ class Session:
                     suite.save()
         return suite
 
+    def _move_to(self, point: str, start: Mapping[str, Mapping[str, Any]]) -> None:
+        if self.axis is not None:
+            self.plan = replace(self.plan, axis=self.axis.name, value=self.axis.values[point], start=start)
+
     def _warm(self, tasks: list[Lazy]) -> None:
         if self.site.is_asked_for or any(isinstance(task, Task) or callable(task) for task in tasks):
             self.site.warm("steepest.runners.task.assignment")
@@ -105,6 +116,11 @@ class Session:
         task = task if isinstance(task, Trained) else task()
         contenders = gather(self.optimizers if isinstance(task, Task) else task.field(self.optimizers))
         self.plan.check([contender.name for contender in contenders])
+        if self.plan.equal == "time" and not isinstance(task, Task) and task.steps is None:
+            raise SteepestError(
+                f"Equal time sets each run's length, and {task.name} takes none. Give it steps, and use run.steps in a "
+                "function or {steps} in a command."
+            )
         options = self.tuning, self.plan.trials, self.plan.seed, self.options
         self.command = self.command or fingerprint((sorted(map(_digest, contenders)), *options))
         with self.display.activity(f"Checking {task.name}"):

@@ -60,9 +60,10 @@ class Occasion:
 
 
 class Trainable(ABC):
-    """The user's own way to train, which `compare` takes in place of a `Task`. It is a dataclass with a `name`."""
+    """The user's own way to train, which `compare` takes in place of a `Task`. It is a dataclass with these."""
 
     name: str
+    steps: int | None
 
     @abstractmethod
     def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion) -> Runner:

@@ -21,10 +21,11 @@ from steepest.runners.scores import as_number
 class Record:
     curves: Curves = field(default_factory=Curves)
     optimizers: list[Any] = field(default_factory=list)
-    used: set[str] = field(default_factory=set)  # "name", "settings" and "seed"
+    used: set[str] = field(default_factory=set)  # "name", "settings", "seed" and "steps"
     unstepped: set[int] = field(default_factory=set)
     unswapped: set[int] = field(default_factory=set)  # with modes, and not evaluated since their last step
     needs_warmup: bool = False
+    needs_steps: bool = False
     loaded: dict[str, int] = field(default_factory=dict)  # files from before the run, with their times of change
     was_rescued: bool = False  # it blew up before it saved its "best" checkpoint, and so loaded an earlier run's
     began: float = field(default_factory=time.perf_counter)
@@ -61,6 +62,8 @@ class Record:
             raise SteepestError("The function never called step() on the optimizer that run.optimizer() gave it.")
         if self.needs_warmup and "settings" not in self.used:
             raise SteepestError('To tune the warm-up, the function\'s own schedule must use run.settings["warmup"].')
+        if self.needs_steps and "steps" not in self.used:
+            raise SteepestError("The study sets each run's length, but the function never read run.steps.")
         if self.unswapped:
             cause = (
                 "It keeps the weights to score apart, and the function did not call model.eval() or optimizer.eval()"
@@ -70,13 +73,20 @@ class Record:
 
 
 class Run:
-    """One run of a `Function`. `steps` is its length, if the function has one, and `device` is where to train."""
+    """One run of a `Function`. `device` is where to train."""
 
     def __init__(
         self, planned: Planned, recipe: Recipe, steps: int | None, device: torch.device, record: Record
     ) -> None:
-        self.steps, self.device = steps, device
+        self._steps, self.device = planned.steps or steps, device
         self._planned, self._recipe, self._record = planned, recipe, record
+        record.needs_steps = planned.steps is not None
+
+    @property
+    def steps(self) -> int | None:
+        """Its length, if the function has one."""
+        self._record.used.add("steps")
+        return self._steps
 
     @property
     def name(self) -> str:

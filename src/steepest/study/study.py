@@ -1,6 +1,7 @@
 """A design and a store: it hands out runs, and keeps what comes of them."""
 
 import hashlib
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -23,9 +24,10 @@ from steepest.results import EXPORTS, Results
 from steepest.runners.base import Subject
 from steepest.runners.scores import as_outcome
 from steepest.study.building import Builder
+from steepest.study.designs import warm
 from steepest.study.designs.base import Design, Search
 from steepest.study.designs.choice import Plan, choose
-from steepest.study.storage import folders
+from steepest.study.storage import folders, log_scale
 from steepest.study.storage.assembly import assemble, note_cut_short
 from steepest.study.storage.store import Store
 
@@ -81,8 +83,12 @@ class Study:
         return study
 
     def _settle(self, subject: Subject, plan: Plan) -> None:
+        if plan.target is not None and subject.facts.known_resolution and plan.target > 1:
+            raise SteepestError(f"An accuracy is a fraction, so give the target as one, not as {plan.target:g}.")
+        if plan.scale == "log":
+            subject = replace(subject, facts=replace(subject.facts, metric=log_scale.PREFIX + subject.facts.metric))
         self.subject = subject
-        self.plan = replace(plan, baseline=plan.check(list(subject.entrants)) or subject.baseline)
+        self.plan = replace(plan, baseline=plan.baseline_of(list(subject.entrants), subject.baseline))
         self.searches = [Search(name, e.space, e.fixed, e.start_rate, e.rule) for name, e in subject.entrants.items()]
         self._budgets, self._retries = [plan.budget(len(self.searches))], True
         choose(self.plan, self.searches, subject.facts, False, self._budgets)  # it refuses a budget that is too small
@@ -93,7 +99,10 @@ class Study:
         self._stored, self._holds = self._store.outcomes(), cache(still_holds)
         self._scope = f"{self.subject.key} {self.plan.seed}"
         searched = [(each.name, _described(each.space), each.fixed, each.start_rate) for each in self.searches]
-        self._own_scope = fingerprint((self._scope, searched, [each.key for each in self.subject.entrants.values()]))
+        entered = [(each.key, each.facts.steps) for each in self.subject.entrants.values()]
+        self._own_scope = fingerprint((self._scope, searched, entered, self.plan.scale))
+        if self.plan.axis is not None:
+            self._start_from_neighbour()
         self._frozen: list[str] = []  # the optimizers whose settings an earlier call has begun to confirm
         if not self.plan.is_grid:
             had, self._frozen = self._earlier_freeze()
@@ -106,6 +115,13 @@ class Study:
         self._due: dict[tuple[Any, ...], Planned] = {}
         self.round: list[Planned] = []
         self.reused = self.told = 0
+
+    def _start_from_neighbour(self) -> None:
+        """Its settings are kept as they first were, or a longer study there would make other runs here."""
+        self.remember("start", start := self.recall("start", self.plan.start))
+        self.searches = [warm.started(each, start.get(each.name), self.plan.is_grid) for each in self.searches]
+        trials = warm.fewer(self.plan.grid_size()[1]) if start and self.plan.is_grid else self.plan.trials
+        self.plan = replace(self.plan, start=start, trials=trials)
 
     def _earlier_freeze(self) -> tuple[list[int], list[str]]:
         """The budgets and optimizers of an earlier confirming, unless what its tuning read has been edited since."""
@@ -204,12 +220,13 @@ class Study:
     def _advance(self) -> None:
         """Through every round whose outcomes are known."""
         while not self._due:
-            outcomes = [self._outcomes[self._keys[run]] for run in self.round]
+            outcomes = [self._as_judged(self._outcomes[self._keys[run]]) for run in self.round]
             try:
                 runs = self._rounds.send(outcomes) if self._keys else next(self._rounds)
             except StopIteration:
                 self.round = []
                 return
+            runs = [self._with_length(run) for run in runs]
             keys = {run: self._key(run) for run in runs}
             found = {key: self._found(run, key) for run, key in keys.items() if key not in self._outcomes}
             # A list of choices can come up twice.
@@ -224,12 +241,26 @@ class Study:
             self.reused += len(found) - len(due)
             self._due = {_place(run): run for run in runs if due.get(keys[run]) is run}
 
+    def _as_judged(self, outcome: Outcome) -> Outcome:
+        if self.plan.scale != "log":
+            return outcome
+        log_scale.check_positive(outcome)
+        return log_scale.logged(outcome, self.subject.facts.metric)
+
+    def _with_length(self, run: Planned) -> Planned:
+        """Only where it matters: a runner refuses code that ignores a length which the study has set."""
+        if run.name == UNTRAINED:
+            return run
+        steps = self.subject.entrants[run.name].facts.steps or (self.plan.value if self.plan.axis == "steps" else None)
+        return run if steps is None else replace(run, steps=steps)
+
     def _key(self, run: Planned) -> str:
         settings = sorted(run.settings.items())
         is_plain = all(type(value) in ATOMS for _, value in settings)
         entrant = run.name and self.subject.entrants[run.name].key
         decisive = self.subject.key, entrant, run.seed, run.is_tested, settings if is_plain else fingerprint(settings)
-        return hashlib.sha256(ascii(decisive).encode()).hexdigest()
+        length = () if run.steps in (None, self.subject.facts.steps) else (run.steps,)
+        return hashlib.sha256(ascii((*decisive, *length)).encode()).hexdigest()
 
     def _found(self, run: Planned, key: str) -> Outcome | None:
         valid = [outcome for outcome in self._stored.get(key, ()) if self._holds(outcome.reading)]
@@ -267,7 +298,10 @@ class Study:
         record = StudyRecord(
             replace(subject.facts, ways=ways), contenders, 0, 0, self.plan.seed, self.plan.baseline, subject.environment
         )
-        record.command = self._command
+        plan, target = self.plan, None if self.plan.target is None else float(self.plan.target)
+        record.command, record.equal, record.scale = self._command, plan.equal, plan.scale
+        record.target = math.log10(target) if target and plan.scale == "log" else target
+        record.axis, record.value, record.is_warm = plan.axis, plan.value, bool(plan.start)
         return record
 
 

@@ -85,15 +85,19 @@ class Command(Trainable):
     def replaces(self) -> bool:
         return "optimizer" not in self.placeholders
 
-    def filled(self, values: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
-        """The program with its arguments, and the environment variables that stood before it."""
+    def with_values(self, values: Mapping[str, Any]) -> list[str]:
+        """Its words, with these of the placeholders filled in."""
 
         def text(match: re.Match[str]) -> str:
             value = values.get(match[1], match[0])
             # YAML would take 1e-05 for a word.
             return np.format_float_positional(value, trim="0") if isinstance(value, float) else str(value)
 
-        words, variables = [_PLACEHOLDER.sub(text, word) for word in self.arguments], {}
+        return [_PLACEHOLDER.sub(text, word) for word in self.arguments]
+
+    def filled(self, values: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
+        """The program with its arguments, and the environment variables that stood before it."""
+        words, variables = self.with_values(values), {}
         while _ASSIGNMENT.match(words[0]):
             name, _, variables[name] = words.pop(0).partition("=")
         if not os.path.dirname(words[0]) and not shutil.which(words[0], path=variables.get("PATH")):

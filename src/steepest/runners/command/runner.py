@@ -268,7 +268,7 @@ class _Telling(_ScriptRunner):
 
     def _see(self, run: Planned, outcome: Outcome) -> None:
         if outcome.status != "failed" and len(self.effects) < 3:
-            rest = ascii(sorted((name, value) for name, value in run.settings.items() if name != "lr"))
+            rest = ascii([run.steps or self.command.steps, *sorted(s for s in run.settings.items() if s[0] != "lr")])
             scores = outcome.curves.held_out_metric if outcome.status == "ok" else []
             self.seen.append(checks.Seen(run.name, run.settings.get("lr"), run.seed, rest, scores))
             self.remember(seen=self.seen)

@@ -19,6 +19,8 @@ class Search:
     fixed: Mapping[str, Any]
     start_rate: float | None  # its default rate, if the design must find one with no range to go by
     rule: str | None = None  # those with the same one are searched from the same first rate
+    # Set where it starts from a neighbour's settings: their quantiles in `space`. The rate is then `start_rate`.
+    centre: Mapping[str, float] | None = None
 
 
 class Design(Protocol):

@@ -2,11 +2,13 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
 
 from steepest.errors import SteepestError, require_count
-from steepest.records import TaskFacts
+from steepest.records import TaskFacts, usual_baseline
 from steepest.study.designs.base import Design, Search
 from steepest.study.designs.budgeted import RUNS_EACH, Budgeted, detectable_gap
 from steepest.study.designs.grid import Grid
@@ -28,6 +30,12 @@ class Plan:
     seed: int = 0
     baseline: str | None = None
     round_runs: float = math.inf
+    target: float | None = None
+    equal: str = "steps"
+    scale: str = "linear"
+    axis: str | None = None
+    value: Any = None  # on that axis
+    start: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the settings found at the point before
 
     def __post_init__(self) -> None:
         for name, least in ("runs", 1), ("repeats", 1), ("trials", 0), ("seed", 0):
@@ -36,6 +44,12 @@ class Plan:
                 object.__setattr__(self, name, int(value))  # NumPy's integers hash and print differently
         if self.runs is not None and self.is_grid:
             raise SteepestError("Give either runs, for a budget, or repeats and trials, for the grid.")
+        for name, known in ("equal", ("steps", "time")), ("scale", ("linear", "log")):
+            if getattr(self, name) not in known:
+                raise SteepestError(f"{name} must be {' or '.join(map(repr, known))}, not {getattr(self, name)!r}.")
+        floor = 0 if self.scale == "log" else -math.inf
+        if self.target is not None and not (isinstance(self.target, Real) and floor < self.target < math.inf):
+            raise SteepestError(f"target must be a score{' above 0' * (floor == 0)}, not {self.target!r}.")
 
     @property
     def is_grid(self) -> bool:
@@ -43,6 +57,11 @@ class Plan:
 
     def budget(self, optimizers: int) -> int:
         return self.runs or RUNS_EACH * optimizers
+
+    def baseline_of(self, names: Sequence[str], offered: str | None) -> str | None:
+        """The user's, the one that the runner offers or, where the study needs one, the usual one."""
+        is_needed = self.target is not None or self.equal == "time" or self.axis is not None
+        return self.check(names) or offered or (usual_baseline(names) if is_needed else None)
 
     def grid_size(self) -> tuple[int, int]:
         repeats = GRID_REPEATS if self.round_runs == math.inf else TIMED_REPEATS

@@ -8,6 +8,7 @@ from itertools import count
 
 from steepest.records import PILOT, UNTRAINED, Run, StudyRecord
 from steepest.stats.verdict import FEWEST_REPEATS
+from steepest.study.storage.log_scale import logged
 from steepest.study.storage.store import NotBegunError, Shown, Store
 
 
@@ -18,6 +19,8 @@ def assemble(store: Store, note_look: bool = False) -> tuple[StudyRecord, list[R
     """
     shown = store.shown()
     record, ended = shown.record, [run for run in shown.runs if run.outcome is not None]
+    if record.scale == "log":
+        ended = [replace(run, outcome=logged(run.outcome, record.task.metric)) for run in ended]
     if not _is_grid(record):
         record.untrained = [run.outcome for run in ended if run.optimizer == UNTRAINED]
         record.runs = [run for run in ended if run.optimizer != UNTRAINED]

@@ -9,6 +9,7 @@ from scipy import special
 from steepest.contenders import spaces
 from steepest.errors import SteepestError
 from steepest.stats import FEWEST_REPEATS
+from steepest.study.designs import warm
 from steepest.study.designs.base import Search
 
 RUNS_EACH = 15  # the default budget, for each optimizer
@@ -36,6 +37,9 @@ def divide(searches: Sequence[Search], budget: int) -> Division:
     each = min(max(round(share * budget / len(searches)), FEWEST_TUNING_RUNS), _MOST_FOR_EACH_SETTING * settings)
     while (left := budget - sum(_tuning(searches, each).values())) < FEWEST_REPEATS * len(searches):
         each -= 1
+    if any(search.centre is not None for search in searches):
+        each = warm.fewer(each)
+        left = budget - sum(_tuning(searches, each).values())
     return Division(_tuning(searches, each), left - FEWEST_REPEATS * len(searches), left)
 
 

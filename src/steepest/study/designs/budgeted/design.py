@@ -140,6 +140,7 @@ class Budgeted:
             "budgets": self._budgets,
             "ended": self._ended,
             "settings": {name: spaces.as_json(tuned[name].settings) for name in self._shares},
+            "rate_limits": {name: list(map(each.rate, each.peak.limits)) for name, each in tuned.items() if each.peak},
             "broken": [name for name, each in tuned.items() if each.broken],
             "shares": self._shares,
             "horizon": self._horizon,

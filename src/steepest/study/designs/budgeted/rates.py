@@ -61,11 +61,15 @@ def _bell(distance: np.ndarray, decades: float) -> np.ndarray:
 
 
 @cache
-def _priors() -> tuple[np.ndarray, np.ndarray]:
+def _priors(is_warm: bool) -> tuple[np.ndarray, np.ndarray]:
     """Of the distance that the peaks share, which is small after a good start, and of each peak's place given that."""
-    shared = 0.8 * _bell(_PLACES - _USUAL_PLACE, 2.0) + 0.2 * _bell(_PLACES, 0.4)
     apart = _PLACES[:, None] - _PLACES
-    own = 0.8 * _bell(apart, 0.33) + 0.2 * _bell(apart, 1.5) + 1e-6
+    if is_warm:  # each starts from its best rate in a like study
+        shared = 0.9 * _bell(_PLACES, 0.3) + 0.1 * _bell(_PLACES, 1.0)
+        own = 0.9 * _bell(apart, 0.2) + 0.1 * _bell(apart, 0.7) + 1e-6
+    else:
+        shared = 0.8 * _bell(_PLACES - _USUAL_PLACE, 2.0) + 0.2 * _bell(_PLACES, 0.4)
+        own = 0.8 * _bell(apart, 0.33) + 0.2 * _bell(apart, 1.5) + 1e-6
     return (shared / shared.sum()).astype(np.float32), (own / own.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
@@ -81,6 +85,11 @@ class Peak:
     @property
     def is_in_doubt(self) -> bool:
         return float(self.place.std()) > _DOUBT
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The places that hold 95% of the curves' peaks."""
+        return int(np.quantile(self.place, 0.025, method="lower")), int(np.quantile(self.place, 0.975, method="higher"))
 
     def best(self, places: np.ndarray) -> int:
         """The place with the best expected score, which keeps clear of a cliff that may be near."""
@@ -120,9 +129,9 @@ def openings(count: int) -> list[int]:
     return [round(place) for place in np.linspace(-half, half, count) + _USUAL_PLACE]
 
 
-def locate(tried: Sequence[Tried]) -> list[Peak]:
+def locate(tried: Sequence[Tried], is_warm: bool = False) -> list[Peak]:
     """Each optimizer's peak, given the runs of all."""
-    shared, own = _priors()
+    shared, own = _priors(is_warm)
     fits = [_fit(runs) for runs in _scaled(tried)]
     for (fit, _, _), (low, high) in zip(fits, between_falls(tried), strict=True):
         fit[:, (low >= _PLACES) | (high <= _PLACES)] = -np.inf

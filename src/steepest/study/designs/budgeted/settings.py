@@ -16,12 +16,12 @@ _NOISE = 0.1
 class SettingSearch:
     """Points are in the unit cube, with an axis for each setting."""
 
-    def __init__(self, space: Mapping[str, Any], seed: int) -> None:
+    def __init__(self, space: Mapping[str, Any], seed: int, centre: Mapping[str, float]) -> None:
         self._space = dict(sorted(space.items()))
         self._random = np.random.default_rng(seed)
         self._counts = np.array([len(each) if spaces.is_choices(each) else 0 for each in self._space.values()])
         self._unordered = np.array([spaces.is_unordered(each) for each in self._space.values()])
-        self.centre = self._snapped(np.full(len(space), 0.4999999))
+        self.centre = self._snapped(np.array([centre.get(name, 0.4999999) for name in self._space]))
 
     def settings(self, point: np.ndarray) -> dict[str, Any]:
         return {

@@ -51,7 +51,8 @@ class Tuned:
         if given is None:
             return cls(search, runs, search.start_rate, (0.0, math.inf))
         bounds = spaces.rate_bounds(given)
-        return cls(search, runs, math.sqrt(bounds[0] * bounds[1]) if bounds else None, bounds or (0.0, math.inf))
+        origin = (search.start_rate or math.sqrt(bounds[0] * bounds[1])) if bounds else None
+        return cls(search, runs, origin, bounds or (0.0, math.inf))
 
     @property
     def rest(self) -> dict[str, Any]:
@@ -59,21 +60,25 @@ class Tuned:
         return {name: each for name, each in self.search.space.items() if name != "lr" or self.origin is None}
 
     @property
-    def reach(self) -> int:
-        """The furthest place either side of 0."""
-        half = math.log10(self.bounds[1] / self.bounds[0]) / 2 if self.bounds[0] else math.inf
-        return math.ceil(min(half * rates.STEPS_PER_DECADE - 1e-9, rates.REACH))
+    def ends(self) -> tuple[int, int]:
+        """The lowest place and the highest."""
+        if not (self.origin and self.bounds[0]):
+            return -rates.REACH, rates.REACH
+        decades = math.log10(self.origin / self.bounds[0]), math.log10(self.bounds[1] / self.origin)
+        below, above = (math.ceil(min(each * rates.STEPS_PER_DECADE - 1e-9, rates.REACH)) for each in decades)
+        return -below, above
 
     @property
     def allowed(self) -> np.ndarray:
         """The places within its range, and below any that it refused."""
-        refused = min((trial.place or 0 for trial in self.trials if trial.failed), default=self.reach + 1)
-        return np.arange(-self.reach, max(refused, 1 - self.reach))
+        low, high = self.ends
+        refused = min((trial.place or 0 for trial in self.trials if trial.failed), default=high + 1)
+        return np.arange(low, max(refused, low + 1))
 
     @property
     def rate_runs(self) -> int:
         """How many of its runs vary the rate alone."""
-        return min(max(_RUNS_FOR_THE_RATE, self.runs // 3), self.runs - 1) if self.rest else self.runs
+        return min(max(_RUNS_FOR_THE_RATE, self.runs // 3), max(self.runs - 1, 2)) if self.rest else self.runs
 
     @property
     def broken(self) -> bool:
@@ -92,7 +97,8 @@ class Tuned:
 
     def spelled_out(self, place: int | None, point: np.ndarray | None) -> dict[str, Any]:
         rate = {} if place is None else {"lr": self.rate(place)}
-        others = spaces.centre(self.rest) if point is None or self.others is None else self.others.settings(point)
+        start = {name: spaces.value(self.rest[name], at) for name, at in (self.search.centre or {}).items()}
+        others = spaces.centre(self.rest) | start if point is None or not self.others else self.others.settings(point)
         return rate | others | dict(self.search.fixed)
 
 
@@ -102,6 +108,7 @@ class Tuning:
         self.spent = 0
         self._spare, self._sign, self._seed = division.spare, 1 if higher_is_better else -1, seed
         self._repeat = self._extra_rounds = 0
+        self._is_warm = any(search.centre is not None for search in searches)
 
     def rounds(self) -> Generator[list[Planned], list[Outcome], None]:
         """A run of each optimizer in each round. Afterwards, all that are not broken have their settings."""
@@ -158,27 +165,29 @@ class Tuning:
     def _next_places(self, scaled: list[Tuned]) -> dict[str, int]:
         """The next rate of each whose rate is still open. The others are given their best."""
         if not any(each.trials for each in scaled):
+            if self._is_warm:
+                return {each.search.name: 0 for each in scaled}
             rules = sorted({each.search.rule or each.search.name for each in scaled})  # whatever their order
             first = dict(zip(rules, rates.openings(len(rules)), strict=True))
             return {
                 each.search.name: int(np.clip(first[each.search.rule or each.search.name], -half, half))
                 for each in scaled
-                for half in [each.reach // 2]
+                for half in [each.ends[1] // 2]
             }
         tried = []
         for each in scaled:
             trials = [trial for trial in each.trials if trial.point is None]
             tried.append({trial.place or 0: merit for trial, merit in zip(trials, self._merits(trials), strict=True)})
-        peaks, places = rates.locate(tried), {}
+        peaks, places = rates.locate(tried, self._is_warm), {}
         bests = [max(runs, key=runs.__getitem__) for runs in tried]
         rising = all(len(runs) > 1 and best == max(runs) for best, runs in zip(bests, tried, strict=True))
         unsure = [
             (peak.is_in_doubt, best in (min(runs), max(runs)))
             for each, runs, peak, best in zip(scaled, tried, peaks, bests, strict=True)
-            if abs(peak.best(each.allowed)) < each.reach
+            if peak.best(each.allowed) not in each.ends
         ]
         lost = (rising and bool(unsure)) or any(map(all, unsure)) or 2 * sum(doubt for doubt, _ in unsure) > len(scaled)
-        if lost and all(len(each.trials) >= each.runs for each in scaled):
+        if lost and not self._is_warm and all(len(each.trials) >= each.runs for each in scaled):
             self._add_round()
         for each, runs, peak, best, (low, high) in zip(
             scaled, tried, peaks, bests, rates.between_falls(tried), strict=True
@@ -208,9 +217,9 @@ class Tuning:
         if each.others is None:
             near = {}
             if each.place is not None:
-                places = range(max(each.place - _NEAR, -each.reach), min(each.place + _NEAR, each.reach) + 1)
+                places = range(max(each.place - _NEAR, each.ends[0]), min(each.place + _NEAR, each.ends[1]) + 1)
                 near = {"lr": [each.rate(place) for place in places]}
-            each.others = SettingSearch(each.rest | near, derive(self._seed, "settings"))
+            each.others = SettingSearch(each.rest | near, derive(self._seed, "settings"), each.search.centre or {})
         point = each.others.propose(*self._points(each, each.others))
         return None if point is None else _Trial(None, point)
 

@@ -1,0 +1,41 @@
+"""Searches that start from the settings of a neighbouring study, as along an axis."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from steepest.contenders import spaces
+from steepest.study.designs.base import Search
+
+GRID_FACTOR = 10**0.5  # a grid searches this far either side of the neighbour's rate
+_QUANTILES = (np.arange(400) + 0.5) / 400
+
+
+def fewer(runs: int) -> int:
+    """Under half, as long as that leaves two to compare."""
+    return min(runs, max((runs - 1) // 2, 2))
+
+
+def started(search: Search, settings: Mapping[str, Any] | None, is_grid: bool) -> Search:
+    """A grid has too few trials for more than the rate, so it keeps the neighbour's other settings."""
+    if settings is None:
+        return search
+    bounds = spaces.rate_bounds(search.space["lr"]) if "lr" in search.space else search.start_rate and (0, np.inf)
+    rest = {name: values for name, values in search.space.items() if name != "lr" or not bounds}
+    centre = {name: _quantile(values, settings[name]) for name, values in rest.items()}
+    if not is_grid:
+        return replace(search, start_rate=settings["lr"] if bounds else None, centre=centre)
+    space = {name: rest[name] if name == "lr" else [spaces.value(rest[name], at)] for name, at in centre.items()}
+    if bounds:
+        ends = np.clip([settings["lr"] / GRID_FACTOR, settings["lr"] * GRID_FACTOR], *bounds)
+        space["lr"] = spaces.RateRange(*map(spaces.rounded, ends))
+    return replace(search, space=space, start_rate=None)
+
+
+def _quantile(values: Any, setting: Any) -> float:
+    """Where a setting, as JSON, lies among the values."""
+    if spaces.is_choices(values):
+        return ([spaces.as_json(each) for each in values].index(setting) + 0.5) / len(values)
+    return float(_QUANTILES[np.abs(values.ppf(_QUANTILES) - setting).argmin()])
