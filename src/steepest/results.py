@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Group
 
 from steepest.analysis import Analysis, Overview, analyse, frames, survey
+from steepest.analysis.speedups import length_of
 from steepest.errors import SteepestError, require_count, unknown
 from steepest.files import write_atomically
 from steepest.records import ContenderFacts, Run, StudyRecord
 from steepest.report import exports, html, markup, saving, tables, terminal
 from steepest.report import study as study_report
 from steepest.report import suite as suite_report
-from steepest.report.blocks import Page, Table
+from steepest.report.blocks import Figure, Page, Table
 from steepest.stats import Verdict
 
 if TYPE_CHECKING:
@@ -45,6 +46,13 @@ class _Shown(ABC):
     @abstractmethod
     def _terminal_page(self) -> Page: ...
 
+    @abstractmethod
+    def _figures(self) -> list[Figure]: ...
+
+    def save_figures(self, format: str = "svg", folder: str | os.PathLike[str] | None = None) -> list[Path]:
+        """Write the report's figures as "svg", "pdf" or "png", by default in `figures/`, and return their paths."""
+        return saving.save_figures(self._figures(), Path(folder or self.folder / "figures"), format)
+
     def to_markdown(self) -> str:
         """The ranked table, as Markdown."""
         return markup.to_markdown(self._table())
@@ -64,6 +72,10 @@ class _Shown(ABC):
         write_atomically(self.folder / "table.md", self.to_markdown())
         write_atomically(self.folder / "table.tex", self.to_latex())
         write_atomically(self.folder / "report.html", html.to_html(page))
+        saved = saving.save_figures(page.figures, self.folder / "figures")
+        for name in (*study_report.FIGURE_NAMES, "rates"):  # an earlier state may have had more to show
+            if (path := self.folder / "figures" / f"{name}.svg") not in saved:
+                path.unlink(missing_ok=True)
 
 
 class Results(_Shown):
@@ -117,21 +129,18 @@ class Results(_Shown):
         if standing.recommended is None:
             reason = standing.not_judged or ("all its runs diverged" if standing.scores else "no repeat is complete")
             raise SteepestError(f"There are no tuned settings for {name!r}: {reason}.")
-        return self._builder(standing.facts, dict(standing.recommended), model, steps or self.study.task.steps)
+        return self._builder(
+            standing.facts, dict(standing.recommended), model, steps or length_of(self.study, standing)
+        )
 
     def save(self) -> None:
         """Write the files named in `EXPORTS` to `folder`, each one whole or not at all."""
         self._save(exports.study_json(self.analysis), self._page)
-        saved = self.save_figures()
-        for name in study_report.FIGURE_NAMES:  # an earlier state of the study may have had more to show
-            if (path := self.folder / "figures" / f"{name}.svg") not in saved:
-                path.unlink(missing_ok=True)
         # Last, because Windows refuses to replace a file that a spreadsheet has open.
         write_atomically(self.folder / "runs.csv", exports.runs_csv(self.analysis))
 
-    def save_figures(self, format: str = "svg", folder: str | os.PathLike[str] | None = None) -> list[Path]:
-        """Write the report's figures as "svg", "pdf" or "png", by default in `figures/`, and return their paths."""
-        return saving.save_figures(self._page.figures, Path(folder or self.folder / "figures"), format)
+    def _figures(self) -> list[Figure]:
+        return self._page.figures
 
     @cached_property
     def _page(self) -> Page:
@@ -186,10 +195,18 @@ class Suite(_Shown, Mapping[str, Results]):
         """A row for each optimizer, best first: its mean rank, and its mean score on each task."""
         return frames.overview_frame(self.overview)
 
+    @property
+    def gaps(self) -> "pd.DataFrame":
+        """A row for each task or point and each optimizer: its gap to the baseline and its best rate, with limits."""
+        return frames.gaps_frame(self.overview)
+
     def save(self) -> None:
-        """Write the overview's report.html, results.json and tables to `folder`. Each task saves its own."""
+        """Write the overview's report.html, results.json, tables and figures to `folder`. Each task saves its own."""
         folders = {name: Path(os.path.relpath(each.folder, self.folder)).as_posix() for name, each in self.items()}
         self._save(exports.suite_json(self.overview, folders, self.unreadable), self._full_page(folders))
+
+    def _figures(self) -> list[Figure]:
+        return self._full_page({}).figures
 
     def _full_page(self, folders: dict[str, str]) -> Page:
         return suite_report.full_page(self.overview, self.unreadable, folders)

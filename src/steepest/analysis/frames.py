@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
+from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 from steepest.analysis.ranking import Analysis
+from steepest.analysis.speedups import Speedups, length_of
 from steepest.analysis.standing import Standing
 from steepest.analysis.suite import Overview
+from steepest.analysis.trend import best_rate
 from steepest.records import Run, StudyRecord
+from steepest.stats import Interval
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,10 +29,29 @@ def run_values(run: Run) -> dict[str, Any]:
 
 
 def run_rows(runs: list[Run]) -> tuple[list[str], Iterator[list[Any]]]:
-    """The column names, and a row for each run, with a column for each hyperparameter."""
+    """The column names, and a row for each run, with a column for each hyperparameter and further metric."""
     names = list(dict.fromkeys(name for run in runs for name in run.hyperparameters))
     columns = [*_RUN_COLUMNS, *(f"hyperparameters.{name}" if name in _RUN_COLUMNS else name for name in names)]
-    return columns, ([*run_values(run).values(), *map(run.hyperparameters.get, names)] for run in runs)
+    metrics = list(dict.fromkeys(name for run in runs for name in run.outcome.metrics))
+    columns += [f"metrics.{name}" for name in metrics]
+    return columns, (
+        [*run_values(run).values(), *map(run.hyperparameters.get, names), *map(run.outcome.metrics.get, metrics)]
+        for run in runs
+    )
+
+
+def interval_values(name: str, interval: Interval | None) -> dict[str, float | None]:
+    """Such as `gap`, `gap_low` and `gap_high`. JSON has no infinity, so that is None too."""
+    values = [value if isfinite(value) else None for value in interval] if interval else [None] * 3
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+
+
+def speedup_values(speedups: Speedups | None, name: str) -> dict[str, float | None]:
+    """0 stands for a target that it does not reach."""
+    if speedups is None:
+        return {}
+    steps, seconds = (each.steps, each.seconds) if (each := speedups.by_name.get(name)) else (None, None)
+    return interval_values("speedup", steps) | interval_values("time_speedup", seconds)
 
 
 def summary_values(analysis: Analysis, standing: Standing) -> dict[str, Any]:
@@ -49,15 +72,16 @@ def summary_values(analysis: Analysis, standing: Standing) -> dict[str, Any]:
         "state_bytes": standing.facts.state_bytes,
     }
     if analysis.study.baseline is not None:
-        gap = verdict.gaps.get(standing.name) if verdict else None
-        values |= zip(("gap", "gap_low", "gap_high"), gap or (None, None, None), strict=True)
-    return values
+        values |= interval_values("gap", verdict.gaps.get(standing.name) if verdict else None)
+    if analysis.study.equal == "time":
+        values["steps"] = length_of(analysis.study, standing)
+    values |= speedup_values(analysis.speedups, standing.name)
+    return values | {f"metrics.{name}": standing.metric(name) for name in analysis.metrics}
 
 
 def summary_frame(analysis: Analysis) -> "pd.DataFrame":
     """A row for each optimizer, best first."""
-    rows = [{"optimizer": each.name, **summary_values(analysis, each)} for each in analysis.standings]
-    return _frame(list(rows[0]), (list(row.values()) for row in rows))
+    return _frame_of([{"optimizer": each.name, **summary_values(analysis, each)} for each in analysis.standings])
 
 
 def runs_frame(study: StudyRecord) -> "pd.DataFrame":
@@ -83,8 +107,31 @@ def curves_frame(analysis: Analysis) -> "pd.DataFrame":
 
 def overview_frame(overview: Overview) -> "pd.DataFrame":
     """A row for each optimizer: its mean rank, and its mean score on each task."""
-    rows = ([name, overview.mean_ranks.get(name), *means.values()] for name, means in overview.means.items())
-    return _frame(["optimizer", "mean_rank", *overview.analyses], rows)
+    speedups = {name: speedup_values(overview.speedups, name) for name in overview.means}
+    rows = (
+        [name, overview.mean_ranks.get(name), *means.values(), *speedups[name].values()]
+        for name, means in overview.means.items()
+    )
+    return _frame(["optimizer", "mean_rank", *overview.analyses, *next(iter(speedups.values()), ())], rows)
+
+
+def gap_rows(overview: Overview) -> list[dict[str, Any]]:
+    """A row for each task and optimizer, with its gap to the baseline and its best rate."""
+    return [
+        {"task": task, "value": analysis.study.value, "optimizer": each.name, "mean": each.mean}
+        | interval_values("gap", overview.gaps[task].get(each.name))
+        | interval_values("lr", best_rate(analysis, each))
+        for task, analysis in overview.analyses.items()
+        for each in analysis.standings
+    ]
+
+
+def gaps_frame(overview: Overview) -> "pd.DataFrame":
+    return _frame_of(gap_rows(overview))
+
+
+def _frame_of(rows: list[dict[str, Any]]) -> "pd.DataFrame":
+    return _frame(list(rows[0]), (list(row.values()) for row in rows))
 
 
 def _frame(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> "pd.DataFrame":

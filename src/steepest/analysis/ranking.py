@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from steepest.analysis.budgeted import assess_budgeted
 from steepest.analysis.curves import Race, race
 from steepest.analysis.grid import assess_grid
+from steepest.analysis.speedups import Speedups, along_curves
 from steepest.analysis.standing import Standing
 from steepest.records import Run, StudyRecord
 from steepest.stats import Verdict
@@ -22,6 +24,15 @@ class Analysis:
     race: Race | None
     longer: list[str]  # those with more repeats than the study, as in a column of a reproduction
     void: int  # repeats that are left out, as the metric was undefined for everyone
+
+    @cached_property
+    def speedups(self) -> Speedups | None:
+        return along_curves(self.study, self.standings)
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """The names of the further metrics, which are not judged."""
+        return list(dict.fromkeys(name for each in self.standings for run in each.kept for name in run.outcome.metrics))
 
     @property
     def repeats(self) -> int:

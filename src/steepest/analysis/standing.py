@@ -59,6 +59,11 @@ class Standing:
         curves = [run.outcome.curves for run in self.kept]
         return mean_curve([(each.held_out_steps, each.held_out_metric) for each in curves])
 
+    def metric(self, name: str) -> float | None:
+        """A further metric's mean, over the kept runs that have it."""
+        values = [value for run in self.kept if (value := run.outcome.metrics.get(name)) is not None]
+        return float(np.mean(values)) if values else None
+
     def disqualify(self) -> None:
         failures = len(self.failures)
         self.not_judged = "a run failed" if failures == 1 else f"{failures:,} runs failed"

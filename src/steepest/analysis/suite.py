@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from steepest.analysis.ranking import Analysis
-from steepest.stats import FEWEST_REPEATS, Verdict, judge_ranks, mean_ranks
+from steepest.analysis.speedups import Speedups, across_lengths
+from steepest.analysis.trend import against_one_baseline
+from steepest.records import LENGTHS
+from steepest.stats import FEWEST_REPEATS, Interval, Verdict, judge_ranks, mean_ranks
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,29 @@ class Overview:
     repeats: int  # that the ranks are taken over
     verdict: Verdict | None
     pending: list[str]  # tasks that have yet to run; there is no verdict without them
+
+    @property
+    def axis(self) -> str | None:
+        """What is varied, if the tasks are the points of an axis."""
+        return next(iter(self.analyses.values())).study.axis
+
+    @cached_property
+    def against_baseline(self) -> dict[str, Analysis]:
+        return against_one_baseline(self.analyses)
+
+    @property
+    def baseline(self) -> str | None:
+        return next(iter(self.against_baseline.values())).study.baseline
+
+    @cached_property
+    def gaps(self) -> dict[str, dict[str, Interval]]:
+        """By task and optimizer."""
+        return {task: each.verdict.gaps if each.verdict else {} for task, each in self.against_baseline.items()}
+
+    @cached_property
+    def speedups(self) -> Speedups | None:
+        points = [(each.study, each.standings) for each in self.analyses.values()]
+        return across_lengths(points) if self.axis in LENGTHS else None
 
 
 def survey(analyses: dict[str, Analysis], pending: Sequence[str] = ()) -> Overview:

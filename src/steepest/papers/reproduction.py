@@ -12,7 +12,7 @@ from steepest.files import safe_name, write_atomically
 from steepest.papers import figures, tables
 from steepest.papers.measured import failed_cells, finished_cells, measure_column
 from steepest.papers.protocols import Column, Paper, published
-from steepest.report import answers, html, saving, wording
+from steepest.report import answers, html, wording
 from steepest.report.blocks import Answer, Block, Notes, Page, Picture, Section, Table
 from steepest.report.method import method
 from steepest.report.suite import left_out
@@ -48,7 +48,7 @@ class Reproduction(Suite):
         """Write what a suite does, with the comparison as report.html, and comparison.csv and figures/ beside it."""
         super().save()
         folder = self.folder / "figures"
-        saved = saving.save_figures(self._report.figures, folder)
+        saved = [folder / f"{safe_name(figure.name)}.svg" for figure in self._report.figures]
         for column, grid in self._grids.items():
             saved.append(folder / f"{column.name}-reconstructions.png")
             write_atomically(saved[-1], grid.png)

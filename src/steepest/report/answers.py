@@ -6,6 +6,7 @@ from statistics import fmean
 from steepest.analysis import Analysis
 from steepest.records import UNTOUCHED
 from steepest.report.blocks import Answer
+from steepest.report.speed import cost_of_the_leader
 from steepest.report.units import Units, count, listing
 from steepest.stats import FEWEST_REPEATS, MOST_FORECAST_REPEATS, Verdict
 
@@ -30,7 +31,7 @@ def answer(analysis: Analysis) -> Answer:
     closest = min(ranked[1:], key=lambda standing: standing.rank or 0).name
     lead = _lead(analysis, closest)
     level = f"{units.gap(lead)} {'better' if lead > 0 else 'worse'} than {closest}'s" if lead else f"as is {closest}'s"
-    gains = [*_gains(analysis, verdict, units), *_against_baseline(analysis, verdict)]
+    gains = [*_gains(analysis, verdict, units), *_against_baseline(analysis, verdict), *cost_of_the_leader(analysis)]
     if verdict.winner is not None:
         rivals = "every rival" if len(ranked) == len(analysis.standings) else "every rival that was judged"
         proof = f"Its {score}, {level}, and with 95% confidence it beats {rivals}."

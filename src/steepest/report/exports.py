@@ -7,7 +7,7 @@ from io import StringIO
 from typing import Any
 
 from steepest.analysis import Analysis, Overview
-from steepest.analysis.frames import run_rows, run_values, summary_values
+from steepest.analysis.frames import gap_rows, run_rows, run_values, speedup_values, summary_values
 from steepest.records import Run
 from steepest.stats import Verdict
 
@@ -41,6 +41,9 @@ def study_json(analysis: Analysis) -> str:
             "trials": study.trials,
             "seed": study.seed,
             "target": analysis.race.target if analysis.race else None,
+            "speedup_target": analysis.speedups.target if analysis.speedups else None,
+            "equal": study.equal,
+            "scale": study.scale,
             "design": study.design,
             "task": asdict(study.task),
             "environment": study.environment,
@@ -66,11 +69,13 @@ def suite_json(overview: Overview, folders: dict[str, str], unreadable: dict[str
     ]
     optimizers = [
         {"name": name, "mean_rank": overview.mean_ranks.get(name), "means": means}
+        | speedup_values(overview.speedups, name)
         for name, means in overview.means.items()
     ]
     head = {"format": FORMAT, "metric": "mean rank", "higher_is_better": False, **_verdict_values(overview.verdict)}
     missing = {"unreadable": unreadable, "pending": overview.pending}
-    return _dump(head | {"repeats": overview.repeats, "tasks": tasks, "optimizers": optimizers} | missing)
+    gaps = {"baseline": overview.baseline, "axis": overview.axis, "gaps": gap_rows(overview)}
+    return _dump(head | {"repeats": overview.repeats, "tasks": tasks, "optimizers": optimizers} | gaps | missing)
 
 
 def runs_csv(analysis: Analysis) -> str:
@@ -93,7 +98,8 @@ def _verdict_values(verdict: Verdict | None) -> dict[str, Any]:
 
 
 def _run(run: Run) -> dict[str, Any]:
-    return run_values(run) | {"hyperparameters": run.hyperparameters, "error": run.outcome.error}
+    further = {"metrics": run.outcome.metrics} if run.outcome.metrics else {}
+    return run_values(run) | {"hyperparameters": run.hyperparameters, "error": run.outcome.error} | further
 
 
 def _dump(document: dict[str, Any]) -> str:

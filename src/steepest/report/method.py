@@ -35,6 +35,10 @@ def _training(study: StudyRecord) -> Iterator[str]:
         length = length if task.epochs is None else f"{count(task.epochs, 'epoch')} ({length})"
         batches = "" if task.batch_size is None else f" with batches of {task.batch_size:,}"
         yield f"Each run trained {model} for {length}{batches}."
+    if study.equal == "time":
+        yield f"That is the length for {study.baseline}; each other optimizer had the steps that fit in the same time."
+    if study.is_warm:
+        yield f"Tuning started from the settings that were found at the value of {study.axis} before this one."
     if task.score_at == "best":
         yield "A run's scores are those of its checkpoint that was best on validation data."
     if sizes := [f"{size:,} {name}" for split, name in SPLITS.items() if (size := task.examples.get(split))]:

@@ -79,7 +79,8 @@ def curve_figure(
     rows: list[Spec] = []
     for place, (each, points) in enumerate(curves.items()):
         key = keyed(place, each) if len(shown[each]) > 1 else keyed(place, each, "(beyond the axis)")
-        rows += [{"name": key, "x": x, "y": shown[each].get(x), "leader": shown[leader].get(x)} for x, _ in points]
+        rows += [{"name": key, "x": x, "y": shown[each].get(x), "is_own": True} for x, _ in points]
+        rows += [{"name": key, "x": x, "leader": shown[leader].get(x)} for x, _ in curves[leader]]  # at its own steps
     last = max(points[-1][0] for points in curves.values())
     x_axis = {
         "field": "x",
@@ -87,10 +88,17 @@ def curve_figure(
         "scale": {"domain": [1 if across == "trials" else 0, last], "nice": False},
         "axis": {"tickCount": min(4, last - 1), "format": "~s", "grid": False},
     }
-    layers: list[Spec] = [{"mark": {"type": "line", "color": BLUE, "strokeWidth": 2, "aria": False}}]
+    own = {"type": "line", "color": BLUE, "strokeWidth": 2, "aria": False}
+    layers: list[Spec] = [{"transform": [{"filter": "datum.is_own"}], "mark": own}]
     if len(curves) > 1:
         dashed = {"type": "line", "color": INK, "strokeWidth": 1, "strokeDash": [4, 3], "aria": False}
-        layers.append({"mark": dashed, "encoding": {"y": y_axis | {"field": "leader"}}})
+        layers.append(
+            {
+                "transform": [{"filter": "!datum.is_own"}],
+                "mark": dashed,
+                "encoding": {"y": y_axis | {"field": "leader"}},
+            }
+        )
         caption += f" The dashed line in every panel is {leader}."
     if min(values) < low or max(values) > high:
         caption += " Points beyond the axis are left out."

@@ -1,17 +1,20 @@
 """Charts with a row for each optimizer: scores, gaps and costs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Any
 
-from steepest.analysis import Analysis
+from steepest.analysis import Analysis, Standing
 from steepest.report.axes import FULL_HEIGHT, UNKEYED, Spec, focus, keyed, name_axis, thinned, value_axis
 from steepest.report.blocks import Figure, printable
 from steepest.report.tables import status
 from steepest.report.units import Units, curve_split, duration, memory
 from steepest.report.vega import BLUE, GREY, INK, SLATE
 from steepest.stats import Interval, Verdict
+
+# A title, a value for each optimizer, how to show one, and what to say of none.
+Column = tuple[str, Sequence[float | None], Callable[[float], str], str]
 
 _MOST_POINTS = 1500
 _LOOK = {
@@ -159,7 +162,7 @@ def _layer(rows: list[Spec], mark: Spec, encoding: Spec) -> Spec:
 def costs_figure(analysis: Analysis) -> Iterator[Figure]:
     """Steps to a common target, time per step, and memory, side by side."""
     standings, units, race = analysis.standings, Units.of(analysis), analysis.race
-    columns: list[tuple[str, list[float | None], Callable[[float], str], str]] = []
+    columns: list[Column] = []
     caption = ""
     if race is not None:
         target = f"{curve_split(analysis)}{units.metric} {units.score(race.target)}"
@@ -171,6 +174,12 @@ def costs_figure(analysis: Analysis) -> Iterator[Figure]:
         )
     columns.append(("time of one step()", [each.facts.step_seconds for each in standings], duration, "not measured"))
     columns.append(("memory of its state", [each.facts.state_bytes for each in standings], memory, "not measured"))
+    caption += "Step times leave out the forward and backward passes, and were measured apart from the runs."
+    yield from labelled_bars("costs", standings, columns, f"Shorter is better. {caption}")
+
+
+def labelled_bars(name: str, standings: list[Standing], columns: list[Column], caption: str) -> Iterator[Figure]:
+    """Side by side, or on a phone one above the other."""
     rows = []
     for index, (title, values, show, absent) in enumerate(columns):
         if all(value is None for value in values):
@@ -181,11 +190,10 @@ def costs_figure(analysis: Analysis) -> Iterator[Figure]:
             where = {"name": keyed(place, each.name), "title": keyed(index, title)}
             rows.append(where | {"share": (value or 0) / largest, "label": label})
     if rows:
-        caption += "Step times leave out the forward and backward passes, and were measured apart from the runs."
-        yield Figure("costs", _labelled_bars(rows), f"Shorter is better. {caption}")
+        yield Figure(name, _bars(rows, len(columns), 245, 170), caption, _bars(rows, 1, 230, 100))
 
 
-def _labelled_bars(rows: list[Spec]) -> Spec:
+def _bars(rows: list[Spec], columns: int, width: int, name_width: int) -> Spec:
     x = {"field": "share", "type": "quantitative", "axis": None, "scale": {"domain": [0, 1.35]}, "stack": None}
     bars = {"mark": {"type": "bar", "color": BLUE, "height": 12, "aria": False}}
     labels = {
@@ -195,7 +203,13 @@ def _labelled_bars(rows: list[Spec]) -> Spec:
     header = {"labelExpr": UNKEYED, "labelAnchor": "start", "labelLimit": 245}
     return {
         "data": {"values": rows},
-        "facet": {"column": {"field": "title", "type": "ordinal", "title": None, "header": header}},
+        "facet": {"field": "title", "type": "ordinal", "title": None, "header": header},
+        "columns": columns,
         "spacing": 12,
-        "spec": {"width": 245, "height": {"step": 20}, "encoding": {"x": x, "y": name_axis()}, "layer": [bars, labels]},
+        "spec": {
+            "width": width,
+            "height": {"step": 20},
+            "encoding": {"x": x, "y": name_axis(name_width)},
+            "layer": [bars, labels],
+        },
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from steepest.analysis import Analysis, Standing
+from steepest.analysis.speedups import length_of
 from steepest.records import Run
 from steepest.report import answers, wording
 from steepest.report.blocks import Block, Code, Notes, Page, Section
@@ -10,10 +11,21 @@ from steepest.report.code import recommended_code
 from steepest.report.method import method
 from steepest.report.panel_charts import budget_figure, curve_figures, learning_rate_figure
 from steepest.report.score_charts import costs_figure, gaps_figure, scores_figure
+from steepest.report.speed import equal_time_figure, speedup_blocks
 from steepest.report.tables import differences_table, gaps_table, ranking_table, settings_table
 from steepest.report.units import count, listing, settings
 
-FIGURE_NAMES = ("scores", "gaps", "held-out", "training-loss", "learning-rate", "budget", "costs")
+FIGURE_NAMES = (
+    "scores",
+    "gaps",
+    "held-out",
+    "training-loss",
+    "learning-rate",
+    "budget",
+    "costs",
+    "speed-up",
+    "equal-time",
+)
 _MOST_TRACEBACKS = 3  # for each optimizer
 _LONGEST_TRACEBACK = 8000
 
@@ -28,6 +40,8 @@ def full_page(analysis: Analysis) -> Page:
             [*_ranking(analysis, with_gaps=False), *scores_figure(analysis), *_scope(analysis)],
         ),
         Section("Against the baseline", [*_gaps(analysis), *gaps_figure(analysis)]),
+        Section("Equal time", list(equal_time_figure(analysis))),
+        Section("Speed-up", list(speedup_blocks(analysis.speedups, analysis))),
         Section("Learning curves", list(curve_figures(analysis))),
         Section("Stage 1: how the settings were found" if staged else "Tuning", tuning),
     ]
@@ -52,6 +66,7 @@ def notebook_page(analysis: Analysis) -> Page:
 def terminal_page(analysis: Analysis) -> Page:
     """What is printed. The answer comes last, where the eye is when a command ends."""
     blocks: list[Block] = [*_fatal_failures(analysis), *_ranking(analysis, with_gaps=False), *_gaps(analysis)]
+    blocks += speedup_blocks(analysis.speedups, analysis, with_figure=False)
     blocks += filter(None, [wording.unlike(analysis), wording.ways(analysis)])
     blocks += [*_notes(analysis), answers.answer(analysis), *_code(analysis), *_scope(analysis)]
     return _page(analysis, Section("", blocks))
@@ -79,7 +94,7 @@ def _settings(analysis: Analysis) -> Iterator[Block]:
 def _code(analysis: Analysis) -> Iterator[Block]:
     best = analysis.standings[0]
     if best.scores and best.recommended is not None:
-        yield Code(recommended_code(best.facts, best.recommended, analysis.study.task.steps))
+        yield Code(recommended_code(best.facts, best.recommended, length_of(analysis.study, best)))
 
 
 def _notes(analysis: Analysis) -> Iterator[Block]:

@@ -3,8 +3,9 @@
 from urllib.parse import quote
 
 from steepest.analysis import Analysis, Overview
-from steepest.report import answers, wording
+from steepest.report import answers, trend, wording
 from steepest.report.blocks import Answer, Block, Cell, Notes, Page, Section, Table
+from steepest.report.speed import speedup_blocks
 from steepest.report.tables import status
 from steepest.report.units import MISSING, Units, count, listing
 from steepest.stats import FEWEST_REPEATS
@@ -21,8 +22,12 @@ def full_page(overview: Overview, unreadable: dict[str, str], folders: dict[str,
     ]
     return _page(
         overview,
-        Section("", [answer(overview), *_notes(overview, unreadable)]),
+        Section("", [trend.answer(overview) or answer(overview), *_notes(overview, unreadable)]),
         Section("Optimizers by tasks", [suite_table(overview, list(overview.analyses), links)]),
+        Section(
+            "Against the baseline", [*trend.figures(overview), *trend.gaps_table(overview, list(overview.analyses))]
+        ),
+        Section("Speed-up", _speedups(overview, with_figure=True)),
         Section("Each task", [Table(["task", "study", "answer"], each_task, "lll")]),
         Section("Method", [_method(overview)]),
     )
@@ -33,7 +38,21 @@ def terminal_page(overview: Overview, unreadable: dict[str, str]) -> Page:
     tasks, step = list(overview.analyses), _TASKS_ACROSS_A_TERMINAL
     tables = [suite_table(overview, tasks[start : start + step]) for start in range(0, len(tasks), step)]
     headlines = Notes([f"{task}: {answers.answer(analysis).headline}" for task, analysis in overview.analyses.items()])
-    return _page(overview, Section("", [*tables, headlines, *_notes(overview, unreadable), answer(overview)]))
+    gaps = [
+        table for start in range(0, len(tasks), 2) for table in trend.gaps_table(overview, tasks[start : start + 2])
+    ]
+    blocks: list[Block] = [
+        *tables,
+        *gaps,
+        *_speedups(overview, with_figure=False),
+        headlines,
+        *_notes(overview, unreadable),
+    ]
+    return _page(overview, Section("", [*blocks, trend.answer(overview) or answer(overview)]))
+
+
+def _speedups(overview: Overview, with_figure: bool) -> list[Block]:
+    return list(speedup_blocks(overview.speedups, list(overview.analyses.values())[-1], with_figure))
 
 
 def _page(overview: Overview, *sections: Section) -> Page:

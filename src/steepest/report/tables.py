@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from steepest.analysis import Analysis, Standing
 from steepest.analysis.differences import differences
+from steepest.analysis.speedups import length_of
 from steepest.report.blocks import Cell, Table
 from steepest.report.units import MISSING, Units, count, listing, setting, settings
 from steepest.stats import Verdict
@@ -30,11 +31,14 @@ def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
     gaps = [_gap(each, verdict, units) if with_gaps else "" for each in standings]
     is_judged = verdict is not None and len(analysis.ranked) > 1
     words = ["not judged" if each.not_judged else "beaten" * is_judged for each in standings]
+    is_timed = analysis.study.equal == "time"
     columns = [  # the verdict comes second, so that a phone shows it
         ("optimizer", "l", [each.name for each in standings]),
         ("verdict", "l", [text or word for text, word in zip(statuses, words, strict=True)]),
         (units.split + units.label, "r", [units.number(each.mean) for each in standings]),
         *evidence,
+        ("steps", "r", [f"{length_of(analysis.study, each):,}" if is_timed else "" for each in standings]),
+        *((name, "r", [_further(each.metric(name)) for each in standings]) for name in analysis.metrics),
         (f"gap to {analysis.study.baseline}", "r", gaps),
         ("lr", "r", [_rate(each) for each in standings]),
     ]
@@ -51,6 +55,10 @@ def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
 def _gap(standing: Standing, verdict: Verdict | None, units: Units) -> str:
     gap = verdict.gaps.get(standing.name) if verdict else None
     return f"{units.number(gap.mean, '+')} ({units.limits(gap, '+')})" if gap else MISSING
+
+
+def _further(mean: float | None) -> str:
+    return MISSING if mean is None else f"{mean:#.4g}".rstrip(".")
 
 
 def _rate(standing: Standing) -> str:

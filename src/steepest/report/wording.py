@@ -71,6 +71,10 @@ def caveats(analysis: Analysis) -> list[str]:
     """What could make the ranking mislead."""
     study = analysis.study
     notes = list(study.task.notes)
+    if study.scale == "log":
+        notes.append(
+            "Scores are judged by their logarithms: a gap of 0.3 is a factor of 2, and one of 1 a factor of 10."
+        )
     for rule, names in _grouped((facts.same_rule_as, facts.name) for facts in study.contenders if facts.same_rule_as):
         notes.append(f"This model has no hidden matrix, so these are the same rule as {rule}: {names}.")
     adams = [facts for facts in study.contenders if facts.is_adamw and not facts.same_rule_as]

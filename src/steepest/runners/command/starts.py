@@ -78,7 +78,9 @@ class Starter:
         self.is_assigned, self.patience = False, math.inf
 
     def plan(self, run: Planned, key: str, swap: Swap | None, tryouts: Mapping[str, Swap] | None = None) -> Start:
-        digest = hashlib.sha256(ascii((key, run.seed, run.steps, sorted(run.settings.items()))).encode()).hexdigest()[:6]
+        digest = hashlib.sha256(ascii((key, run.seed, run.steps, sorted(run.settings.items()))).encode()).hexdigest()[
+            :6
+        ]
         label = "probe" if tryouts is not None else f"{run.stage}-{run.repeat}-{run.trial}-{digest}"
         home = self.outputs / safe_name(run.name) / label
         seed = run.seed % 2**31  # a script may add its rank, or keep it in 32 signed bits

@@ -73,7 +73,7 @@ class Assignment:
             return self._audit(job, device)
         first, trace, was_known = job.runs[0], list[float](), self.start.data_changes
         with self._isolated(device) as watcher:
-            repeat = Repeat(self._workload(job.ways), first.seed, device)
+            repeat = Repeat(self._workload(job.ways, first.steps), first.seed, device)
             if first.name == UNTRAINED:
                 outcomes = [loop.untrained(repeat)]
             else:
@@ -98,7 +98,8 @@ class Assignment:
 
         def training(ways: frozenset[str], size: int) -> loop.Training:
             # What a way does to the user's code shows best where there is least rounding.
-            workload = replace(self._workload(ways), precision="fp32") if is_halved else self._workload(ways)
+            workload = self._workload(ways, run.steps)
+            workload = replace(workload, precision="fp32") if is_halved else workload
             return loop.Training(Repeat(workload, run.seed, device), [setting] * size, ways)
 
         with self._isolated(device) as watcher:
@@ -120,10 +121,11 @@ class Assignment:
                 numbers += probe(self.recipes[name], settings, Repeat(self.workload, PROBE_SEED, device))[1]
         return numbers
 
-    def _workload(self, ways: Any) -> Workload:
+    def _workload(self, ways: Any, steps: int | None = None) -> Workload:
+        workload = self.workload if steps in (None, self.workload.steps) else replace(self.workload, steps=steps or 0)
         if READ_ONCE in ways and self.gathered:
-            return replace(self.workload, sources={**self.workload.sources, **self.gathered})
-        return self.workload
+            return replace(workload, sources={**workload.sources, **self.gathered})
+        return workload
 
     @contextmanager
     def _isolated(self, device: torch.device) -> Iterator[Watcher]:

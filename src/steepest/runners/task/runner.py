@@ -56,7 +56,8 @@ class TaskRunner:
         if run.name == UNTRAINED:
             return self.checked.scoring_seconds
         steps = self.here.workload.steps * (self.subject.entrants[run.name].facts.step_seconds or 0)
-        return steps + self.checked.model_seconds * min(TOGETHER_COST.get(way, 1) for way in (*job.ways, ""))
+        whole = steps + self.checked.model_seconds * min(TOGETHER_COST.get(way, 1) for way in (*job.ways, ""))
+        return whole * (run.steps / self.here.workload.steps if run.steps else 1)
 
     def train(self, runs: Sequence[Planned], due: Collection[Planned], extent: Extent, finish: Finish) -> None:
         self.site.size_for(self.checked.job_bytes)
@@ -126,7 +127,7 @@ class TaskRunner:
         """By seed, in stacks of even size. The untrained model goes first, as no repeat is complete without it."""
         by_seed = defaultdict(list)
         for run in runs:
-            by_seed[run.seed, run.is_tested].append(run)
+            by_seed[run.seed, run.is_tested, run.steps or self.here.workload.steps].append(run)
         for shared in by_seed.values():
             yield from (Job((run,), ways & {READ_ONCE}) for run in shared if run.name == UNTRAINED)
             left = [run for run in shared if run.name != UNTRAINED]
