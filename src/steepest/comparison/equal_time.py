@@ -17,7 +17,7 @@ from steepest.study.storage.store import Store
 
 PASSES = 3  # each of a third of a run
 MOST_PASSES, ENOUGH_SECONDS = 9, 0.5  # quick runs are timed more often, until the baseline's add up to this
-MOST_OVERHEAD = 0.9  # of the quickest run: the part of its time that is put down to starting and scoring
+LEAST_IN_STEPS = 0.1  # the share of a run's time that is put down to its steps, whatever the noise says
 _CAUTION = 0.1, 0.001  # times a usual rate: a run that diverges may stop early
 
 
@@ -38,7 +38,8 @@ def foretold_lengths(runner: Runner, baseline: str) -> dict[str, int]:
     """For a dry run, from the probe steps."""
     subject = runner.subject
     seconds = {name: runner.seconds([Planned(name, {}, 0, "tune", 0, 0)]) or 1.0 for name in subject.entrants}
-    return {name: _scaled(subject, seconds[baseline] / seconds[name]) for name in _rivals(subject, baseline)}
+    whole = (subject.facts.steps or 1) * seconds[baseline]
+    return {name: max(1, round(whole / seconds[name])) for name in _rivals(subject, baseline)}
 
 
 def with_lengths(subject: Subject, lengths: Mapping[str, int]) -> Subject:
@@ -53,29 +54,30 @@ def _rivals(subject: Subject, baseline: str) -> list[str]:
     return [name for name in subject.entrants if name not in (baseline, UNTOUCHED)]
 
 
-def _scaled(subject: Subject, factor: float) -> int:
-    return max(1, round((subject.facts.steps or 1) * factor))
-
-
 def _measure(runner: Runner, baseline: str, names: list[str]) -> dict[str, int]:
-    """One run at a time and by turns. The quickest pass counts, as other work on the machine only adds time."""
-    length = max(2, math.ceil((runner.subject.facts.steps or 0) / PASSES))
+    """One run at a time and by turns. Two lengths tell the cost of a step from what a run costs only once."""
+    whole = runner.subject.facts.steps or 1
+    length = max(2, math.ceil(whole / PASSES))
     brief = max(1, length // 4)
-    turns = [(baseline, brief), *((name, length) for name in (baseline, *names))]
-    times: dict[tuple[str, int], list[float]] = {turn: [] for turn in turns}
+    times: dict[tuple[str, int], list[float]] = {(name, n): [] for name in (baseline, *names) for n in (brief, length)}
     for done in count(1):
-        for name, steps in turns if done % 2 else reversed(turns):
+        for name, steps in list(times)[:: 1 if done % 2 else -1]:
             times[name, steps].append(_seconds(runner, name, steps, done))
         if done >= (PASSES if sum(times[baseline, length]) > ENOUGH_SECONDS else MOST_PASSES):
             break
-    usual, typical = sorted(times[baseline, length])[:2]
-    overhead = usual - length * (usual - min(times[baseline, brief])) / (length - brief)
+
+    def cost(name: str) -> tuple[float, float, float]:
+        """Of the quickest pass, as other work only adds time: its seconds, those of a step, and their doubt."""
+        least, second = sorted(times[name, length])[:2]
+        step = (least - min(times[name, brief])) / (length - brief)
+        return least, min(max(step, LEAST_IN_STEPS * least / length), least / length), second - least
+
+    usual, usual_step, usual_doubt = cost(baseline)
     lengths = {}
     for name in names:
-        own, second = sorted(times[name, length])[:2]
-        fixed = min(max(overhead, 0), MOST_OVERHEAD * min(own, usual))
-        differs = abs(own - usual) > max(typical - usual, second - own)  # by more than a repeat does
-        lengths[name] = _scaled(runner.subject, (usual - fixed) / (own - fixed) if differs else 1)
+        own, step, doubt = cost(name)
+        fitting = length + (usual + usual_step * (whole - length) - own) / step
+        lengths[name] = max(1, round(fitting)) if abs(own - usual) > max(doubt, usual_doubt) else whole
     return lengths
 
 

@@ -1,0 +1,97 @@
+"""On made-up runs whose truth is known: how often a speed-up's interval holds it, and what a warm start costs.
+
+python benchmarks/evidence.py [studies for each case]
+"""
+
+import sys
+from dataclasses import replace
+from math import log10
+
+import numpy as np
+
+from steepest import Study
+from steepest.analysis.trend import best_rate
+from steepest.records import Curves, Outcome
+from steepest.study.designs.choice import Plan
+
+STEPS = np.arange(50, 1001, 50)
+NAMES = ["adamw", "muon", "soap"]
+
+
+def losses(speed, random, shared, noise):
+    """A seed moves all its curves alike, and each run has an offset and a jitter of its own."""
+    return 1 + 10 / np.sqrt(speed * STEPS) + shared + noise * (random.normal() + 0.3 * random.normal(size=len(STEPS)))
+
+
+def true_speedup(speed, noise, lost, target):
+    """From 40,000 runs of each. A lost run stays at about the worst first point of a study."""
+    random = np.random.default_rng(0)
+    base, own = (np.array([losses(each, random, 0, noise) for _ in range(40_000)]) for each in (1, speed))
+    own[: int(lost * len(own))] = base[:, 0].mean() + 0.03
+    goal = base[:, -1].mean() if target is None else target
+    bests = (np.minimum.accumulate(each, axis=1).mean(axis=0) for each in (base, own))
+    theirs, ours = (np.exp(np.interp(-goal, -best, np.log(STEPS), right=np.inf)) for best in bests)
+    return min(theirs, STEPS[-1]) / ours
+
+
+def finished(subject, plan, train):
+    study = Study.over(subject, plan, None)
+    while runs := study.ask():
+        for run in runs:
+            study.tell(run, train(run))
+    return study.results().analysis
+
+
+def coverage(studies, plan, speed, noise=0.01, lost=0.0):
+    subject = Study(NAMES[:2], higher_is_better=False, tune=[]).subject
+    truth, held, factors = true_speedup(speed, noise, lost, plan.target), 0, []
+    for seed in range(studies):
+        random = np.random.default_rng(seed)
+
+        def train(run, random=random):
+            if run.name == "muon" and random.random() < lost:
+                return Outcome("diverged")
+            shared = 0.02 * np.random.default_rng(run.seed).normal()
+            curve = losses(speed if run.name == "muon" else 1, random, shared, noise).tolist()
+            return Outcome("ok", curve[-1], curve[-1], curves=Curves([], [], STEPS.tolist(), curve))
+
+        found = finished(subject, replace(plan, seed=seed, baseline="adamw"), train).speedups.by_name["muon"].steps
+        held += found is None or found.low <= truth <= found.high
+        factors.append(found.high / found.low if found and found.low else np.inf)
+    return f"truth {truth:.2f}, held in {held / studies:.1%}, median high/low {np.median(factors):.2f}"
+
+
+def tuning(studies, shift):
+    """The best rates lie `shift` decades from the last point's, and each a little off that."""
+    subject = Study(NAMES, higher_is_better=False).subject
+    rows = {"cold": [], "warm": []}
+    for seed in range(studies):
+        random = np.random.default_rng(seed)
+        before = dict(zip(NAMES, random.normal(-2.3, 0.3, 3), strict=True))
+        best = {name: place + shift + random.normal(0, 0.15) for name, place in before.items()}
+
+        def train(run, random=random, best=best):
+            off = log10(run.settings["lr"]) - best[run.name]
+            return 1 + 0.3 * off**2 * (2 if off > 0 else 1) + random.normal(0, 0.01) if off < 1.5 else np.nan
+
+        for kind, start in ("cold", {}), ("warm", {name: {"lr": 10**place} for name, place in before.items()}):
+            analysis = finished(subject, Plan(seed=seed, axis="width", start=start), train)
+            for each in analysis.ranked:
+                rate, low, high = map(log10, best_rate(analysis, each))
+                rows[kind].append(
+                    [analysis.spent("tune") / 3, abs(rate - best[each.name]), low <= best[each.name] <= high]
+                )
+    means = {kind: np.mean(each, axis=0) for kind, each in rows.items()}
+    return "; ".join(f"{kind}: {a:.1f} runs, off by {10**b:.2f}x, held in {c:.0%}" for kind, (a, b, c) in means.items())
+
+
+if __name__ == "__main__":
+    count = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
+    plans = {"3 seeds": Plan(repeats=3, trials=0), "10 seeds": Plan(repeats=10, trials=0), "budget": Plan(runs=16)}
+    for name, plan in plans.items():
+        for speed in 1.1, 1.5, 3:
+            print(f"{name}, speed {speed}: {coverage(count, plan, speed)}", flush=True)
+        print(f"{name}, a target: {coverage(count, replace(plan, target=1.5), 1.5)}", flush=True)
+        print(f"{name}, a tenth diverge: {coverage(count, plan, 4, lost=0.1)}", flush=True)
+    for shift in 0, 0.3, -0.3, 0.7, -0.7:
+        print(f"rates moved by {10**shift:.1f}x: {tuning(count // 25, shift)}", flush=True)
