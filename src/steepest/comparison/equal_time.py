@@ -21,6 +21,10 @@ LEAST_IN_STEPS = 0.1  # the share of a run's time that is put down to its steps,
 _CAUTION = 0.1, 0.001  # times a usual rate: a run that diverges may stop early
 
 
+class _UntimedError(SteepestError):
+    """A run did not train to its end."""
+
+
 def measured_lengths(runner: Runner, baseline: str, folder: Path, say: Callable[[str], None]) -> dict[str, int]:
     """Each is measured once and then kept in the folder, since a second measurement would make other runs."""
     subject = runner.subject
@@ -55,10 +59,17 @@ def _rivals(subject: Subject, baseline: str) -> list[str]:
 
 
 def _measure(runner: Runner, baseline: str, names: list[str]) -> dict[str, int]:
-    """One run at a time and by turns. Two lengths tell the cost of a step from what a run costs only once."""
     whole = runner.subject.facts.steps or 1
     length = max(2, math.ceil(whole / PASSES))
-    brief = max(1, length // 4)
+    try:
+        return _fitting(runner, baseline, names, max(1, length // 4), length)
+    except _UntimedError:  # a user's loop may need more steps than that, as for a warm-up of fixed length
+        return _fitting(runner, baseline, names, max(1, whole // 2), max(2, whole))
+
+
+def _fitting(runner: Runner, baseline: str, names: list[str], brief: int, length: int) -> dict[str, int]:
+    """One run at a time and by turns. Two lengths tell the cost of a step from what a run costs only once."""
+    whole = runner.subject.facts.steps or 1
     times: dict[tuple[str, int], list[float]] = {(name, n): [] for name in (baseline, *names) for n in (brief, length)}
     for done in count(1):
         for name, steps in list(times)[:: 1 if done % 2 else -1]:
@@ -93,4 +104,4 @@ def _seconds(runner: Runner, name: str, steps: int, trial: int) -> float:
         if (outcome := ended[-1]).status in ("ok", "undefined"):
             return outcome.curves.train_seconds[-1] if isinstance(runner, TaskRunner) else outcome.worker_seconds
     cause = f"\n\n{outcome.error}" if outcome.error else ""
-    raise SteepestError(f"{name} cannot be timed for equal time: its run of {steps:,} steps {outcome.status}.{cause}")
+    raise _UntimedError(f"{name} cannot be timed for equal time: its run of {steps:,} steps {outcome.status}.{cause}")
