@@ -106,7 +106,7 @@ def _figure(found: Speedups, kinds: list[str]) -> Figure:
             value, (text, limits) = values[name, kind], _cells(each, values[name, kind])
             mean, low, high = (min(max(limit, left), right) for limit in value or (left,) * 3)
             row = {"name": keyed(place, name), "kind": kind, "tip": f"{printable(name)}, {kind}: {text} ({limits})"}
-            rows += [row | {"x": low, "end": high}] * bool(value)
+            rows += [row | {"x": low, "end": high, "opacity": 1 if value and 0 < value.mean < inf else 0.3}] * bool(value)
             if value and 0 < value.mean < inf:
                 rows.append(row | {"x": mean, "is_mean": True})
             elif kind == "steps":
@@ -118,6 +118,7 @@ def _figure(found: Speedups, kinds: list[str]) -> Figure:
         "description": {"field": "tip"},
     }
     shape = kind_of | {"scale": {"domain": kinds, "range": ["diamond", "circle"][: len(kinds)]}}
+    faint = {"field": "opacity", "type": "quantitative", "scale": None}
     words = {"type": "text", "align": "left", "dx": 2, "dy": -10, "fontSize": 10, "color": SLATE, "aria": False}
     layers = [
         {
@@ -125,7 +126,7 @@ def _figure(found: Speedups, kinds: list[str]) -> Figure:
             "mark": {"type": "rule", "color": INK, "strokeDash": [4, 3], "aria": False},
             "encoding": FULL_HEIGHT,
         },
-        _only("end", {"type": "rule", "strokeWidth": 2}, looks | {"x2": {"field": "end"}}),
+        _only("end", {"type": "rule", "strokeWidth": 2}, looks | {"x2": {"field": "end"}, "opacity": faint}),
         _only("is_mean", {"type": "point", "filled": True, "size": 90, "opacity": 1}, looks | {"shape": shape}),
         _only("words", words, {"text": {"field": "words"}}),
     ]
@@ -141,7 +142,7 @@ def _figure(found: Speedups, kinds: list[str]) -> Figure:
 
     caption = (
         "Right of the dashed line is faster. Each bar is a 95% interval of its own; one that runs to the edge has no "
-        "limit on that side. Runs that never reach the target count, and hold their optimizer back."
+        "limit on that side, and a faint one no estimate. Runs that never reach the target count, and hold their optimizer back."
     )
     return Figure("speed-up", spec(780, 170), caption, spec(230, 100))
 

@@ -14,8 +14,8 @@ _QUANTILES = (np.arange(400) + 0.5) / 400
 
 
 def fewer(runs: int) -> int:
-    """Under half, as long as that leaves two to compare."""
-    return min(runs, max((runs - 1) // 2, 2))
+    """Under half, as long as that leaves three: two cannot show on which side a peak lies."""
+    return min(runs, max((runs - 1) // 2, 3))
 
 
 def started(search: Search, settings: Mapping[str, Any] | None, is_grid: bool) -> Search:

@@ -18,6 +18,7 @@ from steepest.study.designs.budgeted.settings import SettingSearch
 
 _RUNS_FOR_THE_RATE = 4  # at least, before other settings are varied
 _NEAR = 4  # the steps by which the rate may move along with other settings
+_LEASH = 3  # the steps by which the rate may lie from the best of the few runs after a warm start
 _MOST_REFUSALS = 3
 _MOST_EXTRA_ROUNDS = 3  # if the best rates are not found in the usual number
 _DRAWS = 2000
@@ -78,7 +79,7 @@ class Tuned:
     @property
     def rate_runs(self) -> int:
         """How many of its runs vary the rate alone."""
-        return min(max(_RUNS_FOR_THE_RATE, self.runs // 3), max(self.runs - 1, 2)) if self.rest else self.runs
+        return min(max(_RUNS_FOR_THE_RATE, self.runs // 3), self.runs - 1) if self.rest else self.runs
 
     @property
     def broken(self) -> bool:
@@ -200,6 +201,8 @@ class Tuning:
                 untried = np.setdiff1d(allowed if len(allowed) > 3 else each.allowed, list(runs))
                 place = peak.next_place(untried, best if rising and best == max(bests) else None)
             if place is None:
+                if self._is_warm and runs[best] > -math.inf:  # the others' curves must not pull it far from its own
+                    allowed = allowed[abs(allowed - best) <= _LEASH]
                 each.place = peak.best(allowed)
             else:
                 places[each.search.name] = place
