@@ -106,7 +106,9 @@ def _figure(found: Speedups, kinds: list[str]) -> Figure:
             value, (text, limits) = values[name, kind], _cells(each, values[name, kind])
             mean, low, high = (min(max(limit, left), right) for limit in value or (left,) * 3)
             row = {"name": keyed(place, name), "kind": kind, "tip": f"{printable(name)}, {kind}: {text} ({limits})"}
-            rows += [row | {"x": low, "end": high, "opacity": 1 if value and 0 < value.mean < inf else 0.3}] * bool(value)
+            rows += [row | {"x": low, "end": high, "opacity": 1 if value and 0 < value.mean < inf else 0.3}] * bool(
+                value
+            )
             if value and 0 < value.mean < inf:
                 rows.append(row | {"x": mean, "is_mean": True})
             elif kind == "steps":
@@ -142,7 +144,8 @@ def _figure(found: Speedups, kinds: list[str]) -> Figure:
 
     caption = (
         "Right of the dashed line is faster. Each bar is a 95% interval of its own; one that runs to the edge has no "
-        "limit on that side, and a faint one no estimate. Runs that never reach the target count, and hold their optimizer back."
+        "limit on that side, and a faint one no estimate. Runs that never reach the target count, and hold their "
+        "optimizer back."
     )
     return Figure("speed-up", spec(780, 170), caption, spec(230, 100))
 

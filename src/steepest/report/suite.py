@@ -24,9 +24,8 @@ def full_page(overview: Overview, unreadable: dict[str, str], folders: dict[str,
         overview,
         Section("", [trend.answer(overview) or answer(overview), *_notes(overview, unreadable)]),
         Section("Optimizers by tasks", [suite_table(overview, list(overview.analyses), links)]),
-        Section(
-            "Against the baseline", [*trend.figures(overview), *trend.gaps_table(overview, list(overview.analyses))]
-        ),
+        Section("Against the baseline", [*trend.gap_figures(overview), *trend.gap_tables(overview, across=3)]),
+        Section("Best rates", list(trend.rate_figures(overview))),
         Section("Speed-up", _speedups(overview, with_figure=True)),
         Section("Each task", [Table(["task", "study", "answer"], each_task, "lll")]),
         Section("Method", [_method(overview)]),
@@ -38,16 +37,8 @@ def terminal_page(overview: Overview, unreadable: dict[str, str]) -> Page:
     tasks, step = list(overview.analyses), _TASKS_ACROSS_A_TERMINAL
     tables = [suite_table(overview, tasks[start : start + step]) for start in range(0, len(tasks), step)]
     headlines = Notes([f"{task}: {answers.answer(analysis).headline}" for task, analysis in overview.analyses.items()])
-    gaps = [
-        table for start in range(0, len(tasks), 2) for table in trend.gaps_table(overview, tasks[start : start + 2])
-    ]
-    blocks: list[Block] = [
-        *tables,
-        *gaps,
-        *_speedups(overview, with_figure=False),
-        headlines,
-        *_notes(overview, unreadable),
-    ]
+    blocks: list[Block] = [*tables, *trend.gap_tables(overview, across=2), *_speedups(overview, with_figure=False)]
+    blocks += [headlines, *_notes(overview, unreadable)]
     return _page(overview, Section("", [*blocks, trend.answer(overview) or answer(overview)]))
 
 
@@ -57,6 +48,10 @@ def _speedups(overview: Overview, with_figure: bool) -> list[Block]:
 
 def _page(overview: Overview, *sections: Section) -> Page:
     title = f"{count(len(overview.means), 'optimizer')} on {count(len(overview.analyses), 'task')}"
+    if overview.axis is not None:
+        title = (
+            f"{count(len(overview.means), 'optimizer')} at {count(len(overview.analyses), 'value')} of {overview.axis}"
+        )
     devices = {each.study.environment.get("device") for each in overview.analyses.values()}
     where = f", on {listing(sorted(filter(None, devices)))}" * any(devices)
     return Page(title, listing(list(overview.analyses), most=8) + where, sections)
@@ -114,6 +109,8 @@ def left_out(unreadable: dict[str, str]) -> list[str]:
 def _notes(overview: Overview, unreadable: dict[str, str]) -> list[Block]:
     notes = left_out(unreadable)
     notes += [f"{task}: {note}" for task, each in overview.analyses.items() for note in each.study.task.notes]
+    if overview.axis is not None:  # after a warm start, a rate at the end of its search matters most
+        notes += [f"{task}: {note}" for task, each in overview.analyses.items() for note in wording.on_standings(each)]
     if unranked := [name for name in overview.means if name not in overview.mean_ranks]:
         notes.append(f"Not ranked, for want of scores on some task: {listing(unranked, most=10)}.")
     if overview.mean_ranks and any(each.repeats > overview.repeats for each in overview.analyses.values()):

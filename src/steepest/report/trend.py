@@ -40,10 +40,13 @@ def answer(overview: Overview) -> Answer | None:
     return Answer(headline, [f"Its gap ({label}), with 95% intervals: {'; '.join(details)}."])
 
 
-def gaps_table(overview: Overview, tasks: list[str]) -> Iterator[Table]:
-    """Each task's gaps, in its own units."""
-    if not (tasks := [task for task in tasks if overview.gaps[task]]):
-        return
+def gap_tables(overview: Overview, across: int) -> list[Table]:
+    """Each task's gaps in its own units, so many tasks to a table."""
+    tasks = [task for task, gaps in overview.gaps.items() if gaps]
+    return [_gap_table(overview, tasks[start : start + across]) for start in range(0, len(tasks), across)]
+
+
+def _gap_table(overview: Overview, tasks: list[str]) -> Table:
     units = {task: Units.of(overview.analyses[task]) for task in tasks}
 
     def cell(name: str, task: str) -> Cell:
@@ -55,7 +58,7 @@ def gaps_table(overview: Overview, tasks: list[str]) -> Iterator[Table]:
 
     names = [name for name in overview.means if name != overview.baseline]
     caption = "Score minus the baseline's, with 95% intervals that hold all at once in each column. Bold excludes zero."
-    yield Table(
+    return Table(
         [f"gap to {overview.baseline}", *(f"{task}: {units[task].gap_label}" for task in tasks)],
         [[name, *(cell(name, task) for task in tasks)] for name in names],
         "l" + "r" * len(tasks),
@@ -63,12 +66,11 @@ def gaps_table(overview: Overview, tasks: list[str]) -> Iterator[Table]:
     )
 
 
-def figures(overview: Overview) -> Iterator[Figure]:
+def gap_figures(overview: Overview) -> Iterator[Figure]:
     if overview.axis is None:
         yield from _task_gaps(overview)
         return
-    analyses = overview.analyses
-    last = next((each for each in reversed(analyses.values()) if each.ranked), None)
+    last = next((each for each in reversed(overview.analyses.values()) if each.ranked), None)
     if last is None:
         return
     units, higher = Units.of(last), last.study.task.higher_is_better
@@ -80,9 +82,14 @@ def figures(overview: Overview) -> Iterator[Figure]:
         )
         title = f"gap to {overview.baseline} ({units.gap_label})"
         yield _along("gaps", overview, gaps, title, (min(low, 0), max(high, 0)), caption)
-    if rates := _series(overview, lambda point, name: _rate(analyses[point], name), float):
+
+
+def rate_figures(overview: Overview) -> Iterator[Figure]:
+    analyses = overview.analyses if overview.axis is not None else {}
+    if analyses and (rates := _series(overview, lambda point, name: _rate(analyses[point], name), float)):
         means = [rate.mean for each in rates.values() for rate in each.values()]
-        bars = "where the peak of the fitted curve may lie" if last.study.is_budgeted else "the repeats' mean best rate"
+        is_budgeted = next(iter(analyses.values())).study.is_budgeted
+        bars = "where the peak of the fitted curve may lie" if is_budgeted else "the repeats' mean best rate"
         caption = f"The recommended rate. Bars are 95% intervals for {bars}."
         yield _along("rates", overview, rates, "best learning rate", (min(means) / 5, max(means) * 5), caption)
 

@@ -32,7 +32,7 @@ def divide(searches: Sequence[Search], budget: int) -> Division:
             f"A budget of {budget} runs is too small for {len(searches)} optimizer{'s' * (len(searches) > 1)}, as one "
             f"needs {tuned}{FEWEST_REPEATS} to confirm. The smallest that works is {least} runs."
         )
-    settings = max(len(search.space) + (search.start_rate is not None) for search in searches)
+    settings = max(len({*search.space, *["lr"] * (search.start_rate is not None)}) for search in searches)
     share = 0.6 if settings > 1 else 0.48
     each = min(max(round(share * budget / len(searches)), FEWEST_TUNING_RUNS), _MOST_FOR_EACH_SETTING * settings)
     while (left := budget - sum(_tuning(searches, each).values())) < FEWEST_REPEATS * len(searches):
