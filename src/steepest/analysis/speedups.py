@@ -59,8 +59,8 @@ def along_curves(study: StudyRecord, standings: Sequence[Standing]) -> Speedups 
         own = curves[name] or curves[base.name]
         steps = np.unique(np.concatenate([each for each, _ in own.values()]))
         flat = np.zeros(1), np.full(1, floor)
-        rows = (np.interp(steps, *curves[name].get(repeat, flat), left=floor) for repeat in shared)
-        return steps, np.array(list(rows))
+        rows = (curves[name].get(repeat, flat) for repeat in shared)
+        return steps, np.array([np.interp(steps, at, merits, left=floor) for at, merits in rows])
 
     def ends(merits: np.ndarray) -> np.ndarray:
         return merits.max(axis=1) if study.task.score_at == "best" else merits[:, -1]
