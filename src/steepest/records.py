@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 # "undefined": it trained soundly, but its metric is no number, as a correlation with constant outputs is not.
 Status = Literal["ok", "diverged", "undefined", "failed"]
-Stage = Literal["pilot", "grid", "tune", "confirm", "imported"]
+Stage = Literal["pilot", "grid", "tune", "confirm", "timing", "imported"]
 
 PILOT = -1  # in place of a repeat's number
 OWN_SCHEDULE = "own"  # in place of a schedule's name: the user's loop or script has its own
@@ -87,7 +87,7 @@ class Planned:
 
     @property
     def is_tested(self) -> bool:
-        return self.stage not in ("pilot", "tune")
+        return self.stage not in ("pilot", "tune", "timing")
 
 
 @dataclass(slots=True)

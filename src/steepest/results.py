@@ -73,7 +73,7 @@ class _Shown(ABC):
         write_atomically(self.folder / "table.tex", self.to_latex())
         write_atomically(self.folder / "report.html", html.to_html(page))
         saved = saving.save_figures(page.figures, self.folder / "figures")
-        for name in (*study_report.FIGURE_NAMES, "rates"):  # an earlier state may have had more to show
+        for name in (*study_report.FIGURE_NAMES, "equal-time", "rates"):  # an earlier state may have had more to show
             if (path := self.folder / "figures" / f"{name}.svg") not in saved:
                 path.unlink(missing_ok=True)
 

@@ -52,9 +52,18 @@ def test_a_loop_that_cannot_be_short_is_timed_at_length(study, timed):
     assert study(task, ["adamw", "muon"], equal="time").summary.steps.tolist() == [120, 48]
 
 
+def test_an_edit_to_what_the_runs_read_has_them_timed_again(study, timed, tmp_path):
+    (task, state), file = timed, tmp_path / "config"
+    reading = replace(task, train=lambda run: (file.read_text(), task.train(run))[1])
+    for cost, steps in (0.25, 48), (0.5, 24):
+        file.write_text(str(cost))
+        state.costs["muon"] = 2, cost
+        assert study(reading, ["adamw", "muon"], equal="time").summary.steps.tolist() == [120, steps]
+
+
 def test_a_task_trains_each_as_if_that_were_its_length(study, small_task, monkeypatch, tmp_path):
     costs = {"adamw": 1, "muon": 4}
-    monkeypatch.setattr(equal_time, "_seconds", lambda runner, name, steps, trial: costs[name] * steps)
+    monkeypatch.setattr(equal_time, "_seconds", lambda timed: {key: [costs[key[0]] * key[1]] * 2 for key in timed})
     options = {"repeats": 2, "trials": 6, "lr": (1e-3, 1e-2)}
     results = study(small_task(steps=24), list(costs), equal="time", **options)
     for name, steps in ("adamw", 24), ("muon", 6):
@@ -76,7 +85,8 @@ def test_a_real_task_is_timed_but_not_in_a_dry_run(study, small_task, tmp_path):
 
 
 def test_a_command_is_told_its_length(study, tmp_path, monkeypatch):
-    monkeypatch.setattr(equal_time, "_seconds", lambda runner, name, steps, trial: len(name) * steps)
+    monkeypatch.setattr(equal_time, "_seconds", lambda timed: {key: [len(key[0]) * key[1]] * 2 for key in timed})
+    monkeypatch.setattr(equal_time, "MOST_PASSES", 1)
     (tmp_path / "train.sh").write_text("echo score $2.$3")
     task = steepest.Command(
         "sh train.sh {optimizer} {steps} {seed}", score="score", higher_is_better=True, steps=60, folder=tmp_path

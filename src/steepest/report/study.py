@@ -15,17 +15,7 @@ from steepest.report.speed import equal_time_figure, speedup_blocks
 from steepest.report.tables import differences_table, gaps_table, ranking_table, settings_table
 from steepest.report.units import count, listing, settings
 
-FIGURE_NAMES = (
-    "scores",
-    "gaps",
-    "held-out",
-    "training-loss",
-    "learning-rate",
-    "budget",
-    "costs",
-    "speed-up",
-    "equal-time",
-)
+FIGURE_NAMES = ("scores", "gaps", "speed-up", "held-out", "training-loss", "learning-rate", "budget", "costs")
 _MOST_TRACEBACKS = 3  # for each optimizer
 _LONGEST_TRACEBACK = 8000
 

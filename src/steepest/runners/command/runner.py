@@ -257,6 +257,9 @@ class _Telling(_ScriptRunner):
                 self._see(again.runs[0], self.judge(again, self.starter.one(again)))
 
         starts = [self._plan(run) for run in due]
+        if runs[0].stage == "timing":  # too short and too timid for equal scores to mean anything
+            self.starter.each(starts, lambda start, finished: finish(start.runs, [self.judge(start, finished)]))
+            return
         if not self.known:
             note(starts[0], self.run_first(starts.pop(0))[1])
         while starts and "seed" not in self.effects:

@@ -20,7 +20,7 @@ def fewer(runs: int) -> int:
 
 def started(search: Search, settings: Mapping[str, Any] | None, is_grid: bool) -> Search:
     """A grid has too few trials for more than the rate, so it keeps the neighbour's other settings."""
-    if settings is None:
+    if settings is None or not all(_holds(values, settings.get(name, ...)) for name, values in search.space.items()):
         return search
     bounds = spaces.rate_bounds(search.space["lr"]) if "lr" in search.space else search.start_rate and (0, np.inf)
     rest = {name: values for name, values in search.space.items() if name != "lr" or not bounds}
@@ -32,6 +32,11 @@ def started(search: Search, settings: Mapping[str, Any] | None, is_grid: bool) -
         ends = np.clip([settings["lr"] / GRID_FACTOR, settings["lr"] * GRID_FACTOR], *bounds)
         space["lr"] = spaces.RateRange(*map(spaces.rounded, ends))
     return replace(search, space=space, start_rate=None)
+
+
+def _holds(values: Any, setting: Any) -> bool:
+    """Another model may give an optimizer other settings to search."""
+    return setting in map(spaces.as_json, values) if spaces.is_choices(values) else setting is not ...
 
 
 def _quantile(values: Any, setting: Any) -> float:

@@ -46,7 +46,7 @@ class Takeover:
         self.is_stepping = False  # what a contender builds is its own affair
         self.steps, self.steps_while_evaluating, self.peak_rate = 0, 0, 0.0
         self.printed, self.built, self.is_sketched = -1, "", False
-        self.output = os.open(orders.output, os.O_RDONLY)
+        self.output, self.first_step = os.open(orders.output, os.O_RDONLY), time.perf_counter()
 
     def mark(self, optimizer: Optimizer) -> None:
         if self.is_stepping or "step" in vars(optimizer):
@@ -76,6 +76,7 @@ class Takeover:
             if _wraps_another(optimizer):
                 return None
             self._take(optimizer, origin)
+            self.first_step = time.perf_counter()  # curves show the time of training, without that of starting
         if self.modes is not None:
             self.steps_while_evaluating += self.modes.evaluating and not has_closure
             self.modes.stepped()
@@ -135,7 +136,7 @@ class Takeover:
         if self.optimizer is None:
             return
         facts: dict[str, Any] = {"steps": self.steps, "printed": self.printed, "peak_rate": self.peak_rate}
-        facts["seconds"] = (time.time_ns() - self.orders.began) / 1e9
+        facts["seconds"] = time.perf_counter() - self.first_step
         if self.modes is not None:
             facts |= {"evaluations": self.modes.evaluations, "steps_while_evaluating": self.steps_while_evaluating}
         if is_last:
