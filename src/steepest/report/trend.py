@@ -31,10 +31,10 @@ def answer(overview: Overview) -> Answer | None:
             units = Units.of(analysis)
             side[point] = ((gap.low > 0) - (gap.high < 0)) * (1 if analysis.study.task.higher_is_better else -1)
             details.append(f"{units.number(gap.mean, '+')} ({units.limits(gap, '+')}) at {point}")
-    if set(side.values()) == {1}:
-        headline = f"{name} beats {baseline} at every point, from {first} to {last}."
+    words = {1: "beats", 0: "cannot be told from", -1: "loses to"}
+    if len(set(side.values())) == 1:
+        headline = f"{name} {words[side[first]]} {baseline} at every point, from {first} to {last}."
     else:
-        words = {1: "beats", 0: "cannot be told from", -1: "loses to"}
         headline = f"{name} {words[side[first]]} {baseline} at {first}, and {words[side[last]]} it at {last}."
     label = Units.of(overview.analyses[last]).gap_label
     return Answer(headline, [f"Its gap ({label}), with 95% intervals: {'; '.join(details)}."])
