@@ -187,7 +187,7 @@ class StudyRecord:
     @property
     def has_one_score(self) -> bool:
         """Whether the user's code gives a run just one score, under a name of its own, such as "val loss"."""
-        is_own_loop = self.task.parameters is None
+        is_own_loop = not self.task.examples
         return self.is_imported or (is_own_loop and all(run.outcome.val == run.outcome.test for run in self.runs))
 
     @property
