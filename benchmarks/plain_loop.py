@@ -1,6 +1,6 @@
 """The baseline for studies.py: the loop that people write, with torch.optim and float data already in memory.
 
-    python plain_loop.py TASK OPTIMIZERS REPEATS TRIALS THREADS SHARD SHARDS [optuna | sample]
+    python plain_loop.py TASK OPTIMIZERS REPEATS TRIALS THREADS SHARD SHARDS [sample]
 
 A process does every SHARDS-th tuning from SHARD on. `sample` only prints the seconds that a step takes.
 """
@@ -31,13 +31,13 @@ OPTIMIZERS = {
 RATES = 1e-4, 1e-2
 
 
-def splits(task, tuned):
+def splits(task):
     prepare = task.prepare or tuple
     inputs, targets = prepare(getattr(task.train, "tensors", task.train))
     if task.test is not None:
-        return (inputs, targets), [prepare(task.test)]
+        return (inputs, targets), [prepare(task.val), prepare(task.test)]
     fifth = len(inputs) // 5
-    *held_out, rest = torch.randperm(len(inputs)).tensor_split([fifth, 2 * fifth][: 1 + tuned])
+    *held_out, rest = torch.randperm(len(inputs)).tensor_split([fifth, 2 * fifth])
     return (inputs[rest], targets[rest]), [(inputs[rows], targets[rows]) for rows in held_out]
 
 
@@ -68,7 +68,7 @@ def run(task, data, name, rate, steps=None):
 def main(task_name, names, repeats, trials, threads, shard, shards, mode=None):
     torch.set_num_threads(int(threads))
     task, trials = plain_task(getattr(study_tasks, task_name)()), int(trials)
-    data = splits(task, tuned=trials > 0)
+    data = splits(task)
     if mode == "sample":
         run(task, (data[0], []), "adam", 1e-3, steps=3)
         started, steps = time.perf_counter(), 0
@@ -78,15 +78,8 @@ def main(task_name, names, repeats, trials, threads, shard, shards, mode=None):
         print((time.perf_counter() - started) / steps)
         return
     for name in (names.split(",") * int(repeats))[int(shard) :: int(shards)]:
-        if mode == "optuna":
-            import optuna
-
-            optuna.logging.set_verbosity(optuna.logging.ERROR)
-            study = optuna.create_study()
-            study.optimize(lambda t, name=name: run(task, data, name, t.suggest_float("lr", *RATES, log=True)), trials)
-        else:
-            for _ in range(max(1, trials)):
-                run(task, data, name, math.exp(random.uniform(*map(math.log, RATES))) if trials else 1e-3)
+        for _ in range(trials):
+            run(task, data, name, math.exp(random.uniform(*map(math.log, RATES))))
 
 
 if __name__ == "__main__":

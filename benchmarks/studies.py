@@ -3,7 +3,7 @@
     python benchmarks/studies.py [CASE]...
 
 The baseline is one process on all cores or one process for each core, whichever takes a sample of steps faster.
-It draws no curves, stores nothing and writes no report. The demo's baseline needs `pip install optuna`.
+It draws no curves, stores nothing and writes no report.
 """
 
 import subprocess
@@ -23,23 +23,20 @@ ELEVEN = "sgd,momentum,nesterov,adagrad,adadelta,rmsprop,adam,adamax,nadam,amsgr
 class Case(NamedTuple):
     task: str
     optimizers: str = "adam,rmsprop"
-    repeats: int = max(1, CORES // 2)
-    trials: int = 0
+    repeats: int = max(3, CORES)
+    trials: int = 4
     interface: str = "command line"
-    precisions: tuple[str, ...] = ("fp32",)
-    tuner: tuple[str, ...] = ()
 
 
 CASES = {
-    "demo": Case("digits", ELEVEN, 10, 8, tuner=("optuna",)),
     "digits": Case("digits", ELEVEN, 20, 8),
     "user-mlp": Case("user_mlp", ELEVEN, 10, 8, "compare()"),
     "cae1": Case("cae1"),
     "cae2": Case("cae2"),
     "cnn1": Case("cnn1"),
-    "user-cnn": Case("user_cnn", repeats=3, trials=3, interface="compare()"),
-    "cnn3": Case("cnn3", precisions=("fp32", "bf16")),
-    "transformer": Case("transformer", precisions=("fp32", "bf16")),
+    "user-cnn": Case("user_cnn", interface="compare()"),
+    "cnn3": Case("cnn3"),
+    "transformer": Case("transformer"),
 }
 
 
@@ -63,26 +60,25 @@ def plain(case):
     def steps_per_second(processes):
         return sum(1 / float(output) for output in together(commands(processes, "sample"))[1])
 
-    processes = CORES if case.tuner else max({1, CORES}, key=steps_per_second)
-    return together(commands(processes, *case.tuner))[0], processes
+    processes = max({1, CORES}, key=steps_per_second)
+    return together(commands(processes))[0], processes
 
 
-def ours(case, precision):
+def ours(case):
     names = case.optimizers.split(",")
     with tempfile.TemporaryDirectory() as folder:
         options = {
             "repeats": case.repeats,
             "trials": case.trials,
-            "precision": precision,
             "device": "cpu",
             "out": folder,
         }
-        rates = (1e-4, 1e-2) if case.trials else None  # no pilot, so that both sides do the same runs
+        rates = (1e-4, 1e-2)  # no pilot, so that both sides do the same runs
         if case.interface == "compare()":
             call = f"steepest.compare(study_tasks.{case.task}(), {names}, lr={rates}, **{options})"
             return together([["-c", f"import steepest, study_tasks; print({call})"]])[0]
         flags = [f"--{name}={value}" for name, value in options.items()] + [f"--optimizer={name}" for name in names]
-        flags += ["--lr", *rates] if rates else []
+        flags += ["--lr", *rates]
         return together([["-m", "steepest", "compare", f"study_tasks.py:{case.task}", *flags]])[0]
 
 
@@ -91,15 +87,6 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         case = CASES[name]
         baseline, processes = plain(case)
-        runs = len(case.optimizers.split(",")) * case.repeats * max(1, case.trials)
-        for precision in case.precisions:
-            seconds = ours(case, precision)
-            cells = (
-                f"{name}, {precision}",
-                case.interface,
-                f"{runs:,}",
-                f"{baseline:.1f} s",
-                processes,
-                f"{seconds:.1f} s",
-            )
-            print("|", " | ".join(map(str, cells)), f"| {baseline / seconds:.1f}× |", flush=True)
+        runs, seconds = len(case.optimizers.split(",")) * case.repeats * case.trials, ours(case)
+        cells = name, case.interface, f"{runs:,}", f"{baseline:.1f} s", processes, f"{seconds:.1f} s"
+        print("|", " | ".join(map(str, cells)), f"| {baseline / seconds:.2f}× |", flush=True)

@@ -42,14 +42,14 @@ class SmallCNN(nn.Module):
 def user_cnn():
     pixels, labels = builtin_task("digits").train
     data = TensorDataset(pixels.view(-1, 1, 28, 28), labels)
-    return steepest.Task(SmallCNN, data, loss=nn.CrossEntropyLoss(), metric="accuracy", epochs=10, batch_size=64)
+    return steepest.Task(SmallCNN, data, loss=nn.CrossEntropyLoss(), metric="accuracy", epochs=7, batch_size=64)
 
 
 def _shortened(name, steps):
-    """With a tenth of the held-out data, so that scoring keeps about the share that it has in a full-length run."""
+    """With two batches of each held-out split, so that scoring keeps about the share that it has in a full run."""
     task = builtin_task(name)
-    test = tuple(column[: len(column) // 10] for column in task.test)
-    return replace(task, val=None, test=test, epochs=None, steps=steps)
+    val, test = (tuple(column[start : start + 2 * task.batch_size] for column in task.test) for start in (0, 500))
+    return replace(task, val=val, test=test, epochs=None, steps=steps)
 
 
 def digits():
@@ -57,20 +57,20 @@ def digits():
 
 
 def cae1():
-    return _shortened("mnist-cae1", 800)
+    return _shortened("mnist-cae1", 80)
 
 
 def cae2():
-    return _shortened("cifar10-cae2", 600)
+    return _shortened("cifar10-cae2", 60)
 
 
 def cnn1():
-    return _shortened("mnist-cnn1", 700)
+    return _shortened("mnist-cnn1", 70)
 
 
 def cnn3():
-    return _shortened("mnist-cnn3", 250)
+    return _shortened("mnist-cnn3", 30)
 
 
 def transformer():
-    return _shortened("shakespeare-transformer", 2000)
+    return _shortened("shakespeare-transformer", 200)

@@ -88,7 +88,7 @@ def _leads_figure(analysis: Analysis, verdict: Verdict) -> Figure:
         )
     low, high = focus([0.0, *(value for row in rows for value in row.points.values())], higher)
     caption = (
-        f"Each optimizer's score minus {leader.name}'s; {'right' if higher else 'left'} is better. Small dots are "
+        f"Each optimizer's score minus that of {leader.name}; {'right' if higher else 'left'} is better. Small dots are "
         "seeds, and large marks their means. A bar ends at the best that an optimizer may truly be, with 95% "
         "confidence: it is beaten once that falls short of the dashed line. Blue diamonds are on the shortlist."
     )
@@ -107,7 +107,7 @@ def gaps_figure(analysis: Analysis) -> Iterator[Figure]:
     ]
     low, high = focus([0.0, *(row.estimate.mean for row in rows)], higher)
     caption = (
-        f"Each optimizer's score minus {baseline}'s; {'right' if higher else 'left'} is better. In 95% of studies all "
+        f"Each optimizer's score minus that of {baseline}; {'right' if higher else 'left'} is better. In 95% of studies all "
         "the intervals hold at once. Blue diamonds have intervals that exclude zero."
     )
     title = f"gap to {baseline} ({units.gap_label})"
