@@ -104,6 +104,12 @@ def test_oversampled_rows_stay_on_one_side(held_out, form, version):
         assert np.unique(rows, return_counts=True)[1].tolist() == [3] * 20
 
 
+def test_a_column_cut_from_a_table_by_columns(held_out):
+    targets = torch.from_numpy(np.asfortranarray(INPUTS.numpy())[:, :1])
+    options = {"loss": lambda outputs, targets: (outputs - targets).square().mean()}
+    assert len(held_out((INPUTS, targets), **options)[0]) == 20
+
+
 def test_frames_are_matched_by_column_name(held_out):
     frame = FRAME.drop(columns="patient")
     assert held_out((frame, LABELS), test=(frame[["x", "row"]][:7], LABELS[:7]))[0].tolist() == list(range(7))

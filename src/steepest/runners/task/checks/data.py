@@ -181,7 +181,9 @@ def _kinds_and_classes(source: Examples) -> tuple[np.ndarray, np.ndarray | None]
 def _row_hashes(columns: list[Tensor]) -> np.ndarray:
     hashes = []
     for chunk in zip(*(column.split(4096) for column in columns), strict=True):
-        rows = torch.cat([part.to_dense().reshape(len(part), -1).contiguous().view(torch.uint8) for part in chunk], 1)
+        rows = torch.cat(
+            [part.to_dense().flatten().contiguous().view(torch.uint8).reshape(len(part), -1) for part in chunk], 1
+        )
         hashes += [hashlib.sha1(row, usedforsecurity=False).digest()[:12] for row in rows.numpy()]
     return np.array(hashes)
 
