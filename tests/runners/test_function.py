@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional
 
 from steepest import Contender, Function, SteepestError
-from steepest.identity.reads import Watcher
+from steepest.identity.watcher import Watcher
 
 INPUTS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
 TARGETS = INPUTS[:, :1] * INPUTS[:, 1:2]
@@ -270,7 +270,7 @@ def test_what_a_tracker_reads_of_its_own_does_not_count(count, tmp_path, monkeyp
     (libraries / "its_backend.py").write_text("from pathlib import Path\nread = lambda: Path('runs').read_text()")
     (libraries / "tracker.py").write_text("import its_backend\ndef init(): its_backend.read()")
     monkeypatch.syspath_prepend(libraries)
-    monkeypatch.setattr("steepest.identity.reads._TRACKERS", ("tracker.",))
+    monkeypatch.setattr("steepest.identity.watcher._TRACKERS", ("tracker.",))
     for runs, trained in ("1", 2), ("12", 0):
         Path("runs").write_text(runs)
         assert count(lambda run: importlib.import_module("tracker").init() or train(run)) == trained

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from steepest.errors import SteepestError
 from steepest.identity.fingerprint import fingerprint
-from steepest.identity.reads import still_holds
+from steepest.identity.readings import still_holds
 from steepest.records import UNTOUCHED, Curves, Outcome, Planned, Reading
 from steepest.runners.base import Extent, Runner, Subject
 from steepest.seeds import derive

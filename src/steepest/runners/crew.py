@@ -14,7 +14,7 @@ from steepest.execution.dispatch import dispatch
 from steepest.execution.jobs import Assignment, Ended, Job
 from steepest.execution.shipping import UnsendableError
 from steepest.execution.site import Site
-from steepest.identity.reads import still_holds
+from steepest.identity.readings import still_holds
 from steepest.records import UNTRAINED, Planned
 from steepest.runners.base import Finish
 from steepest.torch_internals import process_hooks

@@ -19,7 +19,8 @@ from steepest.execution.site import Site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.files import existing_paths
 from steepest.identity.fingerprint import fingerprint
-from steepest.identity.reads import Watcher, digest_paths
+from steepest.identity.readings import digest_paths
+from steepest.identity.watcher import Watcher
 from steepest.isolation.snapshot import Snapshot
 from steepest.records import Outcome, Planned, TaskFacts
 from steepest.runners.base import Extent, Finish, Occasion, Runner, Subject, Trainable

@@ -18,7 +18,7 @@ from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
 from steepest.identity.fingerprint import fingerprint
 from steepest.identity.reach import ATOMS
-from steepest.identity.reads import still_holds
+from steepest.identity.readings import still_holds
 from steepest.records import UNTRAINED, Outcome, Planned, Run, StudyRecord, TaskFacts
 from steepest.results import EXPORTS, Results
 from steepest.runners.base import Subject

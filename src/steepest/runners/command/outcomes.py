@@ -8,7 +8,7 @@ from bisect import bisect_left
 from pathlib import Path
 
 from steepest.errors import SteepestError
-from steepest.identity.reads import read_now
+from steepest.identity.readings import read_now
 from steepest.records import Curves, Outcome, Reading
 from steepest.runners.command.launching import Finished
 from steepest.runners.command.scores import Printed, ending, find_scores

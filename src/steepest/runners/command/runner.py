@@ -19,7 +19,7 @@ from steepest.execution import shipping
 from steepest.execution.site import Site
 from steepest.files import write_atomically
 from steepest.identity.fingerprint import fingerprint
-from steepest.identity.reads import digest_paths, still_holds
+from steepest.identity.readings import digest_paths, still_holds
 from steepest.records import UNTOUCHED, Curves, Outcome, Planned, Reading, TaskFacts
 from steepest.runners.base import Extent, Finish, Occasion, Runner, Subject
 from steepest.runners.command import checks

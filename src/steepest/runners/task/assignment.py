@@ -12,7 +12,7 @@ import torch
 from steepest.contenders.recipe import Recipe
 from steepest.execution.jobs import Ended, Job
 from steepest.execution.torch_settings import Arithmetic, torch_settings
-from steepest.identity.reads import Watcher
+from steepest.identity.watcher import Watcher
 from steepest.isolation.snapshot import Snapshot
 from steepest.records import UNTRAINED, Outcome
 from steepest.runners.task import loop

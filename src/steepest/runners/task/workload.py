@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from steepest.errors import SteepestError
 from steepest.execution import pulse
 from steepest.execution.generators import reseed
-from steepest.identity import reads
+from steepest.identity.watcher import paused
 from steepest.runners.task.precision import HALVES, autocast
 from steepest.seeds import derive
 from steepest.tasks.holdout import Holdout
@@ -145,7 +145,7 @@ class Repeat:
         for position in count():
             if draws:
                 reseed(derive(seed, position), self.device)
-            with nullcontext() if self.task.version is None else reads.paused():
+            with nullcontext() if self.task.version is None else paused():
                 batch = next(batches, None)
             if batch is None:
                 return

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from steepest.identity.reads import Watcher, paused
+from steepest.identity.watcher import Watcher, paused
 from steepest.runners.command.inside.orders import READS, Journal
 from steepest.runners.command.inside.patching import when_imported, wrap
 from steepest.runners.command.remedies import RESUMES

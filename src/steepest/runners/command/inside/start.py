@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from steepest.identity.reads import paused
+from steepest.identity.watcher import paused
 from steepest.runners.command.inside import seeds
 from steepest.runners.command.inside.files import Checkpoints, Reads, fence
 from steepest.runners.command.inside.orders import CHANNEL, ORDERS, Journal, Orders

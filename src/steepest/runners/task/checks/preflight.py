@@ -13,7 +13,8 @@ from steepest.errors import SteepestError, blame
 from steepest.execution.site import Site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.identity.fingerprint import fingerprint
-from steepest.identity.reads import Watcher, digest_paths
+from steepest.identity.readings import digest_paths
+from steepest.identity.watcher import Watcher
 from steepest.isolation.overlap import overlap
 from steepest.isolation.snapshot import Snapshot
 from steepest.records import TaskFacts

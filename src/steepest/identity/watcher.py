@@ -1,6 +1,5 @@
-"""Notes the files, environment variables and modules that a run reads, however late, and checks them for its reuse."""
+"""Notes the files, environment variables and modules that a run reads, however late."""
 
-import hashlib
 import importlib
 import json
 import os
@@ -8,17 +7,17 @@ import stat
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+from steepest.identity.readings import STATES, as_reading
 from steepest.origins import is_library_file, is_users
 from steepest.records import Reading
 
-HASHED_BYTES = 2**28  # a larger file counts by its size and its time of change
 _SYSTEM = "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/zoneinfo/"
 # What these read is their own caches, or source text to show in a traceback.
 _HOUSEKEEPERS = (
@@ -90,12 +89,12 @@ class Watcher:
                 return True
             return path in self.browsed and path in outputs if kind == "folder" else self._is_new(path)
 
-        return _reading({key: value for key, value in self.found.items() if not is_own(*key.split(":", 1))})
+        return as_reading({key: value for key, value in self.found.items() if not is_own(*key.split(":", 1))})
 
     def note(self, kind: str, name: str) -> None:
         if (key := f"{kind}:{name}") not in self.found:
             with paused():
-                self.found[key] = _STATES[kind](name)
+                self.found[key] = STATES[kind](name)
             if os.getpid() != self.process:  # a forked worker of a DataLoader
                 self.of_children.write(json.dumps([key, self.found[key]]).encode() + b"\n")
 
@@ -168,32 +167,6 @@ def paused() -> Iterator[None]:
     finally:
         for watcher in running:
             watcher.paused = False
-
-
-def still_holds(reading: Reading) -> bool:
-    """Whether a run would find the same now."""
-    return read_now(reading.names) == reading
-
-
-def read_now(names: Iterable[str]) -> Reading:
-    parts = (name.partition(":") for name in names)
-    return _reading({f"{kind}:{name}": _STATES[kind](name) for kind, _, name in parts})
-
-
-def digest_paths(paths: Iterable[str | os.PathLike[str]]) -> str:
-    """A hash of these files, and of all the files in these folders."""
-    files = (file for path in map(Path, paths) for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
-    return _reading({str(file): _file(str(file)) for file in files}).digest
-
-
-def _reading(found: dict[str, str]) -> Reading:
-    if not found:
-        return Reading()
-    hashed = {os.path.abspath(key.removeprefix("file:")) for key in found if key.startswith("file:")}
-    found = {
-        key: value for key, value in found.items() if key[:6] != "stamp:" or os.path.abspath(key[6:]) not in hashed
-    }
-    return Reading(tuple(sorted(found)), hashlib.sha256(ascii(sorted(found.items())).encode()).hexdigest())
 
 
 def _wrapped(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -291,49 +264,3 @@ def _is_users_wish() -> bool:
             return False
         is_wholesale = any(frame.f_code.co_name in ("__iter__", "copy", "makedirs") for frame in inner)
         return not (is_wholesale or _is_housekeeping())
-
-
-def _file(path: str) -> str:
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            return "no plain file"
-        if status.st_size > HASHED_BYTES:
-            return _stamp(path)
-        # A file system's clock is coarse, so a file that has only just changed may change again unseen.
-        is_settled = time.time_ns() - status.st_ctime_ns > 2e9
-        hashed = _content if is_settled else _content.__wrapped__
-        return hashed(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    except OSError as error:
-        return type(error).__name__
-
-
-def _stamp(path: str) -> str:
-    return f"{os.path.getsize(path)} {os.stat(path).st_mtime_ns}" if os.path.isfile(path) else "absent"
-
-
-@lru_cache(maxsize=2**21)
-def _content(path: str, *stamp: int) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, partial(hashlib.blake2b, digest_size=12)).hexdigest()
-
-
-def _folder(path: str) -> str:
-    return ascii(sorted(set(os.listdir(path)) - {"__pycache__", "steepest-runs"})) if os.path.isdir(path) else "absent"
-
-
-def _module(name: str) -> str:
-    """One that is loaded counts as the script has left it. Otherwise importing it reads its file."""
-    from steepest.identity.fingerprint import fingerprint  # needs torch
-
-    return fingerprint(sys.modules[name]) if name in sys.modules else "not loaded"
-
-
-_STATES: dict[str, Callable[[str], str]] = {
-    "file": _file,
-    "stamp": _stamp,
-    "folder": _folder,
-    "exists": lambda path: str(os.path.exists(path)),
-    "variable": lambda name: ascii(os.environ.get(name)),
-    "module": _module,
-}

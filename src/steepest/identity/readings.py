@@ -1,0 +1,86 @@
+"""What a file, folder, variable or module holds now, and whether that is still what a run read."""
+
+import hashlib
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from pathlib import Path
+
+from steepest.records import Reading
+
+HASHED_BYTES = 2**28  # a larger file counts by its size and its time of change
+
+
+def still_holds(reading: Reading) -> bool:
+    """Whether a run would find the same now."""
+    return read_now(reading.names) == reading
+
+
+def read_now(names: Iterable[str]) -> Reading:
+    parts = (name.partition(":") for name in names)
+    return as_reading({f"{kind}:{name}": STATES[kind](name) for kind, _, name in parts})
+
+
+def digest_paths(paths: Iterable[str | os.PathLike[str]]) -> str:
+    """A hash of these files, and of all the files in these folders."""
+    files = (file for path in map(Path, paths) for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
+    return as_reading({str(file): _file(str(file)) for file in files}).digest
+
+
+def as_reading(found: dict[str, str]) -> Reading:
+    if not found:
+        return Reading()
+    hashed = {os.path.abspath(key.removeprefix("file:")) for key in found if key.startswith("file:")}
+    found = {
+        key: value for key, value in found.items() if key[:6] != "stamp:" or os.path.abspath(key[6:]) not in hashed
+    }
+    return Reading(tuple(sorted(found)), hashlib.sha256(ascii(sorted(found.items())).encode()).hexdigest())
+
+
+def _file(path: str) -> str:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return "no plain file"
+        if status.st_size > HASHED_BYTES:
+            return _stamp(path)
+        # A file system's clock is coarse, so a file that has only just changed may change again unseen.
+        is_settled = time.time_ns() - status.st_ctime_ns > 2e9
+        hashed = _content if is_settled else _content.__wrapped__
+        return hashed(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    except OSError as error:
+        return type(error).__name__
+
+
+def _stamp(path: str) -> str:
+    return f"{os.path.getsize(path)} {os.stat(path).st_mtime_ns}" if os.path.isfile(path) else "absent"
+
+
+@lru_cache(maxsize=2**21)
+def _content(path: str, *stamp: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, partial(hashlib.blake2b, digest_size=12)).hexdigest()
+
+
+def _folder(path: str) -> str:
+    return ascii(sorted(set(os.listdir(path)) - {"__pycache__", "steepest-runs"})) if os.path.isdir(path) else "absent"
+
+
+def _module(name: str) -> str:
+    """One that is loaded counts as the script has left it. Otherwise importing it reads its file."""
+    from steepest.identity.fingerprint import fingerprint  # needs torch
+
+    return fingerprint(sys.modules[name]) if name in sys.modules else "not loaded"
+
+
+STATES: dict[str, Callable[[str], str]] = {
+    "file": _file,
+    "stamp": _stamp,
+    "folder": _folder,
+    "exists": lambda path: str(os.path.exists(path)),
+    "variable": lambda name: ascii(os.environ.get(name)),
+    "module": _module,
+}
