@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch import _foreach_add_ as add_each
+from torch import _foreach_copy_ as copy_each
+from torch import _foreach_mul_ as multiply_each
+from torch._C import _are_functorch_transforms_active as is_transforming
 from torch._C._functorch import is_functorch_wrapped_tensor as is_under_vmap
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-__all__ = ["BatchNorm", "is_under_vmap"]
+__all__ = ["BatchNorm", "add_each", "copy_each", "is_transforming", "is_under_vmap", "multiply_each"]
 
 Hooks = tuple[list[Callable[..., Any]], list[Callable[..., Any]]]
 
@@ -41,6 +45,15 @@ def process_hook_tables() -> list[dict[Any, Any]]:
 def process_hooks() -> list[Any]:
     """Those that act on every module or optimizer of the process."""
     return [hook for table in process_hook_tables() for hook in table.values() if callable(hook)]
+
+
+def takes_step_hooks(optimizer: Any) -> bool:
+    """Some wrappers never call torch's constructor."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from steepest.errors import SteepestError
+from steepest.torch_internals import takes_step_hooks
 
 _KEY = "decoupled_decay"
 
@@ -27,7 +28,7 @@ class Decoupled:
         if not isinstance(params, torch.nn.Module):
             params = [_renamed(each) if isinstance(each, dict) else each for each in params]
         optimizer = self.func(params, **settings)
-        if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        if not takes_step_hooks(optimizer):
             raise SteepestError(f"{type(optimizer).__name__} takes no step hooks, so the study cannot give it a decay.")
         for group in optimizer.param_groups:
             group.setdefault(_KEY, weight_decay)

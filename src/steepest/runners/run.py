@@ -15,6 +15,7 @@ from steepest.contenders.recipe import WHOLE, Recipe, has_modes
 from steepest.errors import SteepestError
 from steepest.records import Curves, Outcome, Planned
 from steepest.runners.scores import as_number
+from steepest.torch_internals import takes_step_hooks
 
 
 @dataclass
@@ -126,7 +127,7 @@ class Run:
                 )
         optimizer = recipe.build(model, settings)
         record.optimizers.append(optimizer)
-        if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # some wrappers never call torch's constructor
+        if takes_step_hooks(optimizer):
             record.unstepped.add(id(optimizer))
             optimizer.register_step_pre_hook(partial(_note_step, record))
         if has_modes(optimizer):

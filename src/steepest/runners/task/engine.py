@@ -14,7 +14,7 @@ from steepest.runners.task.precision import LossScale
 from steepest.runners.task.workload import Repeat, batch_length, weights
 from steepest.seeds import derive
 from steepest.tasks.sources import map_leaves
-from steepest.torch_internals import stored_values
+from steepest.torch_internals import multiply_each, stored_values
 
 Measure = Callable[[nn.Module, Any], Any]
 
@@ -128,7 +128,7 @@ class Engine:
 
 @torch.no_grad()
 def clip(gradients: list[Tensor], limit: float) -> None:
-    torch._foreach_mul_(gradients, clipping_factor(nn.utils.get_total_norm(gradients), limit))
+    multiply_each(gradients, clipping_factor(nn.utils.get_total_norm(gradients), limit))
 
 
 def clipping_factor(norm: Tensor, limit: float) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from steepest.tasks.sources import map_leaves
+from steepest.torch_internals import multiply_each
 
 _ATTENTION = functional.scaled_dot_product_attention, functional.multi_head_attention_forward
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,7 +33,7 @@ class LossScale:
     has_overflowed: bool = False
 
     def unscale(self, gradients: list[Tensor]) -> None:
-        torch._foreach_mul_(gradients, 1 / self.value)
+        multiply_each(gradients, 1 / self.value)
         self.has_overflowed = not torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
         self.sound_steps = 0 if self.has_overflowed else self.sound_steps + 1
         if self.has_overflowed or self.sound_steps % GROWTH_STEPS == 0:

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
+from steepest.torch_internals import is_transforming
+
 
 def _channels_last(images: Tensor) -> Tensor:
     # `contiguous(memory_format=...)` fails under vmap, and leaves torch to guess the layout of a single channel.
@@ -42,7 +44,7 @@ def _pooled(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _kernels_apply(images: Tensor, *parameters: Tensor) -> bool:
     """They read float32 memory on one thread, unseen by whatever traces, transforms or casts torch's operations."""
     return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transforming())
         and all(
             type(each) in (Tensor, nn.Parameter)
             and each.is_cpu

@@ -16,6 +16,7 @@ from steepest.errors import SteepestError
 from steepest.optim import ElementwiseOptimizer
 from steepest.optim.base import Group, eager
 from steepest.runners.command.inside.decay import Decay, decayed_groups, form_of, penalise, shrink
+from steepest.torch_internals import has_step_hooks
 
 SAVED = "steepest"  # the contender's key in the script's checkpoints
 _PASSED_ON = "param_names", "use_muon", "matrix_rule"
@@ -85,7 +86,7 @@ class StandIn:
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        if self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks:
+        if has_step_hooks(self.optimizer):
             return Optimizer.profile_hook_step(lambda _, *args: self._step(*args))(self.optimizer, closure)
         return self._step(closure)
 

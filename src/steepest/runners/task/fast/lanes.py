@@ -18,6 +18,7 @@ from steepest.isolation.snapshot import Snapshot
 from steepest.runners.task.engine import Engine, Measure, clip
 from steepest.runners.task.workload import Repeat, weights
 from steepest.tasks.sources import join, leaves, map_leaves
+from steepest.torch_internals import add_each, copy_each
 
 MOST_GRAPHS = 2  # of a lane; batches of further shapes go through the model itself
 
@@ -100,7 +101,7 @@ class _Lane:
             self.gradients = [torch.zeros_like(parameter) for parameter in self.trainable]
         if [id(parameter) for parameter, _ in used] != list(map(id, self.trainable)):
             raise SteepestError("the parameters that have gradients change from step to step")
-        (torch._foreach_copy_ if first else torch._foreach_add_)(self.gradients, [each for _, each in used])
+        (copy_each if first else add_each)(self.gradients, [each for _, each in used])
         self._attach()
         return loss.detach().reshape(1)
 
