@@ -15,7 +15,7 @@ from steepest.comparison.conduct import Callback
 from steepest.comparison.progress import Display
 from steepest.comparison.session import Session, check_folders
 from steepest.comparison.task_names import Trained, find_task
-from steepest.contenders.entrants import Tuning
+from steepest.contenders.knobs import Tuning
 from steepest.contenders.schedules import Schedule
 from steepest.errors import SteepestError
 from steepest.execution.site import open_site

@@ -1,6 +1,6 @@
 """What a study knows, as plain data: training writes it, the store keeps it, and reports read it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -90,6 +90,11 @@ class Planned:
         return self.stage not in ("pilot", "tune", "timing")
 
 
+def count_trained(runs: Iterable[Planned]) -> int:
+    """Scoring the untrained model counts as no run."""
+    return sum(run.name != UNTRAINED for run in runs)
+
+
 @dataclass(slots=True)
 class Dimension:
     """One tuned hyperparameter: a list of `choices`, or a distribution between `low` and `high` (None: unbounded)."""
@@ -108,7 +113,7 @@ class ContenderFacts:
     name: str
     factory: str  # for display in code, such as "steepest.optim.Adam" or "MyOptimizer"; never imported
     parameters: str  # its first argument in that code, such as "model.parameters()"
-    schedule: str  # "cosine", "linear", "warmup" (5% warm-up, then those or flat), or "constant"
+    schedule: str  # a built-in one's name, OWN_SCHEDULE or USERS_SCHEDULE
     trials: int  # runs in each repeat: the study's `trials`, or 1 if it has nothing to tune
     space: dict[str, Dimension] = field(default_factory=dict)  # `lr` is missing until its pilot has finished
     fixed: dict[str, Any] = field(default_factory=dict)
@@ -148,6 +153,16 @@ class TaskFacts:
     notes: list[str] = field(default_factory=list)  # caveats that every report must show
     score_at: str = "end"
     ways: dict[str, str] = field(default_factory=dict)  # each fast way, and why it was not used; "" if it was
+
+    @classmethod
+    def of_own_loop(cls, name: str, metric: str, higher_is_better: bool, steps: int | None = None) -> "TaskFacts":
+        """The user's own loop keeps its model and data to itself."""
+        return cls(name, metric, bool(higher_is_better), steps, None, None, None, {}, [], "val")
+
+    @property
+    def sign(self) -> int:
+        """A score times this is a merit, of which more is better."""
+        return 1 if self.higher_is_better else -1
 
     @property
     def known_resolution(self) -> float:

@@ -46,7 +46,7 @@ def _pilot_is_spoilt(pilot: list[Run]) -> bool:
 def _score(
     standing: Standing, study: StudyRecord, repeats: list[list[Run]], untrained: list[Outcome], floor: float | None
 ) -> None:
-    sign = 1 if study.task.higher_is_better else -1
+    sign = study.task.sign
     tunings = [best_so_far(trials, sign) for trials in repeats]
     starts = [score_of(outcome) for outcome in untrained]
     tests = np.array(

@@ -63,7 +63,7 @@ def analyse(study: StudyRecord, ahead: Sequence[Run] = ()) -> Analysis:
     pilots, runs = _by_optimizer(study.pilot), _by_optimizer(study.runs + failed)
     standings = [Standing(facts, pilots[facts.name], runs[facts.name]) for facts in study.contenders]
     verdict, void = (assess_budgeted if study.is_budgeted else assess_grid)(study, standings)
-    sign = 1 if study.task.higher_is_better else -1
+    sign = study.task.sign
 
     def behind(standing: Standing) -> tuple[bool, float]:
         if verdict and verdict.leads:  # means over different seeds do not compare

@@ -46,7 +46,7 @@ def along_curves(study: StudyRecord, standings: Sequence[Standing]) -> Speedups 
     base = next((each for each in standings if each.name == study.baseline), None)
     if base is None or not curves.get(base.name):
         return None
-    sign = 1 if study.task.higher_is_better else -1
+    sign = study.task.sign
     points = (merits.min() for each in curves.values() for _, merits in each.values())
     floor = min(*points, *(sign * score for each in standings for score in each.scores))
     repeats = {run.repeat for each in standings for run in each.runs if run.outcome.status != "undefined"}
@@ -79,7 +79,7 @@ def along_curves(study: StudyRecord, standings: Sequence[Standing]) -> Speedups 
 def across_lengths(points: Sequence[tuple[StudyRecord, Sequence[Standing]]]) -> Speedups | None:
     """From final scores, each of a whole schedule that was tuned for its length. The points are in rising order."""
     study = points[-1][0]
-    sign, baseline = 1 if study.task.higher_is_better else -1, study.baseline or ""
+    sign, baseline = study.task.sign, study.baseline or ""
     ranked = [{each.name: each for each in standings if each.scores} for _, standings in points]
     everywhere = {name: [each[name] for each in ranked] for name in ranked[-1] if all(name in each for each in ranked)}
     if len(points) < 2 or (base := everywhere.pop(baseline, None)) is None:
@@ -106,7 +106,7 @@ def across_lengths(points: Sequence[tuple[StudyRecord, Sequence[Standing]]]) -> 
 
 def _speedup(study: StudyRecord, own: Progress, base: Progress, ends: np.ndarray, cheap: Interval | None) -> Speedup:
     """`ends` are the baseline's last merits, and `cheap` is how many times less time a step takes."""
-    target = ends if study.target is None else study.target * (1 if study.task.higher_is_better else -1)
+    target = ends if study.target is None else study.target * study.task.sign
     ours, theirs = (arrival(*each, target, study.task.known_resolution) for each in (own, base))
     if study.target is None:  # it is sure to reach its own last score
         theirs = theirs._replace(high=min(theirs.high, float(base[0][-1])))
@@ -128,7 +128,7 @@ def _curves(study: StudyRecord, standing: Standing) -> dict[int, tuple[np.ndarra
         steps, scores = _steps(study, standing, run), np.array(run.outcome.curves.held_out_metric)
         usable = (steps > 0) & np.isfinite(scores)
         if usable.sum() > 1 and (np.diff(steps) >= 0).all():
-            curves[run.repeat] = steps[usable], scores[usable] * (1 if study.task.higher_is_better else -1)
+            curves[run.repeat] = steps[usable], scores[usable] * study.task.sign
     return curves
 
 

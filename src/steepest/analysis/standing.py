@@ -72,7 +72,7 @@ class Standing:
         self, scores: list[float], untrained: list[float | None], task: TaskFacts, sequential: bool
     ) -> None:
         self.scores, self.mean = scores, float(np.mean(scores))
-        gains = (np.array(scores) - np.array(untrained, dtype=float)) * (1 if task.higher_is_better else -1)
+        gains = (np.array(scores) - np.array(untrained, dtype=float)) * task.sign
         self.learned = not np.mean(gains) <= 0
         if len(scores) >= FEWEST_REPEATS:
             self.mean, low, high = mean_interval(np.array(scores), sequential)

@@ -12,7 +12,7 @@ from steepest.comparison.equal_time import foretold_lengths, measured_lengths, w
 from steepest.comparison.progress import Display
 from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
-from steepest.records import UNTRAINED, Outcome, Planned, Run
+from steepest.records import UNTRAINED, Outcome, Planned, Run, count_trained
 from steepest.runners.base import Extent, Runner, Subject
 from steepest.study.designs.budgeted import smallest_budget
 from steepest.study.designs.choice import MAX_RUNS, Plan, outlook
@@ -80,7 +80,7 @@ class Conductor:
                 if (unfit := max(0, math.ceil((study.left - fitting) / in_repeat))) >= repeats:
                     raise self._too_short("even one repeat", each * (study.left - (repeats - 1) * in_repeat))
                 repeats, left = repeats - unfit, max(0, study.left - unfit * in_repeat)
-        wide = sum(run.name != UNTRAINED for run in study.round)
+        wide = count_trained(study.round)
         where = subject.environment
         device = (
             "the CPU"
@@ -99,7 +99,7 @@ class Conductor:
         """To the end, or until a round is not expected to end in time."""
         while due := study.upcoming():
             self.forecast.look_at(study.round)
-            wide = sum(run.name != UNTRAINED for run in due)
+            wide = count_trained(due)
             if study.told and time.monotonic() + (self.forecast.seconds(wide, wide) or 0) > self.deadline:
                 self.display.say("The time is up. The same command carries on.")
                 return

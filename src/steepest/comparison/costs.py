@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steepest.records import UNTRAINED, Outcome, Planned
+from steepest.records import Outcome, Planned, count_trained
 from steepest.report.units import count
 from steepest.runners.base import Runner
 
@@ -16,15 +16,15 @@ class Forecast:
         self.each: float | None = None  # foretold, for a run of the latest round
 
     def look_at(self, runs: Sequence[Planned]) -> None:
-        if trained := _trained(runs):
+        if trained := count_trained(runs):
             seconds = self.runner.seconds(runs)
             self.each = None if seconds is None else seconds / trained
 
     def note(self, runs: Sequence[Planned], outcomes: Sequence[Outcome]) -> None:
         if self.each is None and any(each.status != "ok" for each in outcomes):
             return  # it may have stopped at once
-        self.ended += _trained(runs)
-        self.foretold += _trained(runs) * (self.each or 0)
+        self.ended += count_trained(runs)
+        self.foretold += count_trained(runs) * (self.each or 0)
         # A run that stopped early says little of the others.
         self.observed += sum(max(each.worker_seconds, (self.each or 0) * (each.status != "ok")) for each in outcomes)
 
@@ -36,10 +36,6 @@ class Forecast:
             each = self.each * (self.observed + 1) / (self.foretold + 1)
         side_by_side = max(1, side_by_side)
         return None if each is None else each * runs * -(-side_by_side // self.runner.workers) / side_by_side
-
-
-def _trained(runs: Sequence[Planned]) -> int:
-    return sum(run.name != UNTRAINED for run in runs)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from steepest.comparison.task_names import Trained
 from steepest.comparison.weights import keep_weights
 from steepest.contenders import spaces
 from steepest.contenders.contender import Contender, gather
-from steepest.contenders.entrants import Entrant, Tuning, code_digest
+from steepest.contenders.entrants import Entrant, code_digest
+from steepest.contenders.knobs import Tuning
 from steepest.errors import SteepestError
 from steepest.execution.devices import unusable_gpu
 from steepest.execution.site import Site
@@ -132,8 +133,7 @@ class Session:
             return task.runner(contenders, self.tuning, self.site, occasion)
 
     def _check_budget(self, entrants: Mapping[str, Entrant]) -> None:
-        facts = TaskFacts("", "", True, None, None, None, None, {}, [], "val")
-        self.opener(Subject(facts, "", entrants, {}), self.plan, None, "").close()
+        self.opener(Subject(TaskFacts.of_own_loop("", "", True), "", entrants, {}), self.plan, None, "").close()
 
     def _site_for(self, task: Task) -> Site:
         if not self.site.could_take_tf32:
@@ -191,5 +191,5 @@ def check_folders(folder: Path, names: Sequence[str] | None) -> None:
 
 
 def _digest(contender: Contender) -> str:
-    space = {name: spaces.describe(values).description for name, values in (contender.space or {}).items()}
+    space = spaces.descriptions(contender.space or {})
     return fingerprint((contender.name, code_digest(contender), space, contender.fixed, contender.schedule))

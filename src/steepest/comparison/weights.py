@@ -13,7 +13,7 @@ def keep_weights(results: Results, study: Study, runner: TaskRunner) -> Path | N
     """Those of its run that was best on validation data, in a file named after that run. None if it has no run."""
     if not (kept := [run for standing in results.analysis.ranked[:1] for run in standing.kept]):
         return None
-    sign = 1 if results.study.task.higher_is_better else -1
+    sign = results.study.task.sign
     best = max(kept, key=lambda run: sign * (run.outcome.val or 0))
     planned, identity = study.origin(best)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]

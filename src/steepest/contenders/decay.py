@@ -34,7 +34,7 @@ class Decoupled:
             group.setdefault(_KEY, weight_decay)
             if "weight_decay" in group:
                 group["weight_decay"] = 0.0
-        optimizer.register_step_pre_hook(_shrink)
+        optimizer.register_step_pre_hook(_shrink_groups)
         return optimizer
 
 
@@ -50,10 +50,14 @@ def _renamed(group: dict[str, Any]) -> dict[str, Any]:
     return {_KEY if key == "weight_decay" else key: value for key, value in group.items()}
 
 
-@torch.no_grad()
-def _shrink(optimizer: Any, *_: Any) -> None:
+def _shrink_groups(optimizer: Any, *_: Any) -> None:
     for group in optimizer.param_groups:
         if decay := group.get(_KEY):
-            for param in group["params"]:
-                if param.grad is not None:
-                    param.mul_(1 - group["lr"] * decay)
+            shrink(group["params"], group["lr"] * decay)
+
+
+@torch.no_grad()
+def shrink(params: list[torch.Tensor], share: float) -> None:
+    for param in params:
+        if param.grad is not None:
+            param.mul_(1 - share)

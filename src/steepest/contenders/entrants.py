@@ -14,11 +14,10 @@ from steepest.contenders import spaces
 from steepest.contenders.contender import Contender
 from steepest.contenders.decay import Decoupled
 from steepest.contenders.knobs import DECOUPLING_FLAGS, WARM_UPS, Tuning, is_decoupled, momentum_space, study_decay
-from steepest.contenders.recipe import PLAIN, SPARED, WHOLE, Recipe, has_modes
+from steepest.contenders.recipe import PLAIN, SPARED, WHOLE, Recipe, has_modes, is_only_adamw
 from steepest.contenders.schedules import Schedule
 from steepest.errors import SteepestError, blame
 from steepest.identity.fingerprint import fingerprint
-from steepest.optim.matrix import MatrixOptimizer
 from steepest.origins import code_name
 from steepest.records import OWN_SCHEDULE, USERS_SCHEDULE, ContenderFacts
 
@@ -90,7 +89,7 @@ def enter(contender: Contender, tuning: Tuning, new_model: Callable[[], nn.Modul
         defaults = {**optimizer.param_groups[0], **getattr(optimizer, "defaults", {})}
         own = {*(contender.fixed or ()), *space, *getattr(factory, "keywords", ())}  # what the user has settled
         arguments = _open_arguments(factory, defaults)
-        is_adamw = isinstance(optimizer, MatrixOptimizer) and {e.rule for e in optimizer.choice().tensors} == {"AdamW"}
+        is_adamw = is_only_adamw(optimizer)
         if is_adamw:  # then nothing but its name may set it apart
             alike = {name: value for name, value in _AS_ADAMW.items() if name in arguments - own}
             fixed, defaults, arguments = fixed | alike, defaults | alike, arguments - {"momentum"}

@@ -8,6 +8,7 @@ from torch import nn
 
 from steepest import optim
 from steepest.contenders.schedules import WARM_UP_SHARE, Schedule, rate_factor
+from steepest.optim.matrix import MatrixOptimizer
 
 PLAIN = "model.parameters()"
 SPARED = "steepest.optim.parameter_groups(model)"
@@ -51,6 +52,11 @@ def is_ordinary(optimizer: Any) -> bool:
     if hasattr(optimizer, "needs_graph") or kind.__name__ == "LBFGS":
         return False
     return kind.step.__module__.startswith(("steepest.optim.", "torch.optim."))
+
+
+def is_only_adamw(optimizer: Any) -> bool:
+    """Whether it is a matrix rule that finds no hidden matrix in its model."""
+    return isinstance(optimizer, MatrixOptimizer) and {each.rule for each in optimizer.choice().tensors} == {"AdamW"}
 
 
 def has_modes(optimizer: Any) -> bool:

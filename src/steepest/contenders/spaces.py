@@ -117,6 +117,10 @@ def describe(values: Any) -> Dimension:
     return Dimension(str(choices), choices=choices)
 
 
+def descriptions(space: Mapping[str, Any]) -> dict[str, str]:
+    return {name: describe(values).description for name, values in space.items()}
+
+
 def as_json(value: Any) -> Any:
     """A hyperparameter as it is stored and shown. What JSON cannot hold goes by its name, as "<torch.optim.SGD>"."""
     if isinstance(value, np.generic | np.ndarray):

@@ -98,13 +98,18 @@ class LocalWorkers:
 
     def _pool(self, slot: int) -> loky.ProcessPoolExecutor:
         if slot not in self.pools:
-            threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self.threads))
+            threads = thread_variables(self.threads)
             # loky takes a worker that has grown by 300 MB to be leaking; a second, larger model is enough for that.
             variables = threads | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(psutil.virtual_memory().total // 4)}
             self.pools[slot] = loky.ProcessPoolExecutor(
                 1, initializer=_start_worker, initargs=(os.getpid(), self.scratch.name), env=variables
             )
         return self.pools[slot]
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    """The environment that holds a new process to so many threads."""
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
 
 
 def _load(module: str) -> None:

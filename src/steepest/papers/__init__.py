@@ -69,7 +69,7 @@ def reproduce(
 def _run(paper: Paper, columns: Any, names: list[str], repeats: int, folder: Path, options: dict[str, Any]) -> Any:
     from steepest.comparison.progress import Display
     from steepest.comparison.session import Session, check_folders
-    from steepest.contenders.entrants import Tuning
+    from steepest.contenders.knobs import Tuning
     from steepest.execution.site import open_site
     from steepest.papers import training
     from steepest.papers.cells import ColumnStudy

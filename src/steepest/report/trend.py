@@ -29,7 +29,7 @@ def answer(overview: Overview) -> Answer | None:
         analysis = overview.analyses[point]
         if gap := overview.gaps[point].get(name):
             units = Units.of(analysis)
-            side[point] = ((gap.low > 0) - (gap.high < 0)) * (1 if analysis.study.task.higher_is_better else -1)
+            side[point] = ((gap.low > 0) - (gap.high < 0)) * analysis.study.task.sign
             details.append(f"{units.number(gap.mean, '+')} ({units.limits(gap, '+')}) at {point}")
     words = {1: "beats", 0: "cannot be told from", -1: "loses to"}
     if len(set(side.values())) == 1:

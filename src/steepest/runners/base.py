@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Entrant, Tuning
+from steepest.contenders.entrants import Entrant
+from steepest.contenders.knobs import Tuning
 from steepest.execution.site import Site
 from steepest.records import Outcome, Planned, TaskFacts
 

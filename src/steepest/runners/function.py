@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Entrant, Tuning, enter
+from steepest.contenders.entrants import Entrant, enter
+from steepest.contenders.knobs import Tuning
 from steepest.contenders.recipe import Recipe
 from steepest.errors import SteepestError, describe, require_count
 from steepest.execution.generators import reseed
@@ -119,9 +120,7 @@ class FunctionRunner:
         key = fingerprint((*decisive, *Arithmetic.current(), site.identity))
         with start:
             entrants: dict[str, Entrant] = {each.name: enter(each, tuning).in_users_loop() for each in contenders}
-        facts = TaskFacts(
-            function.name, function.metric, function.higher_is_better, function.steps, None, None, None, {}, [], "val"
-        )
+        facts = TaskFacts.of_own_loop(function.name, function.metric, function.higher_is_better, function.steps)
         self.subject = Subject(facts, key, entrants, site.environment)
         self.crew = Crew(site, facts.ways, only_if_asked=True)
         recipes = {name: entrant.recipe for name, entrant in entrants.items()}

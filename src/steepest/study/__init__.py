@@ -1,1 +1,1 @@
-"""Optimizers × repeats × trials: the contenders, the plan, the store and the executors."""
+"""A study: the design that decides its runs, and the store that keeps their outcomes."""

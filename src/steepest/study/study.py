@@ -13,13 +13,14 @@ from typing import Any, Self
 
 from steepest.contenders import spaces
 from steepest.contenders.contender import gather
-from steepest.contenders.entrants import Tuning, enter
+from steepest.contenders.entrants import enter
+from steepest.contenders.knobs import Tuning
 from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
 from steepest.identity.fingerprint import fingerprint
 from steepest.identity.reach import ATOMS
 from steepest.identity.readings import still_holds
-from steepest.records import UNTRAINED, Outcome, Planned, Run, StudyRecord, TaskFacts
+from steepest.records import UNTRAINED, Outcome, Planned, Run, StudyRecord, TaskFacts, count_trained
 from steepest.results import EXPORTS, Results
 from steepest.runners.base import Subject
 from steepest.runners.scores import as_outcome
@@ -62,7 +63,7 @@ class Study:
     ) -> None:
         tuning = Tuning(searches=trials != 0, schedule="constant", **options)
         entrants = {contender.name: enter(contender, tuning).in_users_loop() for contender in gather(optimizers)}
-        facts = TaskFacts(name, metric, bool(higher_is_better), None, None, None, None, {}, [], "val")
+        facts = TaskFacts.of_own_loop(name, metric, higher_is_better)
         folder = None if out is None else Path(out).expanduser()
         if folder is not None:
             folders.check_free(folder, STUDY_FILE, EXPORTS)
@@ -98,7 +99,7 @@ class Study:
         self._store = Store(folder, write=True)
         self._stored, self._holds = self._store.outcomes(), cache(still_holds)
         self._scope = f"{self.subject.key} {self.plan.seed}"
-        searched = [(each.name, _described(each.space), each.fixed, each.start_rate) for each in self.searches]
+        searched = [(each.name, spaces.descriptions(each.space), each.fixed, each.start_rate) for each in self.searches]
         entered = [(each.key, each.facts.steps) for each in self.subject.entrants.values()]
         self._own_scope = fingerprint((self._scope, searched, entered, self.plan.scale))
         if self.plan.axis is not None:
@@ -176,7 +177,7 @@ class Study:
                 self._show(self._keys)
             self._store.add(ended)
             self._outcomes.update(ended)
-            self.told += sum(run.name != UNTRAINED for run in runs)
+            self.told += count_trained(runs)
             for run in runs:
                 del self._due[_place(run)]
             if not self._due:
@@ -185,8 +186,8 @@ class Study:
     @property
     def left(self) -> int:
         """About how many runs are still to train, if the study does not end early."""
-        due = sum(run.name != UNTRAINED for run in self._due.values())
-        taken = sum(run.name != UNTRAINED for run in self._keys)
+        due = count_trained(self._due.values())
+        taken = count_trained(self._keys)
         total = sum(self.design.expected.values())
         total = total if self.plan.is_grid else min(total, self.plan.budget(len(self.searches)))
         return due + max(0, total - taken) if self._due else 0
@@ -231,7 +232,7 @@ class Study:
             found = {key: self._found(run, key) for run, key in keys.items() if key not in self._outcomes}
             # A list of choices can come up twice.
             due = {key: run for run, key in reversed(keys.items()) if key in found and found[key] is None}
-            counted = sum(run.name != UNTRAINED for run in (*self._keys, *runs))
+            counted = count_trained((*self._keys, *runs))
             if due and not self.plan.is_grid and counted > self.plan.budget(len(self.searches)):
                 self.round = []  # an earlier, larger budget still sets the tests, but this one is spent
                 return
@@ -311,7 +312,3 @@ Opener = Callable[[Subject, Plan, Path | None, str], Study]
 def _place(run: Planned) -> tuple[Any, ...]:
     """The same for a copy that has been to another process."""
     return run.name, run.stage, run.repeat, run.trial, run.seed
-
-
-def _described(space: Any) -> dict[str, str]:
-    return {name: spaces.describe(values).description for name, values in space.items()}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Tuning
+from steepest.contenders.knobs import Tuning
 from steepest.errors import SteepestError, require_count
 from steepest.execution.site import Site
 from steepest.files import existing_paths

@@ -13,7 +13,8 @@ from filelock import FileLock, Timeout
 
 from steepest.contenders import spaces
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Entrant, Tuning
+from steepest.contenders.entrants import USUAL_RATE, Entrant
+from steepest.contenders.knobs import Tuning
 from steepest.errors import SteepestError
 from steepest.execution import shipping
 from steepest.execution.site import Site
@@ -28,7 +29,7 @@ from steepest.runners.command.field import YOURS, ScriptFacts, has_own_decay, na
 from steepest.runners.command.inside.orders import TRYOUT_RATE, Swap
 from steepest.runners.command.launching import Finished
 from steepest.runners.command.outcomes import account, changed_since, check_unedited, outcome_of, reading_of
-from steepest.runners.command.remedies import RESUMES
+from steepest.runners.command.remedies import BY_HAND, RESUMES
 from steepest.runners.command.starts import Start, Starter
 from steepest.seeds import derive
 
@@ -89,9 +90,8 @@ class _ScriptRunner:
         label = "printed accuracy" if label == "accuracy" else label  # which reports would take for a fraction
         steps = command.steps or self.known.get("progress", {}).get("steps")
         parameters = self.known.get("optimizer", {}).get("parameters")
-        return TaskFacts(
-            command.name, label, bool(command.higher_is_better), steps, None, None, parameters, {}, [], "val", notes
-        )
+        facts = TaskFacts.of_own_loop(command.name, label, command.higher_is_better, steps)
+        return replace(facts, parameters=parameters, notes=notes)
 
     def judge(self, start: Start, finished: Finished | str) -> Outcome:
         if isinstance(finished, str):
@@ -160,7 +160,13 @@ class _Replacing(_ScriptRunner):
         if not rate > 0 and not self.scratch:
             raise SteepestError("The script's learning rate is 0 in every step, so there is none to scale.")
         return ScriptFacts(
-            own["factory"], own["place"], rate or 1e-3, own["decay"], own["decay_form"], own["momenta"], own["builder"]
+            own["factory"],
+            own["place"],
+            rate or USUAL_RATE,
+            own["decay"],
+            own["decay_form"],
+            own["momenta"],
+            own["builder"],
         )
 
     def _probe(self, run: Planned, tryouts: dict[str, Swap]) -> Finished:
@@ -183,7 +189,7 @@ class _Replacing(_ScriptRunner):
             (found,) = finished.leading("tryouts")
             if YOURS in found["unfit"] or YOURS in found["deaf"]:
                 cause = found["unfit"].get(YOURS, 'it takes the same steps whatever group["lr"] is')
-                raise SteepestError(f"The rate of the script's optimizer cannot be scaled: {cause}. {checks.BY_HAND}")
+                raise SteepestError(f"The rate of the script's optimizer cannot be scaled: {cause}. {BY_HAND}")
             if found["deaf"]:
                 raise SteepestError(
                     f'{found["deaf"][0]} takes the same steps whatever group["lr"] is, so it can follow neither the '

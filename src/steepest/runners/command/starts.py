@@ -15,7 +15,7 @@ from steepest.errors import SteepestError
 from steepest.execution.dispatch import dispatch
 from steepest.execution.jobs import Ended, Job
 from steepest.execution.site import Site
-from steepest.execution.workers import LocalWorkers
+from steepest.execution.workers import LocalWorkers, thread_variables
 from steepest.files import safe_name
 from steepest.records import Planned
 from steepest.runners.command.inside.orders import Orders, Swap
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from steepest.runners.command.command import Command
 
 OWN_SEED = derive(0, "repeat", 0)  # in the first repeat of the default study, the script keeps its own seeds
-_THREADS = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,14 +72,13 @@ class Starter:
         self.executor = site.executor if site.is_asked_for else None
         self.is_local = not self.executor or isinstance(self.executor, LocalWorkers)
         keeps_threads = site.has_default_threads and not self.executor
-        threads = {} if keeps_threads else dict.fromkeys(_THREADS, str(site.threads))
+        threads = {} if keeps_threads else thread_variables(site.threads)
         self.assignment = _Assignment(self.launcher, self.is_local and not site.has_default_device, threads)
         self.is_assigned, self.patience = False, math.inf
 
     def plan(self, run: Planned, key: str, swap: Swap | None, tryouts: Mapping[str, Swap] | None = None) -> Start:
-        digest = hashlib.sha256(ascii((key, run.seed, run.steps, sorted(run.settings.items()))).encode()).hexdigest()[
-            :6
-        ]
+        decisive = key, run.seed, run.steps, sorted(run.settings.items())
+        digest = hashlib.sha256(ascii(decisive).encode()).hexdigest()[:6]
         label = "probe" if tryouts is not None else f"{run.stage}-{run.repeat}-{run.trial}-{digest}"
         home = self.outputs / safe_name(run.name) / label
         seed = run.seed % 2**31  # a script may add its rank, or keep it in 32 signed bits

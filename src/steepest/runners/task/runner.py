@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Tuning
+from steepest.contenders.knobs import Tuning
 from steepest.errors import SteepestError
 from steepest.execution.jobs import Ended, Job
 from steepest.execution.site import Site

@@ -84,7 +84,7 @@ def grid(plan: Plan, searches: Sequence[Search], facts: TaskFacts, untrained: bo
 
 
 def choose(plan: Plan, searches: Sequence[Search], facts: TaskFacts, untrained: bool, budgets: Sequence[int]) -> Design:
-    """`budgets` are all that the study has had, rising. `Cost.outlook` is for what the design can detect."""
+    """`budgets` are all that the study has had, rising."""
     if plan.is_grid:
         return grid(plan, searches, facts, untrained)
     return Budgeted(

@@ -46,13 +46,6 @@ def decayed_groups(groups: list[dict[str, Any]]) -> list[bool]:
 
 
 @torch.no_grad()
-def shrink(params: list[torch.Tensor], share: float) -> None:
-    for param in params if share else ():
-        if param.grad is not None:
-            param.mul_(1 - share)
-
-
-@torch.no_grad()
 def penalise(group: dict[str, Any]) -> None:
     if decay := float(group.get("weight_decay") or 0):
         for param in group["params"]:

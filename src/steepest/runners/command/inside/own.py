@@ -5,8 +5,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from steepest.contenders.decay import shrink
 from steepest.optim.base import eager
-from steepest.runners.command.inside.decay import decayed_groups, form_of, shrink
+from steepest.runners.command.inside.decay import decayed_groups, form_of
 
 
 class Rescaled:
@@ -65,4 +66,5 @@ class Rescaled:
             self.is_shrunk = True
             decayed = decayed_groups([own for _, own, _ in self.changes])
             for group, decays in zip(self.optimizer.param_groups, decayed, strict=True):
-                shrink(group["params"], decays * float(group["lr"]) * self.decay)
+                if decays:
+                    shrink(group["params"], float(group["lr"]) * self.decay)

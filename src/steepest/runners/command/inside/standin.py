@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from steepest.contenders.decay import shrink
 from steepest.contenders.recipe import has_modes
 from steepest.errors import SteepestError
 from steepest.optim import ElementwiseOptimizer
 from steepest.optim.base import Group, eager
-from steepest.runners.command.inside.decay import Decay, decayed_groups, form_of, penalise, shrink
+from steepest.runners.command.inside.decay import Decay, decayed_groups, form_of, penalise
 from steepest.torch_internals import has_step_hooks
 
 SAVED = "steepest"  # the contender's key in the script's checkpoints
@@ -136,7 +137,7 @@ class StandIn:
                 decay = decays[link.source] / (factor if self.given_decay is None else 1)
                 if self.decays_itself:
                     group["weight_decay"], group["decoupled_weight_decay"] = decay, True
-                else:
+                elif decay:
                     shrink(group["params"], decay * rate)
             if "max_momentum" in source and self.follows_momentum and not self.has_modes:
                 _set_momentum(group, source["betas"][0] if "betas" in source else source["momentum"])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from steepest.optim.matrix import MatrixOptimizer
+from steepest.contenders.recipe import is_only_adamw
 from steepest.runners.command.inside.orders import TRYOUT_RATE
 
 STEPS = 2  # some rules only gather statistics in their first
@@ -35,8 +35,7 @@ def try_out(
         for group in optimizer.param_groups:
             group.update(lr=TRYOUT_RATE, weight_decay=0.0)
         step: Any = rules[name](optimizer, factor)
-        contender = getattr(step.__self__, "contender", None)
-        if isinstance(contender, MatrixOptimizer) and {each.rule for each in contender.choice().tensors} == {"AdamW"}:
+        if is_only_adamw(getattr(step.__self__, "contender", None)):
             only_adamw.add(name)
         for _ in range(STEPS):
             step() if closure is None else step(closure)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Entrant, Tuning, enter, is_tuned
+from steepest.contenders.entrants import Entrant, enter, is_tuned
+from steepest.contenders.knobs import Tuning
 from steepest.errors import SteepestError, blame
 from steepest.execution.site import Site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
