@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from steepest import Contender, Function, SteepestError
+from steepest import Command, Contender, Function, SteepestError, Study
 from steepest.identity.watcher import Watcher
 
 INPUTS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
@@ -362,3 +362,19 @@ def test_a_time_is_not_divided_by_a_run_that_stopped_at_once(budgeted):
         return 1.0 if run.name == "sgd" else float("nan")
 
     assert 12 <= budgeted(function, time=60, dry_run=True)[0].runs <= 0.85 * 60 / 0.2
+
+
+@pytest.mark.parametrize(
+    "option", [{"schedule": "wsd"}, {"precision": "bf16"}, {"compile": True}, {"keep_weights": True}]
+)
+def test_what_only_our_loop_can_follow_is_refused(study, option):
+    for task in loss_of(train), Command("python train.py", score="loss", higher_is_better=False):
+        with pytest.raises(SteepestError, match=f"{next(iter(option))} is for a Task"):
+            study(task, ["adamw"], **option)
+
+
+def test_a_contenders_schedule_is_refused(study):
+    field = [Contender("mine", "adamw", schedule="linear")]
+    for start in partial(study, loss_of(train)), Study:
+        with pytest.raises(SteepestError, match="mine: a schedule is for a Task"):
+            start(field)

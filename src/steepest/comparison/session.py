@@ -25,7 +25,7 @@ from steepest.files import STUDY_FILE, SUITE_FILE, safe_name
 from steepest.identity.fingerprint import fingerprint
 from steepest.records import TaskFacts
 from steepest.results import EXPORTS, Results, Suite
-from steepest.runners.base import Occasion, Runner, Subject
+from steepest.runners.base import Occasion, Runner, Subject, Trainable
 from steepest.runners.task.runner import TaskRunner
 from steepest.study.designs.choice import Plan
 from steepest.study.loading import SuiteMaker, load_suite, of_latest_command
@@ -117,20 +117,30 @@ class Session:
         task = task if isinstance(task, Trained) else task()
         contenders = gather(self.optimizers if isinstance(task, Task) else task.field(self.optimizers))
         self.plan.check([contender.name for contender in contenders])
-        if self.plan.equal == "time" and not isinstance(task, Task) and task.steps is None:
-            raise SteepestError(
-                f"Equal time sets each run's length, and {task.name} takes none. Give it steps, and use run.steps in a "
-                "function or {steps} in a command."
-            )
         options = self.tuning, self.plan.trials, self.plan.seed, self.options
         self.command = self.command or fingerprint((sorted(map(_digest, contenders)), *options))
         with self.display.activity(f"Checking {task.name}"):
             if isinstance(task, Task):
                 return TaskRunner(task, contenders, self.tuning, self._site_for(task))
-            if self.keeps_weights:
-                raise SteepestError(f"keep_weights is for a Task, and {task.name} saves its own weights.")
+            self._check_own_loop(task)
             occasion = Occasion(folder, self.plan.seed, self.display.say, self._check_budget)
             return task.runner(contenders, self.tuning, self.site, occasion)
+
+    def _check_own_loop(self, task: Trainable) -> None:
+        """Refuse the options that only our loop can follow."""
+        given = {
+            "schedule": self.tuning.schedule != Tuning.schedule,
+            "precision": self.site.precision != "fp32",
+            "compile": self.site.compile,
+            "keep_weights": self.keeps_weights,
+        }
+        if option := next(filter(given.get, given), None):
+            raise SteepestError(f"{option} is for a Task. {task.name} has its own loop, so see to that there.")
+        if self.plan.equal == "time" and task.steps is None:
+            raise SteepestError(
+                f"Equal time sets each run's length, and {task.name} takes none. Give it steps, and use run.steps in a "
+                "function or {steps} in a command."
+            )
 
     def _check_budget(self, entrants: Mapping[str, Entrant]) -> None:
         self.opener(Subject(TaskFacts.of_own_loop("", "", True), "", entrants, {}), self.plan, None, "").close()

@@ -44,11 +44,6 @@ class Entrant:
         """Set where it is another's rule under its own name."""
         return "adamw" if self.facts.is_adamw else None
 
-    def in_users_loop(self) -> "Entrant":
-        """Such a loop has its own schedule, and may go by the name alone."""
-        facts = replace(self.facts, schedule=OWN_SCHEDULE)
-        return replace(self, key=fingerprint((self.key, facts.name)), facts=facts)
-
     @property
     def usual_settings(self) -> dict[str, Any]:
         """Settings in the middle of what is searched."""
@@ -128,6 +123,15 @@ def enter(contender: Contender, tuning: Tuning, new_model: Callable[[], nn.Modul
     )
     key = fingerprint((code, facts.parameters, recipe.schedule, *["decoupled"] * facts.decoupled))
     return Entrant(recipe, space, fixed, start_rate, key, facts)
+
+
+def enter_own_loop(contender: Contender, tuning: Tuning) -> Entrant:
+    """The user's loop has its own schedule, and may go by the name alone."""
+    if contender.schedule not in (None, "constant"):
+        raise SteepestError(f"{contender.name}: a schedule is for a Task. Your own loop keeps its own, so give none.")
+    entrant = enter(contender, replace(tuning, schedule="constant"))
+    facts = replace(entrant.facts, schedule=OWN_SCHEDULE)
+    return replace(entrant, key=fingerprint((entrant.key, facts.name)), facts=facts)
 
 
 def _schedule(contender: Contender, tuning: Tuning) -> Schedule:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Entrant, enter
+from steepest.contenders.entrants import enter_own_loop
 from steepest.contenders.knobs import Tuning
 from steepest.contenders.recipe import Recipe
 from steepest.errors import SteepestError, describe, require_count
@@ -112,14 +112,12 @@ class _Assignment:
 
 class FunctionRunner:
     def __init__(self, function: Function, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> None:
-        if site.precision != "fp32" or site.compile:
-            raise SteepestError("A Function keeps its own precision and compiles for itself, so give neither.")
-        site, tuning = site.one_at_a_time(), replace(tuning, schedule="constant")  # its own schedule applies
+        site = site.one_at_a_time()
         start = Snapshot(function.train, contenders, process_hooks())
         decisive = function.train, function.steps, function.version, digest_paths(function.reads), process_hooks()
         key = fingerprint((*decisive, *Arithmetic.current(), site.identity))
         with start:
-            entrants: dict[str, Entrant] = {each.name: enter(each, tuning).in_users_loop() for each in contenders}
+            entrants = {each.name: enter_own_loop(each, tuning) for each in contenders}
         facts = TaskFacts.of_own_loop(function.name, function.metric, function.higher_is_better, function.steps)
         self.subject = Subject(facts, key, entrants, site.environment)
         self.crew = Crew(site, facts.ways, only_if_asked=True)

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from steepest.contenders import spaces
 from steepest.contenders.contender import gather
-from steepest.contenders.entrants import enter
+from steepest.contenders.entrants import enter_own_loop
 from steepest.contenders.knobs import Tuning
 from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
@@ -43,7 +43,7 @@ class Study:
         out: A folder, with which the same call carries on after a restart. With None, nothing is stored.
         name: What reports call the task. The study cannot see your code, so change the name when you change that.
         metric: What reports call the score.
-        repeats, trials, seed, baseline, options: As for `compare`: `tune`, `lr` and `weight_decay` are the others.
+        repeats, trials, seed, baseline, tune, lr, weight_decay: As for `compare`.
     """
 
     def __init__(
@@ -59,10 +59,12 @@ class Study:
         trials: int | None = None,
         seed: int = 0,
         baseline: str | None = None,
-        **options: Any,
+        tune: Sequence[str] | None = None,
+        lr: tuple[float, float] | None = None,
+        weight_decay: float | None = None,
     ) -> None:
-        tuning = Tuning(searches=trials != 0, schedule="constant", **options)
-        entrants = {contender.name: enter(contender, tuning).in_users_loop() for contender in gather(optimizers)}
+        tuning = Tuning(searches=trials != 0, lr=lr, tune=tune, weight_decay=weight_decay)
+        entrants = {contender.name: enter_own_loop(contender, tuning) for contender in gather(optimizers)}
         facts = TaskFacts.of_own_loop(name, metric, higher_is_better)
         folder = None if out is None else Path(out).expanduser()
         if folder is not None:

@@ -40,8 +40,6 @@ PATIENCE, LEAST_PATIENCE = 20, 300  # a run has hung if it is silent for so many
 def runner_for(
     command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion
 ) -> Runner:
-    if site.precision != "fp32" or site.compile:
-        raise SteepestError("A Command keeps its own precision and compiles for itself, so give neither.")
     return (_Replacing if command.replaces else _Telling)(command, contenders, tuning, site, occasion)
 
 
