@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from io import TextIOWrapper
 from pathlib import Path
@@ -239,8 +240,9 @@ def _number_or_text(word: str) -> Any:
 def _show(results: Any) -> None:
     Console().print(results)
     print(f"\nReport: {results.folder / 'report.html'}")
-    if weights := getattr(results, "weights", None):
-        print(f"Weights: {weights}")
+    for study in results.values() if isinstance(results, Mapping) else [results]:
+        if study.weights:
+            print(f"Weights: {study.weights}")
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from math import log10
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import loguniform
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -110,3 +111,12 @@ def test_an_axis_that_would_change_nothing_is_refused(study, small_task, blobs):
     ]:
         with pytest.raises(steepest.SteepestError, match=words):
             study(task, ["adamw", "lion"], vary=vary)
+
+
+def test_each_point_has_its_weights_and_can_build_the_users_optimizer(study, small_task):
+    mine = steepest.Contender("mine", lambda params, lr=0.1: torch.optim.SGD(params, lr=lr))
+    suite = study(small_task(), [mine], vary={"steps": [3, 5]}, trials=0, keep_weights=True)
+    for point in suite.values():
+        model = small_task().model()
+        model.load_state_dict(torch.load(point.weights))
+        assert isinstance(point.build("mine", model)[0], torch.optim.SGD)

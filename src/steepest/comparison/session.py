@@ -77,8 +77,8 @@ class Session:
     def study(self, task: Trained, folder: Path) -> Results:
         results: dict[str, Results] = {}
         self._warm([task])
-        self._run(self._runner(task, folder), folder, self.seconds, self.started + self.seconds, results)
-        return results.popitem()[1]
+        self._run(task.name, self._runner(task, folder), folder, self.seconds, self.started + self.seconds, results)
+        return results[task.name]
 
     def suite(
         self, tasks: dict[str, Lazy], folder: Path, make: SuiteMaker = of_latest_command, adds_up: bool = False
@@ -96,7 +96,7 @@ class Session:
                     folders.set_suite_tasks(folder, [*folders.suite_tasks(folder), name] if adds_up else tasks)
                     deadline = monotonic() + (self.started + self.seconds - monotonic()) / (len(tasks) - position)
                     self._move_to(name, list(results.values())[-1].recommended if results and self.axis else {})
-                    trained = self._run(runner, places[name], self.seconds / len(tasks), deadline, results)
+                    trained = self._run(name, runner, places[name], self.seconds / len(tasks), deadline, results)
                     if trained and position < len(tasks) - 1:  # so that a job that is killed leaves an overview
                         load_suite(folder, make, results).save()
             finally:
@@ -156,7 +156,9 @@ class Session:
     def _conductor(self, runner: Runner, allowed: float, deadline: float) -> Conductor:
         return Conductor(runner, self.plan, self.opener, self.command, self.display, self.callbacks, allowed, deadline)
 
-    def _run(self, runner: Runner, folder: Path, allowed: float, deadline: float, results: dict[str, Results]) -> bool:
+    def _run(
+        self, name: str, runner: Runner, folder: Path, allowed: float, deadline: float, results: dict[str, Results]
+    ) -> bool:
         """Run one study, add its results even if it is interrupted, and say whether anything was trained."""
         conductor = self._conductor(runner, allowed, deadline)
         if allowed == math.inf:
@@ -173,7 +175,7 @@ class Session:
             self.display.say(str(cost))
 
             def report() -> Results:
-                made = results[runner.subject.facts.name] = study.results()
+                made = results[name] = study.results()
                 made.save()
                 return made
 
