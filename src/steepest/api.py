@@ -123,9 +123,6 @@ def compare(
     if isinstance(schedule, str) and is_reference(schedule):
         schedule = load_reference(schedule)
     tuning = Tuning(trials != 0, lr, schedule, tune, weight_decay)
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    if not all(map(callable, callbacks)):
-        raise SteepestError("callbacks must be functions of a run.")
     if task is None:
         task, optimizers = DEMO, ["default", "papers"] if optimizers is None else optimizers
     with closing(open_site(workers, threads, device, precision, cluster, fast, compile)) as site:

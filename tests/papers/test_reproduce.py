@@ -4,8 +4,10 @@ import csv
 import io
 import json
 import struct
+import time
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -122,6 +124,17 @@ def test_cells_add_up_in_a_column_and_only_those_asked_for_are_run(pick, tmp_pat
     assert (pick.trained, repeats_shown(more.folder)) == (["nadam"], {"sgd": 3, "adam": 3, "nadam": 1})
     longer = pick("adam", repeats=4)
     assert (pick.trained, repeats_shown(longer.folder)) == (["adam"], {"sgd": 3, "adam": 4, "nadam": 1})
+
+
+def test_a_time_stops_between_repeats_and_hides_no_finished_cell(pick, monkeypatch):
+    pick("sgd", repeats=6)
+    ended = []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * len(ended))
+    monkeypatch.setattr("steepest.comparison.conduct.time", clock)
+    cut = pick("adam", repeats=6, time="1h", callbacks=ended.append)
+    assert (len(ended), repeats_shown(cut.folder)) == (4, {"sgd": 6, "adam": 4})
+    whole = pick("adam", repeats=6)
+    assert (pick.trained, repeats_shown(whole.folder)) == (["adam"] * 2, {"sgd": 6, "adam": 6})
 
 
 def words(results):

@@ -75,7 +75,8 @@ class Conductor:
         if self.plan.is_grid:
             repeats, trials = study.plan.grid_size()
             if left and self.allowed < math.inf:
-                in_repeat = sum(trials if each.space or each.start_rate else 1 for each in study.searches)
+                entered = (each for each in study.searches if each.name in study.design.expected)
+                in_repeat = sum(trials if each.space or each.start_rate else 1 for each in entered)
                 fitting = (self.deadline - time.monotonic()) / (each := self._seconds_each(study, study.round))
                 if (unfit := max(0, math.ceil((study.left - fitting) / in_repeat))) >= repeats:
                     raise self._too_short("even one repeat", each * (study.left - (repeats - 1) * in_repeat))

@@ -54,6 +54,9 @@ class Session:
 
     def __post_init__(self) -> None:
         self.command = ""
+        self.callbacks = [self.callbacks] if callable(self.callbacks) else list(self.callbacks)
+        if not all(map(callable, self.callbacks)):
+            raise SteepestError("callbacks must be functions of a run.")
         if self.site.environment["device"] == "cpu" and self.site.has_default_device and (warning := unusable_gpu()):
             self.display.say(warning)
 

@@ -49,4 +49,5 @@ class ColumnStudy(Study):
             record = self.design.describe(self._record())
             contenders = [facts for facts in record.contenders if facts.name in names]
             shown = [run for run in self._keys if run.name in (*names, UNTRAINED) and run.repeat in repeats]
+            shown.sort(key=lambda run: run.repeat)
             self._publish(replace(record, contenders=contenders, planned_repeats=len(repeats)), shown, anew=True)

@@ -25,14 +25,22 @@ class PaperCells:
         return run.name in self.picks and run.repeat < self.grid.repeats
 
     def rounds(self) -> Rounds:
-        runs: list[Planned] = []
+        """Under a time there are several, to stop between. All that has ended is in the first, and so stays on show."""
+        rounds: list[list[Planned]] = [[]]
+        waiting = 0
         for repeat in count():
             every = self.grid.repeat(repeat)
             cells = [run for run in every if run.name != UNTRAINED and (self.is_asked_for(run) or self.has_ended(run))]
             if not cells:
                 break
-            runs += cells + [run for run in every if run.name == UNTRAINED]
-        yield runs
+            if waiting >= self.grid.round_runs:
+                rounds, waiting = [*rounds, []], 0
+            for run in cells + [run for run in every if run.name == UNTRAINED]:
+                has_ended = self.has_ended(run)
+                rounds[0 if has_ended else -1].append(run)
+                waiting += not has_ended
+        for runs in filter(None, rounds):  # noqa: UP028  (a filter cannot be sent the outcomes)
+            yield runs
 
     def describe(self, record: StudyRecord) -> StudyRecord:
         return replace(self.grid.describe(record), design={"kind": "cells"})
