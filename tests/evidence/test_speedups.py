@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from math import inf, log10, nan
 
 import numpy as np
@@ -82,6 +83,17 @@ def test_what_cannot_be_reached_or_measured_is_a_bound(tmp_path):
     saved = json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
     assert (saved["optimizers"][0]["speedup_low"], saved["optimizers"][0]["speedup_high"]) == (pytest.approx(10), None)
     assert (tmp_path / "figures" / "speed-up.svg").exists()
+
+
+def test_a_target_gives_speedups_or_says_why_not(study):
+    logging = replace(made_up({"adamw": 1, "lion": 2}), metric="val loss")
+    silent = steepest.Function(lambda run: len(run.name), higher_is_better=False)
+    shown, lacking = (
+        " ".join(str(study(task, ["adamw", "lion"], repeats=3, trials=0, target=0.02)).split())
+        for task in (logging, silent)
+    )
+    assert "to a val loss of 0.02" in shown
+    assert ["no speed-ups to the target" in text for text in (shown, lacking)] == [False, True]
 
 
 def test_a_run_that_never_gets_there_counts(study):

@@ -9,7 +9,7 @@ from steepest.analysis.speedups import Speedup, Speedups, length_of, run_time_ra
 from steepest.report.axes import FULL_HEIGHT, Spec, keyed, name_axis
 from steepest.report.blocks import Block, Cell, Figure, Table, printable
 from steepest.report.score_charts import Column, labelled_bars
-from steepest.report.units import MISSING, SPLITS, Units, count, duration
+from steepest.report.units import MISSING, Units, count, curve_split, duration
 from steepest.report.vega import BLUE, INK, ORANGE, SLATE
 from steepest.stats import Interval
 
@@ -63,9 +63,9 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis, with_figure: bool
     """`analysis` is of the study, or of the longest of several."""
     if found is None:
         return
-    task, units = analysis.study.task, Units.of(analysis)
-    split = "test" if found.across_lengths else SPLITS[task.curve_split]
-    goal = f"a {split} {units.metric} of {units.score(found.target)}"
+    units = Units.of(analysis)
+    split = units.split if found.across_lengths else curve_split(analysis)
+    goal = f"a {split}{units.metric} of {units.score(found.target)}"
     goal += f", where {found.baseline} ends" * (analysis.study.target is None)
     source = (
         "It is interpolated between whole runs, each tuned for its length."

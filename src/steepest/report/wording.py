@@ -6,6 +6,7 @@ from typing import Any
 
 from steepest.analysis import Analysis
 from steepest.analysis.differences import differences
+from steepest.records import LENGTHS
 from steepest.report.units import count, listing, setting
 
 _MOST_VALUES = 4  # of a setting, in a line
@@ -83,6 +84,12 @@ def caveats(analysis: Analysis) -> list[str]:
         notes.append(f"{names} are the same rule here: only a decay that is added to the gradient sets them apart.")
     if study.is_budgeted and not study.design["ended"] and analysis.verdict:
         notes.append("The study is not finished. Its verdict so far holds; running it again carries on.")
+    has_curves = any(len(each.held_out_curve.x) > 1 for each in analysis.ranked)
+    if study.target is not None and study.axis not in LENGTHS and analysis.ranked and not has_curves:
+        notes.append(
+            "There are no speed-ups to the target, as the runs have no curves. Have each give its score as it trains, "
+            "or vary steps."
+        )
     if analysis.void:
         notes.append(
             f"The metric was undefined for everyone in {count(analysis.void, 'repeat')}, which counts for none."
