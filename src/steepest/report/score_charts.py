@@ -88,8 +88,8 @@ def _leads_figure(analysis: Analysis, verdict: Verdict) -> Figure:
         )
     low, high = focus([0.0, *(value for row in rows for value in row.points.values())], higher)
     caption = (
-        f"Each optimizer's score minus that of {leader.name}; {'right' if higher else 'left'} is better. Small dots are "
-        "seeds, and large marks their means. A bar ends at the best that an optimizer may truly be, with 95% "
+        f"Each optimizer's score minus that of {leader.name}; {'right' if higher else 'left'} is better. Small dots "
+        "are seeds, and large marks their means. A bar ends at the best that an optimizer may truly be, with 95% "
         "confidence: it is beaten once that falls short of the dashed line. Blue diamonds are on the shortlist."
     )
     title = f"{units.split}{units.metric} vs {leader.name}" + " (points)" * units.is_percent
@@ -107,8 +107,8 @@ def gaps_figure(analysis: Analysis) -> Iterator[Figure]:
     ]
     low, high = focus([0.0, *(row.estimate.mean for row in rows)], higher)
     caption = (
-        f"Each optimizer's score minus that of {baseline}; {'right' if higher else 'left'} is better. In 95% of studies all "
-        "the intervals hold at once. Blue diamonds have intervals that exclude zero."
+        f"Each optimizer's score minus that of {baseline}; {'right' if higher else 'left'} is better. In 95% of "
+        "studies all the intervals hold at once. Blue diamonds have intervals that exclude zero."
     )
     title = f"gap to {baseline} ({units.gap_label})"
     yield _interval_figure("gaps", rows, title, (min(low, 0), max(high, 0)), caption, _ZERO)
