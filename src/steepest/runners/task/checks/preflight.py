@@ -24,6 +24,7 @@ from steepest.runners.task.assignment import Assignment, release_memory
 from steepest.runners.task.checks import optimizer as optimizer_checks
 from steepest.runners.task.checks import task as task_checks
 from steepest.runners.task.checks.data import Data, take_in
+from steepest.runners.task.fast.audit import try_stack
 from steepest.runners.task.fast.ways import LANES, STACKS, Fit
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Examples, as_source, users_objects
@@ -96,6 +97,9 @@ class _Preflight:
             numbers = self._first_numbers(data)
         with blame("Scoring the untrained model"), self.fresh() as repeat:
             scores, model_seconds, scoring_seconds = task_checks.rehearse(repeat)
+        if site.fast and not fit.obstacles[STACKS] and site.device.type == site.environment["device"]:
+            with self.fresh() as repeat:
+                fit.obstacles[STACKS] = try_stack(repeat)
         entrants = {contender.name: self._enter(contender) for contender in self.contenders}
         decisive = code, data.digest, model_digest, digest_paths(task.reads), self.workload.steps, *Arithmetic.current()
         key = fingerprint((*decisive, self._rounded(numbers + scores, data), site.identity))

@@ -20,7 +20,7 @@ from steepest.records import Outcome
 from steepest.runners.task.fast.stack import Stack
 from steepest.runners.task.fast.ways import CHANNELS_LAST, LANES, STACKS
 from steepest.runners.task.loop import Training
-from steepest.runners.task.workload import weights
+from steepest.runners.task.workload import Repeat, weights
 
 RECORD_BYTES = 2**28  # of the plain run's steps; when they are full, the fast run catches up
 TOLERANCE = 1e-4
@@ -96,13 +96,28 @@ def audit(
             try:
                 follower.advance(following, steps)
             except Exception as error:
-                if is_our_bug(error):
-                    raise
-                cause = f"{type(error).__name__}: " * (not isinstance(error, SteepestError)) + str(error)
-                finding.objection = " ".join(cause.split()).partition(". ")[0][:200]
+                finding.objection = _objection(error)
     if finding.objection is None and finding.outcome is not None and follower.training is not None:
         finding.objection = _compare_outcomes(finding.outcome, follower.training.learners[-1].outcome, ways)
     return finding
+
+
+def try_stack(repeat: Repeat) -> str:
+    """What one step shows to stand in the way of stacks, so that neither an audit nor a forecast counts on them."""
+    try:
+        stack = Stack(repeat, 2)
+        stack.is_audited = True
+        stack.backward([next(repeat.training_batches())], 0)
+    except Exception as error:
+        return _objection(error)
+    return ""
+
+
+def _objection(error: Exception) -> str:
+    if is_our_bug(error):
+        raise error
+    cause = f"{type(error).__name__}: " * (not isinstance(error, SteepestError)) + str(error)
+    return " ".join(cause.split()).partition(". ")[0][:200]
 
 
 def _lead(side: _Side, record: deque[_Step], finding: Finding, tested: bool) -> Iterator[None]:
