@@ -96,7 +96,8 @@ def compare(
         score_at: In place of a `Task`'s own: "end", or "best" for the checkpoint that was best on validation data.
         keep_weights: For a `Task`: train the leader's best run once more, and save its `state_dict` as
             `results.weights`.
-        dry_run: Check everything with a few probe steps, print the cost, and write nothing.
+        dry_run: Check everything with a few probe steps, print the cost, and write nothing. With `time`, your own
+            loop trains once, to be timed.
         out: The folder for the results; by default `steepest-runs/<task name>`.
         workers: Worker processes. By default a `Task` gets as many as cores and memory allow, and a GPU or your own
             loop one run at a time. With 0, train in this process.

@@ -9,7 +9,11 @@ from torch import nn
 from torch.nn import functional
 
 from steepest import Contender, SteepestError
+from steepest.contenders.contender import gather
+from steepest.contenders.knobs import Tuning
+from steepest.execution.site import open_site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
+from steepest.runners.task.checks.preflight import preflight
 
 SGD = Contender("sgd", "sgd", fixed={"lr": 2.0})
 
@@ -145,3 +149,30 @@ def test_a_worker_takes_over_the_matmul_precision_and_can_still_read_it(precisio
         assert (torch.get_float32_matmul_precision(), Arithmetic.current()) == (precision, users)
     finally:
         usual.adopt()
+
+
+@pytest.mark.parametrize(("precision", "expected"), [(None, "high"), ("fp32", "highest")])
+def test_fp32_that_is_asked_for_overrules_the_scripts_own_precision(study, small_task, precision, expected):
+    def loss(outputs, targets):
+        assert torch.get_float32_matmul_precision() == expected
+        assert torch.backends.cudnn.allow_tf32 == (precision is None)
+        return functional.cross_entropy(outputs, targets)
+
+    usual = Arithmetic.current()
+    try:
+        torch.set_float32_matmul_precision("high")
+        results = study(small_task(loss=loss), ["sgd"], precision=precision)
+        assert {run.outcome.status for run in results.study.runs} == {"ok"}
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        usual.adopt()
+
+
+def test_a_forecast_does_not_count_on_stacks_that_the_model_rules_out(small_task):
+    def branching(outputs, targets):
+        return functional.cross_entropy(outputs, targets) * (1 if outputs.sum().item() else 2)
+
+    site = open_site(workers=0, device="cpu")
+    losses = functional.cross_entropy, branching
+    fits = [preflight(small_task(loss=loss), gather("sgd"), Tuning(), site).fit for loss in losses]
+    assert [bool(fit.obstacles["stacks"]) for fit in fits] == [False, True]

@@ -120,7 +120,8 @@ class Session:
         task = task if isinstance(task, Trained) else task()
         contenders = gather(self.optimizers if isinstance(task, Task) else task.field(self.optimizers))
         self.plan.check([contender.name for contender in contenders])
-        options = self.tuning, self.plan.trials, self.plan.seed, self.options
+        plan = self.plan
+        options = self.tuning, plan.is_grid, plan.trials, plan.seed, plan.baseline, plan.target, self.options
         self.command = self.command or fingerprint((sorted(map(_digest, contenders)), *options))
         with self.display.activity(f"Checking {task.name}"):
             if isinstance(task, Task):

@@ -9,6 +9,7 @@ import torch
 from steepest.errors import SteepestError, require_count, unknown
 from steepest.execution import devices
 from steepest.execution.jobs import Executor
+from steepest.execution.torch_settings import EXACT
 from steepest.execution.workers import LocalWorkers
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
@@ -113,7 +114,7 @@ def open_site(
     return Site(
         here,
         int(threads),
-        precision,
+        EXACT if precision == "fp32" and not has_default_precision else precision,
         fast,
         executor,
         is_asked_for,

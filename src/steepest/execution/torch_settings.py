@@ -13,6 +13,7 @@ from steepest.execution.generators import borrowed_generators
 
 # Generators and thread counts belong to the process, so two threads must take turns.
 _TURN = threading.RLock()
+EXACT = "ieee"  # fp32 that was asked for, where "fp32" follows whatever the user's script has set
 
 
 @contextmanager
@@ -28,6 +29,8 @@ def torch_settings(device: torch.device, threads: int, precision: str = "fp32") 
         if precision == "tf32":
             torch.set_float32_matmul_precision("high")
             torch.backends.mkldnn.matmul.fp32_precision = "ieee"  # type: ignore[attr-defined]
+        elif precision == EXACT:
+            Arithmetic.current()._replace(precisions=(EXACT,) * len(_backends())).adopt()
         undo.enter_context(borrowed_generators(device))
         undo.enter_context(torch.enable_grad())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
