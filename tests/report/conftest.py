@@ -178,7 +178,7 @@ STATES = {
     "tie": (lambda: simulate({"adam": 0.06, "nadam": 0.057, "sgd": 0.1}), "more repeats would name a winner"),
     "empty": (lambda: mid_pilot(0), "no repeat is complete"),
     "pilot": (lambda: mid_pilot(11), "The pilot has made 11 runs"),
-    "one-repeat": (lambda: cut_short(1), "needs 3 repeats and this study has 1"),
+    "one-repeat": (lambda: cut_short(1), "needs 3 repeats of each optimizer, and one has only 1"),
     "two-repeats": (lambda: cut_short(2), "2 of 10 repeats"),
     "cut-short": (lambda: cut_short(3), "sequential test"),
     "untuned": (lambda: simulate(trials=0), "no tuning"),

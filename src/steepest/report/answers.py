@@ -26,7 +26,7 @@ def answer(analysis: Analysis) -> Answer:
         return Answer("No optimizer beat the untrained model.", [f"The untrained model's {score}."])
     if verdict is None:
         fewest = min(len(standing.scores) for standing in analysis.standings if not standing.not_judged)
-        need = f"A verdict needs {FEWEST_REPEATS} {_unit(analysis)}s and this study has {fewest}"
+        need = f"A verdict needs {FEWEST_REPEATS} {_unit(analysis)}s of each optimizer, and one has only {fewest}"
         return Answer(f"No verdict: {best.name} leads, but that may be chance.", [f"Its {score}. {need}."])
     closest = min(ranked[1:], key=lambda standing: standing.rank or 0).name
     lead = _lead(analysis, closest)

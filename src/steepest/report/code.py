@@ -64,6 +64,8 @@ def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> st
         lines += [f"optimizer_cls_and_kwargs = ({_factory(facts)}, dict({options}))"]
     else:
         lines += [_comment(f"In place of your {own}, with the same parameters or groups:"), _call(facts, settings)]
+    if steps:
+        lines += ["", _comment("Rates and decays that the script sets override these, so change them too:")]
     if facts.has_modes:
         steps.append("Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
     return "\n".join([*lines, *map(_comment, steps)])
@@ -82,7 +84,7 @@ def _decay_changes(script: dict[str, Any], settings: dict[str, Any], factor: flo
     momentum = script["momenta"].get("momentum", 0) if form == "momentum" and not script["is_own"] else 0
     times = 1 / (1 - momentum) / factor
     decay = float(f"{own * times:.4g}")
-    change = f"Multiply each weight decay by {times:.4g}: {own:g} becomes {decay:g}."
+    change = f"Multiply each weight decay by {times:.4g}: {own:g} becomes {decay:g}, which shrinks as before."
     return {"weight_decay": decay, **switches}, [change] * (times != 1)
 
 

@@ -144,7 +144,7 @@ def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
     if analysis.study.is_budgeted:
         caption = (
             "Each mark is a tuning run, all on one seed. The vertical line is the rate that was fixed for confirming: "
-            "the peak of a curve fitted to the runs, whose shape the optimizers share."
+            "the best point of a curve fitted to the runs, whose shape the optimizers share."
         )
     if len(tuned) > _MOST_PANELS:
         caption += f" {_FIRST_PANELS}"
