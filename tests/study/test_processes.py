@@ -32,8 +32,9 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals"
 
 # No `__main__` guard, a lambda, and a neighbour whose global the script changes.
 SCRIPT = """
-    import sys, torch, steepest
+    import signal, sys, torch, steepest
     import network
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     network.WIDTH = 8
     inputs = torch.randn(300, 6, generator=torch.Generator().manual_seed(0))
     data = inputs, inputs.argmax(1)

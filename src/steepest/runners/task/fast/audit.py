@@ -5,6 +5,7 @@ have been compared with them. Any difference is then that of one step, and can b
 """
 
 import math
+import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -107,7 +108,8 @@ def try_stack(repeat: Repeat) -> str:
     try:
         stack = Stack(repeat, 2)
         stack.is_audited = True
-        stack.backward([next(repeat.training_batches())], 0)
+        with warnings.catch_warnings(action="ignore"):  # the study may never use a stack
+            stack.backward([next(repeat.training_batches())], 0)
     except Exception as error:
         return _objection(error)
     return ""
