@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import json
+import os
 import subprocess
 import sys
 import traceback
@@ -85,7 +86,8 @@ def run_rank(rank, folder):
         except Exception:
             outcomes[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    distributed.destroy_process_group()
+    distributed.barrier()
+    os._exit(0)  # gloo's threads now and then abort an interpreter that is shutting down
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not distributed.is_available(), reason="needs gloo on the device lo")
