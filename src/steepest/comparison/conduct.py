@@ -83,13 +83,7 @@ class Conductor:
                 repeats, left = repeats - unfit, max(0, study.left - unfit * in_repeat)
         wide = count_trained(study.round)
         where = subject.environment
-        device = (
-            "the CPU"
-            if where["device"] == "cpu"
-            else where["hardware"]
-            if where["device"] == "cuda"
-            else where["device"]
-        )
+        device = {"cpu": "the CPU", "cuda": where.get("hardware", "")}.get(where["device"], where["device"])
         workers, seconds = min(self.runner.workers, max(1, wide)), self.forecast.seconds(left, wide)
         facts, optimizers = subject.facts, len(study.design.expected)
         shown = outlook(study.plan, study.searches)

@@ -31,7 +31,7 @@ def full_page(analysis: ImportedAnalysis) -> Page:
         analysis,
         Section("", [*_answer(analysis), *_notes(analysis)]),
         Section("Ranking", [ranking_table(analysis), *_scores_figure(analysis), *_scope(analysis)]),
-        Section("Against the baseline", [*_gaps(analysis), *gaps_figure(analysis)]),
+        Section("Against the baseline", [*tables.gaps_table(analysis), *gaps_figure(analysis)]),
         Section("Settings tried", [*tuning, replace(tables.settings_table(analysis), caption="")] if is_tuned else []),
         Section("Method", [" ".join(_method(analysis))] if analysis.verdict else []),
     )
@@ -39,7 +39,13 @@ def full_page(analysis: ImportedAnalysis) -> Page:
 
 def terminal_page(analysis: ImportedAnalysis) -> Page:
     """What is printed. The answer comes last."""
-    blocks = [ranking_table(analysis), *_gaps(analysis), *_notes(analysis), *_answer(analysis), *_scope(analysis)]
+    blocks = [
+        ranking_table(analysis),
+        *tables.gaps_table(analysis),
+        *_notes(analysis),
+        *_answer(analysis),
+        *_scope(analysis),
+    ]
     return _page(analysis, Section("", blocks))
 
 
@@ -98,11 +104,6 @@ def _scores_figure(analysis: ImportedAnalysis) -> Iterator[Figure]:
         caption += " Shared seeds cancel noise, so the verdict can separate optimizers whose bars overlap."
     for figure in scores_figure(analysis):
         yield replace(figure, caption=caption + " Triangles point beyond the axis." * ("Triangles" in figure.caption))
-
-
-def _gaps(analysis: ImportedAnalysis) -> Iterator[Block]:
-    if analysis.verdict and analysis.verdict.gaps:
-        yield tables.gaps_table(analysis, analysis.verdict)
 
 
 def _scope(analysis: ImportedAnalysis) -> Iterator[Block]:

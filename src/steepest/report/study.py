@@ -29,7 +29,7 @@ def full_page(analysis: Analysis) -> Page:
             "Stage 2: confirming on fresh seeds" if staged else "Ranking",
             [*_ranking(analysis, with_gaps=False), *scores_figure(analysis), *_scope(analysis)],
         ),
-        Section("Against the baseline", [*_gaps(analysis), *gaps_figure(analysis)]),
+        Section("Against the baseline", [*gaps_table(analysis), *gaps_figure(analysis)]),
         Section("Equal time", list(equal_time_figure(analysis))),
         Section("Speed-up", list(speedup_blocks(analysis.speedups, analysis))),
         Section("Learning curves", list(curve_figures(analysis))),
@@ -55,7 +55,7 @@ def notebook_page(analysis: Analysis) -> Page:
 
 def terminal_page(analysis: Analysis) -> Page:
     """What is printed. The answer comes last, where the eye is when a command ends."""
-    blocks: list[Block] = [*_fatal_failures(analysis), *_ranking(analysis, with_gaps=False), *_gaps(analysis)]
+    blocks: list[Block] = [*_fatal_failures(analysis), *_ranking(analysis, with_gaps=False), *gaps_table(analysis)]
     blocks += speedup_blocks(analysis.speedups, analysis, with_figure=False)
     blocks += filter(None, [wording.unlike(analysis), wording.ways(analysis)])
     blocks += [*_notes(analysis), answers.answer(analysis), *_code(analysis), *_scope(analysis)]
@@ -69,11 +69,6 @@ def _page(analysis: Analysis, *sections: Section) -> Page:
 def _ranking(analysis: Analysis, with_gaps: bool = True) -> Iterator[Block]:
     if analysis.ranked:
         yield ranking_table(analysis, with_gaps)
-
-
-def _gaps(analysis: Analysis) -> Iterator[Block]:
-    if analysis.verdict and analysis.verdict.gaps:
-        yield gaps_table(analysis, analysis.verdict)
 
 
 def _settings(analysis: Analysis) -> Iterator[Block]:

@@ -80,11 +80,13 @@ def _caption(analysis: Analysis, with_gaps: bool) -> str:
     return text + (". The intervals of the gaps hold all at once." if verdict and verdict.gaps and with_gaps else ".")
 
 
-def gaps_table(analysis: Analysis, verdict: Verdict) -> Table:
-    """The gaps to the baseline alone."""
+def gaps_table(analysis: Analysis) -> Iterator[Table]:
+    """The gaps to the baseline alone, if there are any."""
+    if not (verdict := analysis.verdict) or not verdict.gaps:
+        return
     units = Units.of(analysis)
     rows = [[name, units.number(gap.mean, "+"), units.limits(gap, "+")] for name, gap in verdict.gaps.items()]
-    return Table(["optimizer", f"gap to {analysis.study.baseline}", "simultaneous 95% interval"], rows, "lrr")
+    yield Table(["optimizer", f"gap to {analysis.study.baseline}", "simultaneous 95% interval"], rows, "lrr")
 
 
 def settings_table(analysis: Analysis) -> Table:

@@ -73,10 +73,10 @@ class Crew:
         untried = [run for run in runs if run.name != UNTRAINED and run not in self.unsound]
         return min(untried, key=oddness) if untried and len(self.unsound) < MOST_SAMPLES else None
 
-    def train(self, round: Round, finish: Finish, is_audited: bool = True) -> None:
-        why_not = self.refusal or (None if self.is_trusted else self._waste(round, is_audited))
+    def train(self, round: Round, finish: Finish) -> None:
+        why_not = self.refusal or (None if self.is_trusted else self._waste(round))
         if why_not is None:
-            self._train_there(round, finish, is_audited and not self.is_trusted)
+            self._train_there(round, finish)
             return
         if self.refusal or self.ways.get(WORKERS) != "":
             self.ways[WORKERS] = why_not
@@ -104,12 +104,12 @@ class Crew:
         except SteepestError as error:
             self._refuse(str(error))
 
-    def _waste(self, round: Round, is_audited: bool) -> str | None:
+    def _waste(self, round: Round) -> str | None:
         """Why workers would lose time. This reads a clock, but they change no result."""
-        if is_audited and round.sample is None:
+        if round.sample is None:
             return "no run trained soundly to its end, so they could not be audited"
         if self.site.is_asked_for:
-            return None if round.left > 1 or not is_audited else "one run is left, which their audit would train"
+            return None if round.left > 1 else "one run is left, which their audit would train"
         spared = round.left - math.ceil((round.left + 1) / self.workers)
         if spared < 1 or (round.seconds is not None and spared * round.seconds < START_SECONDS):
             return "starting and auditing them would take longer than they save"
@@ -135,8 +135,8 @@ class Crew:
         for way in job.ways:
             self.ways[f"{way}, in some runs"] = f"they raised {_last_line(ended)}, and were trained again without"
 
-    def _train_there(self, round: Round, finish: Finish, needs_audit: bool) -> None:
-        executor, sample = self.site.executor, round.sample if needs_audit else None
+    def _train_there(self, round: Round, finish: Finish) -> None:
+        executor, sample = self.site.executor, None if self.is_trusted else round.sample
         assert executor is not None
         jobs, held, plain = deque(round.jobs), list[tuple[Callable[[Job, Ended], None], Job, Ended]](), list[Ended]()
         own = next((job for job in jobs if sample and job.runs == sample.runs and not job.ways), None)

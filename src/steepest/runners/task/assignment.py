@@ -110,7 +110,7 @@ class Assignment:
         if self.start.data_changes and not was_known:
             return self._audit(job, device)
         outcome = finding.outcome or Outcome("failed")
-        trace = self._probe_numbers(device) + (finding.trace or []) if outcome.status == "ok" and not is_halved else []
+        trace = self._probe_numbers(device) + finding.trace if outcome.status == "ok" and not is_halved else []
         return Ended([outcome], trace, watcher.rereads, finding.objection)
 
     def _probe_numbers(self, device: torch.device) -> list[float]:

@@ -25,7 +25,7 @@ from steepest.runners.task.fast.stack import Stack
 from steepest.runners.task.fast.ways import CHANNELS_LAST, LANES, STACKS
 from steepest.runners.task.learner import Learner
 from steepest.runners.task.scoring import Score, further_metrics, score
-from steepest.runners.task.workload import Repeat
+from steepest.runners.task.workload import Repeat, changing_weights
 from steepest.seeds import derive
 
 Setting = tuple[Recipe, dict[str, Any]]
@@ -202,10 +202,7 @@ class Training:
         sign = 1 if self.repeat.task.maximizes else -1
         for outcome, row in self._living(range(len(self.learners))):
             with self.engine.member(row):
-                changing = [
-                    *(each for each in self.engine.model.parameters() if each.requires_grad),
-                    *self.engine.model.buffers(),
-                ]
+                changing = changing_weights(self.engine.model)
                 if outcome.curves.held_out_steps[-1:] == [self.done]:
                     merit = sign * outcome.curves.held_out_metric[-1]
                     if row not in self.best or merit > self.best[row][0]:

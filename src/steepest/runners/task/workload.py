@@ -189,6 +189,11 @@ def weights(model: nn.Module) -> Iterator[Tensor]:
     return chain(model.parameters(), model.buffers())
 
 
+def changing_weights(model: nn.Module) -> list[Tensor]:
+    """All that a step may change."""
+    return [*(each for each in model.parameters() if each.requires_grad), *model.buffers()]
+
+
 def _parts_at_rest(model: nn.Module) -> Iterator[nn.Module]:
     """Those that were put in evaluation mode to stay so: frozen ones, and single layers of a part that trains.
 

@@ -97,7 +97,7 @@ class _Preflight:
             numbers = self._first_numbers(data)
         with blame("Scoring the untrained model"), self.fresh() as repeat:
             scores, model_seconds, scoring_seconds = task_checks.rehearse(repeat)
-        if site.fast and not fit.obstacles[STACKS] and site.device.type == site.environment["device"]:
+        if site.fast and not fit.obstacles[STACKS] and site.can_train_here:
             with self.fresh() as repeat:
                 fit.obstacles[STACKS] = try_stack(repeat)
         entrants = {contender.name: self._enter(contender) for contender in self.contenders}

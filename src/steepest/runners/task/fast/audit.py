@@ -8,7 +8,7 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class _Step(NamedTuple):
 @dataclass
 class Finding:
     outcome: Outcome | None = None  # of the plain run, if it came to its end
-    trace: list[float] | None = None
+    trace: list[float] = field(default_factory=list)
     objection: str | None = None  # to the fast ways
 
 
@@ -52,7 +52,7 @@ class _Side:
     """A run that can be set aside. Both runs change the same objects of the user's, so each keeps their state."""
 
     def __init__(self, begin: Callable[[], Training], start: Snapshot) -> None:
-        self.begin, self.state, self.start = begin, start, start
+        self.begin, self.state = begin, start
         self.training: Training | None = None
 
     def advance(self, steps: Iterator[None], count: int) -> None:
@@ -76,7 +76,7 @@ class _Side:
 def audit(
     plain: Callable[[], Training], fast: Callable[[], Training], ways: Collection[str], start: Snapshot, tested: bool
 ) -> Finding:
-    leader, follower, finding = _Side(plain, start), _Side(fast, start), Finding(trace=[])
+    leader, follower, finding = _Side(plain, start), _Side(fast, start), Finding()
     record = deque[_Step]()
     leading = _lead(leader, record, finding, tested)
     following = _Follower(follower, record, ways).follow(tested)
@@ -125,7 +125,6 @@ def _objection(error: Exception) -> str:
 def _lead(side: _Side, record: deque[_Step], finding: Finding, tested: bool) -> Iterator[None]:
     training, gradients = side.training, list[Tensor | None]()
     assert training is not None
-    assert finding.trace is not None
 
     def note_gradients() -> None:
         gradients[:] = [None if each.grad is None else each.grad.detach().clone() for each in side.tensors()[0]]

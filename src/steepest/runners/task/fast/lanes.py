@@ -16,7 +16,7 @@ from steepest.errors import SteepestError
 from steepest.execution.generators import reseed
 from steepest.isolation.snapshot import Snapshot
 from steepest.runners.task.engine import Engine, Measure, clip
-from steepest.runners.task.workload import Repeat, weights
+from steepest.runners.task.workload import Repeat, changing_weights, weights
 from steepest.tasks.sources import join, leaves, map_leaves
 from steepest.torch_internals import add_each, copy_each
 
@@ -29,11 +29,7 @@ class Lanes(Engine):
     def __init__(self, repeat: Repeat, size: int) -> None:
         super().__init__(repeat)
         self.size, self.models = size, [self.model, *(repeat.new_model() for _ in range(size - 1))]
-        changing = [
-            tensor.data_ptr()
-            for model in self.models
-            for tensor in (*(each for each in model.parameters() if each.requires_grad), *model.buffers())
-        ]
+        changing = [tensor.data_ptr() for model in self.models for tensor in changing_weights(model)]
         if size > 1 and set(changing[: len(changing) // size]) & set(changing[len(changing) // size :]) - {0}:
             raise SteepestError("the model function gives each run some of the same weights")
         self.lanes = [(_CapturedLane if repeat.device.type == "cuda" else _Lane)(self, model) for model in self.models]
