@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from steepest.summary import Summary
+
 # "undefined": it trained soundly, but its metric is no number, as a correlation with constant outputs is not.
 Status = Literal["ok", "diverged", "undefined", "failed"]
 Stage = Literal["pilot", "grid", "tune", "confirm", "timing", "imported"]
@@ -14,6 +16,8 @@ USERS_SCHEDULE = "your_schedule"  # likewise: the user gave a function
 UNTRAINED = ""  # in place of an optimizer's name: score the initial model
 UNTOUCHED = "untouched"  # the contender that is the user's own script, as it stands
 LENGTHS = "steps", "epochs"  # the axes along which a run's length varies
+SHORT_LENGTH = 0.2  # the share of a whole run that a short run trains for
+SHORTEN_FROM_STEPS = 1000  # short runs are the default for runs at least this long
 
 
 def usual_baseline(names: Collection[str]) -> str:
@@ -58,6 +62,7 @@ class Outcome:
     metrics: dict[str, float | None] = field(default_factory=dict)  # further test metrics, which are not judged
     worker_seconds: float = 0.0  # what it cost: runs that were trained together share their time equally
     ways: list[str] = field(default_factory=list)  # the fast ways that it was trained in
+    ignored_length: bool = False  # it was asked to be short, and the user's code trained it whole
     reading: Reading = field(default=Reading(), compare=False, repr=False)
 
 
@@ -71,6 +76,7 @@ class Run:
     hyperparameters: dict[str, Any]  # tuned and fixed together, as JSON values; `lr` is there if the optimizer has one
     outcome: Outcome
     stage: Stage = "grid"
+    length: float = 1.0  # 1.0, or a short run's share of a whole one
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -84,6 +90,7 @@ class Planned:
     repeat: int
     trial: int
     steps: int | None = None  # its length, where the study sets that
+    length: float = 1.0  # 1.0, or a short run's share of a whole one
 
     @property
     def is_tested(self) -> bool:
@@ -193,6 +200,7 @@ class StudyRecord:
     axis: str | None = None  # what is varied, if the study is one point of several
     value: Any = None  # on that axis
     is_warm: bool = False  # whether tuning started from the settings of the point before
+    summary: Summary | None = None  # what the design concluded from these runs
 
     @property
     def complete_repeats(self) -> int:

@@ -26,6 +26,10 @@ class Subject:
     environment: dict[str, str]
     scores_untrained: bool = False  # whether it can do a run named UNTRAINED
     baseline: str | None = None  # unless the user names one
+    short_length: float | None = None  # the share of a whole run that its short runs have; None if it has none
+    why_whole: str = ""  # a sentence that says why it has no short runs
+    first_run: Planned | None = None  # the untouched script, which the checks have trained and the budget counts
+    scoring: str = ""  # a hash of how a score is read from a run; after a change the runner reads its runs again
 
 
 class Runner(Protocol):

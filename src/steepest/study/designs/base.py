@@ -1,11 +1,13 @@
 """What a design is given, and what it must do."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from steepest.records import Outcome, Planned, StudyRecord
 
+# Every run that a study has had, in the order in which they were planned, each with its outcome.
+History = Sequence[tuple[Planned, Outcome]]
 # Yields a round, and is sent its outcomes in the same order. A study is resumed by replaying it from the start.
 Rounds = Generator[list[Planned], list[Outcome], None]
 

@@ -1,0 +1,111 @@
+"""`steepest compare`."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from steepest.cli.options import (
+    SCRIPT,
+    WHERE,
+    Cluster,
+    Devices,
+    DryRun,
+    Out,
+    Plain,
+    Precision,
+    Threads,
+    Workers,
+    option,
+    show,
+)
+from steepest.errors import SteepestError
+
+
+def compare(
+    tasks: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="A built-in name, file.py:name, or a folder of images. Several make a suite.",
+            metavar="[TASK]...",
+            show_default="the offline demo",
+        ),
+    ] = None,
+    optimizer: Annotated[
+        list[str] | None,
+        option(
+            "A name, file.py:name, papers or all. Repeat it.",
+            "--optimizer",
+            "-o",
+            show_default="adamw, nesterov, nadam, schedulefree, muon, soap",
+        ),
+    ] = None,
+    command: Annotated[
+        str | None, option("Your training script, unedited, in place of a task: 'python train.py'.", panel=SCRIPT)
+    ] = None,
+    score: Annotated[str | None, option("The text that it prints before its score.", panel=SCRIPT)] = None,
+    maximize: Annotated[
+        bool | None, option("Which way is better.", "--maximize/--minimize", panel=SCRIPT, show_default=False)
+    ] = None,
+    steps: Annotated[int | None, option("What {steps} in the command is filled with.", panel=SCRIPT)] = None,
+    runs: Annotated[int | None, option("The budget of runs.", show_default="15 for each optimizer")] = None,
+    time: Annotated[str | None, option("A budget of time, such as 8h.")] = None,
+    repeats: Annotated[int | None, option("For the grid: independent attempts at tuning.")] = None,
+    trials: Annotated[int | None, option("For the grid: runs in each attempt; 0 keeps the defaults.")] = None,
+    lr: Annotated[
+        tuple[float, float] | None, option("The range of learning rates to search.", metavar="LOW HIGH")
+    ] = None,
+    tune: Annotated[
+        list[str] | None, option("lr, weight_decay, momentum or warmup. Repeat it.", show_default="lr")
+    ] = None,
+    weight_decay: Annotated[float | None, option("Decoupled, for all alike.", show_default="0")] = None,
+    epochs: Annotated[int | None, option("In place of the task's own length.")] = None,
+    seed: Annotated[int, option("Decides splits, weights, batches and trials.")] = 0,
+    model: Annotated[str | None, option("The model for a folder of images, such as cnn1.")] = None,
+    baseline: Annotated[str | None, option("The optimizer to measure the others against.")] = None,
+    target: Annotated[
+        float | None, option("The score that speed-ups are measured to.", show_default="the baseline's last")
+    ] = None,
+    equal: Annotated[str, option("steps, or time: each gets the steps that fit in the baseline's run.")] = "steps",
+    vary: Annotated[str | None, option("A study at each value: steps=100,400 or width=64,256.")] = None,
+    scale: Annotated[str, option("linear, or log for scores that span decades.")] = "linear",
+    schedule: Annotated[str, option("cosine, linear, wsd, warmup, constant or file.py:function.")] = "cosine",
+    score_at: Annotated[str | None, option("end, or best: the best checkpoint on validation data.")] = None,
+    keep_weights: Annotated[bool, option("Save the leader's weights.", "--keep-weights")] = False,
+    compile: Annotated[bool, option("torch.compile the model.", "--compile", panel=WHERE)] = False,
+    dry_run: DryRun = False,
+    out: Out = None,
+    workers: Workers = None,
+    threads: Threads = None,
+    device: Devices = None,
+    precision: Precision = None,
+    cluster: Cluster = None,
+    plain: Plain = False,
+) -> None:
+    """Tune each optimizer on a task, confirm it, and say which to use. The same command again resumes."""
+    ours = "tasks", "optimizer", "plain", "command", "score", "maximize", "steps", "ours"
+    options = {name: value for name, value in locals().items() if name not in ours}
+    if command is None and (score, maximize, steps) != (None, None, None):
+        raise SteepestError("--score, --minimize, --maximize and --steps go with --command.")
+    if command is not None and tasks:
+        raise SteepestError(f"Give a task or --command, not both. Is {tasks[0]} outside the command's quotes?")
+    if command is not None and (score is None or maximize is None):
+        raise SteepestError("--command needs --score, the text printed before the score, and --minimize or --maximize.")
+    from steepest import Command, api
+
+    if vary is not None:
+        axis, _, values = vary.partition("=")
+        options["vary"] = {axis.strip(): [_number_or_text(each.strip()) for each in values.split(",") if each.strip()]}
+        steps = steps or (1 if "steps" in options["vary"] and "{steps}" in (command or "") else None)  # it is replaced
+    named: Any = tasks[0] if tasks and len(tasks) == 1 else tasks or None
+    if command is not None:
+        named = Command(command, score=score or "", higher_is_better=bool(maximize), steps=steps)
+    results = api.compare(named, optimizer or None, fast=not plain, progress=not dry_run, **options)
+    (print if dry_run else show)(results)
+
+
+def _number_or_text(word: str) -> Any:
+    for kind in int, float:
+        with suppress(ValueError):
+            return kind(word)
+    return word

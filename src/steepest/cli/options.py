@@ -1,0 +1,38 @@
+"""The options that several commands share, and how results are printed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+
+def option(help: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
+
+
+WHERE, SCRIPT = "Where it runs", "Your own script"
+Out = Annotated[Path | None, option("The folder for the results.", show_default="under steepest-runs/", metavar="DIR")]
+Workers = Annotated[
+    int | None, option("Worker processes; 0 trains in this one.", panel=WHERE, show_default="one for each core")
+]
+Threads = Annotated[int | None, option("CPU threads of each run.", panel=WHERE, show_default="1, or all for a script")]
+Devices = Annotated[
+    list[str] | None,
+    option("cpu, cuda, cuda:1, mps. Repeat it to share the runs.", panel=WHERE, show_default="cuda if present"),
+]
+Precision = Annotated[
+    str | None, option("fp32, tf32, bf16 or fp16.", panel=WHERE, show_default="tf32 for built-in tasks on a GPU")
+]
+DryRun = Annotated[bool, option("Check everything, print the cost from scratch, and stop.", "--dry-run")]
+Plain = Annotated[bool, option("Turn off every fast way, workers included.", "--plain", panel=WHERE)]
+Cluster = Annotated[str | None, option("A Dask scheduler, in place of workers.", panel=WHERE, metavar="ADDRESS")]
+
+
+def show(results: Any) -> None:
+    Console().print(results)
+    print(f"\nReport: {results.folder / 'report.html'}")
+    for study in results.values() if isinstance(results, Mapping) else [results]:
+        if study.weights:
+            print(f"Weights: {study.weights}")

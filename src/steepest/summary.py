@@ -1,0 +1,34 @@
+"""What a design concluded from its runs. Reports read this, and never ask which design it was."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from steepest.stats import Interval, Verdict
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is known about one optimizer. Scores are in the metric's own units and direction."""
+
+    settings: dict[str, Any] | None = None  # the recommended ones, as JSON values
+    score: float | None = None  # expected at those settings; two scores differ by exactly the verdict's lead
+    interval: Interval | None = None  # 95%, around `score`; None where the runs cannot support one
+    scores: dict[int, float] = field(default_factory=dict)  # of the whole runs that `score` rests on, by repeat
+    is_confirmed: bool = True  # False if it was judged by its tuning runs alone, as it trailed by far
+    headroom: float | None = None  # the most that more tuning could gain it; None if the runs set no bound
+    lr_bracket: tuple[float | None, float | None] = (None, None)  # the tried rates on either side of its best runs
+    not_judged: str | None = None  # why it has no score, and will get none
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A study's conclusions so far."""
+
+    findings: dict[str, Finding]  # by optimizer
+    verdict: Verdict | None  # None until every optimizer that is judged has a whole run
+    doubt: Literal["seeds", "tuning", "both"] | None = None  # what keeps the leader from being the winner
+    noise: float | None = None  # the standard deviation between seeds that the optimizers share
+    spent: float = 0.0  # in whole runs
+    budget: int | None = None  # in whole runs; None where the design has no budget
+    has_ended: bool = True
+    untouched: float | None = None  # the score of the user's script as it stands, from one run
