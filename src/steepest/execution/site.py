@@ -1,5 +1,6 @@
 """Where and how a call's runs train."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
@@ -76,8 +77,11 @@ def open_site(
     cluster: Any = None,
     fast: bool = True,
     compile: bool = False,
+    slurm: Mapping[str, Any] | None = None,
 ) -> Site:
     """Takes `compare`'s options of these names."""
+    if slurm and cluster != "slurm":
+        raise SteepestError('Slurm\'s options are for its jobs: add --cluster slurm, or in Python cluster="slurm".')
     has_default_threads, threads = threads is None, 1 if threads is None else threads
     require_count("threads", threads)
     if workers is not None:
