@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from steepest.study.study import Study
     from steepest.tasks.task import Task
 
+__version__ = "0.3.0"
 __all__ = [
     "Command",
     "Contender",

@@ -36,6 +36,7 @@ def compare(
     *,
     runs: int | None = None,
     time: str | float | None = None,
+    shorten: bool | None = None,
     repeats: int | None = None,
     trials: int | None = None,
     lr: tuple[float, float] | None = None,
@@ -60,6 +61,7 @@ def compare(
     precision: str | None = None,
     compile: bool = False,
     cluster: Any = None,
+    slurm: Mapping[str, Any] | None = None,
     fast: bool = True,
     callbacks: Sequence[Callback] = (),
     progress: bool = True,
@@ -75,6 +77,8 @@ def compare(
             "nesterov", "nadam", "schedulefree", "muon" and "soap".
         runs: The budget, for tuning and confirming together; by default 15 for each optimizer.
         time: A budget such as "8h". No round of runs starts that is not expected to end within it.
+        shorten: Whether to find settings on short runs, which count as their share of a whole run. Only whole runs
+            rank. By default runs of 1,000 steps or more are shortened, where that is possible.
         repeats: Asks for the grid, with this many independent attempts at tuning: 10, or under `time` up to 100.
         trials: Asks for the grid, with this many runs in each attempt: 8. With 0, each optimizer keeps its defaults.
         lr: The range of learning rates to search. By default the study finds one for each optimizer.
@@ -93,7 +97,8 @@ def compare(
         scale: "log" judges the logarithms of scores that span decades.
         schedule: For a `Task`: "cosine", "linear", "wsd", "warmup", "constant", or a function `(step, steps)` that
             gives the rate's factor.
-        score_at: In place of a `Task`'s own: "end", or "best" for the checkpoint that was best on validation data.
+        score_at: In place of a `Task`'s own: "end", or "best" for the checkpoint that was best on validation data. For
+            a `Command`: "end", "best", or "mean:10" for the mean of its last ten scores.
         keep_weights: For a `Task`: train the leader's best run once more, and save its `state_dict` as
             `results.weights`.
         dry_run: Check everything with a few probe steps, print the cost, and write nothing. With `time`, your own
@@ -106,7 +111,9 @@ def compare(
         precision: For a `Task`: "fp32", "tf32" on a GPU, "bf16", or "fp16" with loss scaling. By default "tf32" for
             a built-in task on a GPU, and otherwise what your script has set.
         compile: For a `Task`: `torch.compile` the model, once for all runs.
-        cluster: A Dask scheduler's address, or a client, in place of local workers.
+        cluster: A Dask scheduler's address, or a client, in place of local workers. With "slurm", each run of a
+            `Command` is a job in the queue.
+        slurm: The resources of each Slurm job, by sbatch's names, such as `{"partition": "gpu", "gres": "gpu:1"}`.
         fast: False turns off every fast way, workers included.
         callbacks: Functions that are given each run as it ends: its `optimizer`, `hyperparameters`, `stage`, `repeat`,
             `trial` and `outcome`.
@@ -118,15 +125,17 @@ def compare(
     Raises:
         SteepestError: For anything that the caller can put right, as early as it can be found.
     """
+    arguments = {name: value for name, value in locals().items() if name != "task"}
     started, seconds = monotonic(), math.inf if time is None else parse_time(time)
-    plan = Plan(runs, repeats, trials, seed, baseline, target=target, equal=equal, scale=scale)
+    plan = Plan(runs, repeats, trials, seed, baseline, target=target, equal=equal, scale=scale, shorten=shorten)
     axis = None if vary is None else Axis.of(vary)
     if isinstance(schedule, str) and is_reference(schedule):
         schedule = load_reference(schedule)
     tuning = Tuning(trials != 0, lr, schedule, tune, weight_decay)
     if task is None:
         task, optimizers = DEMO, ["default", "papers"] if optimizers is None else optimizers
-    with closing(open_site(workers, threads, device, precision, cluster, fast, compile)) as site:
+    queue: dict[str, Any] = {} if slurm is None else {"slurm": slurm}
+    with closing(open_site(workers, threads, device, precision, cluster, fast, compile, **queue)) as site:
         session = Session(
             optimizers,
             tuning,
@@ -139,6 +148,7 @@ def compare(
             options=(epochs, model, precision, score_at, compile, equal, scale, axis and axis.name),
             axis=axis,
             keeps_weights=keep_weights,
+            arguments=arguments,
         )
         found = find_task(task, model, epochs, score_at)
         title = found.name if isinstance(found, Trained) else task if isinstance(task, str) else "+".join(found)

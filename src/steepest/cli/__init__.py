@@ -3,10 +3,13 @@
 import gc
 import sys
 from io import TextIOWrapper
+from typing import Annotated
 
 import typer
 
+import steepest
 from steepest.cli import compare, judge, names, report, reproduce
+from steepest.cli.options import option
 from steepest.errors import SteepestError
 
 app = typer.Typer(
@@ -15,6 +18,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(is_asked_for: bool) -> None:
+    if is_asked_for:
+        print("steepest", steepest.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, option("Show the version.", "--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    pass
 
 
 app.command()(compare.compare)

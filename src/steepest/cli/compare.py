@@ -1,6 +1,7 @@
 """`steepest compare`."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ from steepest.cli.options import (
     Plain,
     Precision,
     Threads,
+    Verbose,
     Workers,
     option,
     show,
@@ -44,11 +46,27 @@ def compare(
         str | None, option("Your training script, unedited, in place of a task: 'python train.py'.", panel=SCRIPT)
     ] = None,
     score: Annotated[str | None, option("The text that it prints before its score.", panel=SCRIPT)] = None,
+    score_from: Annotated[
+        str | None,
+        option("A CSV or JSON file that it writes, tensorboard or wandb.", panel=SCRIPT, show_default="its output"),
+    ] = None,
+    score_pattern: Annotated[
+        str | None, option("A regular expression whose one group is the score.", panel=SCRIPT, metavar="REGEX")
+    ] = None,
     maximize: Annotated[
         bool | None, option("Which way is better.", "--maximize/--minimize", panel=SCRIPT, show_default=False)
     ] = None,
     steps: Annotated[int | None, option("What {steps} in the command is filled with.", panel=SCRIPT)] = None,
-    runs: Annotated[int | None, option("The budget of runs.", show_default="15 for each optimizer")] = None,
+    reads: Annotated[
+        list[Path] | None, option("A file or folder that native code reads. Repeat it.", panel=SCRIPT, metavar="PATH")
+    ] = None,
+    runs: Annotated[
+        int | None, option("The budget, in whole runs.", show_default="by the number of optimizers")
+    ] = None,
+    shorten: Annotated[
+        bool | None,
+        option("Find settings on short runs.", "--shorten/--no-shorten", show_default="from 1,000 steps a run"),
+    ] = None,
     time: Annotated[str | None, option("A budget of time, such as 8h.")] = None,
     repeats: Annotated[int | None, option("For the grid: independent attempts at tuning.")] = None,
     trials: Annotated[int | None, option("For the grid: runs in each attempt; 0 keeps the defaults.")] = None,
@@ -70,7 +88,7 @@ def compare(
     vary: Annotated[str | None, option("A study at each value: steps=100,400 or width=64,256.")] = None,
     scale: Annotated[str, option("linear, or log for scores that span decades.")] = "linear",
     schedule: Annotated[str, option("cosine, linear, wsd, warmup, constant or file.py:function.")] = "cosine",
-    score_at: Annotated[str | None, option("end, or best: the best checkpoint on validation data.")] = None,
+    score_at: Annotated[str | None, option("end, best, or for a script mean:N, of its last N scores.")] = None,
     keep_weights: Annotated[bool, option("Save the leader's weights.", "--keep-weights")] = False,
     compile: Annotated[bool, option("torch.compile the model.", "--compile", panel=WHERE)] = False,
     dry_run: DryRun = False,
@@ -80,28 +98,46 @@ def compare(
     device: Devices = None,
     precision: Precision = None,
     cluster: Cluster = None,
+    slurm: Annotated[
+        list[str] | None,
+        option("A resource of each job, such as gres=gpu:1. Repeat it.", panel=WHERE, metavar="KEY=VALUE"),
+    ] = None,
     plain: Plain = False,
+    verbose: Verbose = False,
 ) -> None:
     """Tune each optimizer on a task, confirm it, and say which to use. The same command again resumes."""
-    ours = "tasks", "optimizer", "plain", "command", "score", "maximize", "steps", "ours"
-    options = {name: value for name, value in locals().items() if name not in ours}
-    if command is None and (score, maximize, steps) != (None, None, None):
-        raise SteepestError("--score, --minimize, --maximize and --steps go with --command.")
+    options = dict(locals())
+    script = {name: options.pop(name) for name in ("score", "score_from", "score_pattern", "steps", "reads")}
+    script = {name: value for name, value in script.items() if value is not None}
+    for name in "tasks", "optimizer", "plain", "command", "maximize", "verbose":
+        del options[name]
+    if command is None and (script or maximize is not None):
+        given = next(iter(script), "maximize" if maximize else "minimize")
+        raise SteepestError(f"--{given.replace('_', '-')} goes with --command.")
     if command is not None and tasks:
         raise SteepestError(f"Give a task or --command, not both. Is {tasks[0]} outside the command's quotes?")
-    if command is not None and (score is None or maximize is None):
+    if command is not None and ((score is None and score_pattern is None) or maximize is None):
         raise SteepestError("--command needs --score, the text printed before the score, and --minimize or --maximize.")
+    options["slurm"] = dict(map(_key_and_value, slurm)) if slurm else None
     from steepest import Command, api
 
     if vary is not None:
         axis, _, values = vary.partition("=")
         options["vary"] = {axis.strip(): [_number_or_text(each.strip()) for each in values.split(",") if each.strip()]}
-        steps = steps or (1 if "steps" in options["vary"] and "{steps}" in (command or "") else None)  # it is replaced
+        if "steps" in options["vary"] and "{steps}" in (command or ""):
+            script.setdefault("steps", 1)  # Each value of the axis replaces it.
     named: Any = tasks[0] if tasks and len(tasks) == 1 else tasks or None
     if command is not None:
-        named = Command(command, score=score or "", higher_is_better=bool(maximize), steps=steps)
+        named = Command(command, higher_is_better=bool(maximize), **{"score": ""} | script)
     results = api.compare(named, optimizer or None, fast=not plain, progress=not dry_run, **options)
     (print if dry_run else show)(results)
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise SteepestError(f"--slurm takes KEY=VALUE, such as partition=gpu, not {text!r}.")
+    return key, value
 
 
 def _number_or_text(word: str) -> Any:

@@ -1,5 +1,6 @@
 """The options that several commands share, and how results are printed."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,14 @@ from rich.console import Console
 
 def option(help: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
+
+
+def _log_decisions(verbose: bool) -> bool:
+    if verbose:
+        logger = logging.getLogger("steepest")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(logging.StreamHandler())
+    return verbose
 
 
 WHERE, SCRIPT = "Where it runs", "Your own script"
@@ -26,8 +35,9 @@ Precision = Annotated[
     str | None, option("fp32, tf32, bf16 or fp16.", panel=WHERE, show_default="tf32 for built-in tasks on a GPU")
 ]
 DryRun = Annotated[bool, option("Check everything, print the cost from scratch, and stop.", "--dry-run")]
-Plain = Annotated[bool, option("Turn off every fast way, workers included.", "--plain", panel=WHERE)]
-Cluster = Annotated[str | None, option("A Dask scheduler, in place of workers.", panel=WHERE, metavar="ADDRESS")]
+Plain = Annotated[bool, option("Turn off every speed-up, workers included.", "--plain", panel=WHERE)]
+Cluster = Annotated[str | None, option("A Dask scheduler's address, or slurm for a script.", panel=WHERE)]
+Verbose = Annotated[bool, option("Say what is decided, and why.", "--verbose", "-v", callback=_log_decisions)]
 
 
 def show(results: Any) -> None:

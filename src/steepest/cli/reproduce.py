@@ -4,7 +4,19 @@ from typing import Annotated, Any
 
 import typer
 
-from steepest.cli.options import Cluster, Devices, DryRun, Out, Plain, Precision, Threads, Workers, option, show
+from steepest.cli.options import (
+    Cluster,
+    Devices,
+    DryRun,
+    Out,
+    Plain,
+    Precision,
+    Threads,
+    Verbose,
+    Workers,
+    option,
+    show,
+)
 
 
 def reproduce(
@@ -22,11 +34,11 @@ def reproduce(
     precision: Precision = None,
     cluster: Cluster = None,
     plain: Plain = False,
+    verbose: Verbose = False,
 ) -> None:
     """Run a paper's experiments, or some of them, and set the results beside the published ones."""
-    options = {
-        name: value for name, value in locals().items() if name not in ("table", "model", "kind", "optimizer", "plain")
-    }
+    ours = "table", "model", "kind", "optimizer", "plain", "verbose", "ours"
+    options = {name: value for name, value in locals().items() if name not in ours}
     from steepest import papers
 
     picks: dict[str, Any] = {"tables": table, "models": model, "kinds": kind, "optimizers": optimizer}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -25,12 +26,12 @@ from steepest.files import STUDY_FILE, SUITE_FILE, safe_name
 from steepest.identity.fingerprint import fingerprint
 from steepest.records import TaskFacts
 from steepest.results import EXPORTS, Results, Suite
-from steepest.runners.base import Occasion, Runner, Subject, Trainable
+from steepest.runners.base import Runner, StudyContext, Subject, Trainable
 from steepest.runners.task.runner import TaskRunner
 from steepest.study.designs.choice import Plan
 from steepest.study.loading import SuiteMaker, load_suite, of_latest_command
 from steepest.study.storage import folders
-from steepest.study.storage.store import check_store
+from steepest.study.storage.store import Store, check_store
 from steepest.study.study import Opener, Study
 from steepest.tasks.task import Task
 
@@ -51,6 +52,7 @@ class Session:
     keeps_weights: bool = False
     options: Any = None  # whatever else makes one command's studies differ from another's
     axis: Axis | None = None  # if the tasks are the points of one
+    arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.command = ""
@@ -127,8 +129,14 @@ class Session:
             if isinstance(task, Task):
                 return TaskRunner(task, contenders, self.tuning, self._site_for(task))
             self._check_own_loop(task)
-            occasion = Occasion(folder, self.plan.seed, self.display.say, self._check_budget)
-            return task.runner(contenders, self.tuning, self.site, occasion)
+            if folder is not None:
+                folder.mkdir(parents=True, exist_ok=True)
+            store = Store(folder, write=True)
+            recall, remember = partial(store.recall, "runner"), partial(store.remember, "runner")
+            context = StudyContext(
+                folder, self.plan.seed, self.display.say, self._check_budget, recall, remember, self.arguments
+            )
+            return task.runner(contenders, self.tuning, self.site, context)
 
     def _check_own_loop(self, task: Trainable) -> None:
         """Refuse the options that only our loop can follow."""

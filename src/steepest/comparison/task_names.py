@@ -37,9 +37,11 @@ class _Finder:
         if isinstance(named, Trainable):
             if self.epochs is not None:
                 raise SteepestError(f"epochs sets the length of a Task, and {named.name} has its own loop.")
+            if self.score_at is not None and hasattr(named, "score_at"):
+                return replace(named, score_at=self.score_at)  # type: ignore[type-var]
             if self.score_at not in (None, "end"):
                 raise SteepestError(
-                    f"score_at is for a Task. Have {named.name} give the score of its best checkpoint last."
+                    f"score_at is for a Task or a Command. Have {named.name} give the score of its best checkpoint last."
                 )
             return named
         if isinstance(named, str | os.PathLike):

@@ -55,13 +55,21 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Occasion:
-    """The study that a runner is for, which matters to one whose checks take a whole run."""
+class StudyContext:
+    """What a runner may use of the study that it works for. It matters to one whose checks take a whole run."""
 
-    folder: Path | None  # None in a dry run
+    folder: Path | None  # it exists, and no other study can use it meanwhile; None in a dry run
     seed: int
-    say: Callable[[str], None]
-    check: Callable[[Mapping[str, Entrant]], None]  # refuses a budget that is too small for these
+    say: Callable[[str], None]  # shows a line to the user
+    check: Callable[[Mapping[str, Entrant]], None]  # refuses a budget that is too small for these optimizers
+    # These two keep JSON values by name in study.db, or in memory in a dry run. `recall` gives None for a new name.
+    # People share study.db, so it must get no raw output, command line or environment values.
+    recall: Callable[[str], Any]
+    remember: Callable[[str, Any], None]
+    arguments: Mapping[str, Any]  # what `compare` was called with, other than the task, so that it can be resumed
+
+
+Occasion = StudyContext
 
 
 class Trainable(ABC):
@@ -71,7 +79,7 @@ class Trainable(ABC):
     steps: int | None
 
     @abstractmethod
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion) -> Runner:
+    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext) -> Runner:
         """Check all that can be checked before the first run."""
 
     def field(self, optimizers: Any) -> Any:

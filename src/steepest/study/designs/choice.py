@@ -33,6 +33,7 @@ class Plan:
     target: float | None = None
     equal: str = "steps"
     scale: str = "linear"
+    shorten: bool | None = None
     axis: str | None = None
     value: Any = None  # on that axis
     start: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the settings found at the point before
