@@ -41,7 +41,7 @@ class _Finder:
                 return replace(named, score_at=self.score_at)  # type: ignore[type-var]
             if self.score_at not in (None, "end"):
                 raise SteepestError(
-                    f"score_at is for a Task or a Command. Have {named.name} give the score of its best checkpoint last."
+                    f"score_at is for a Task or Command. Have {named.name} return the score of its best checkpoint."
                 )
             return named
         if isinstance(named, str | os.PathLike):
