@@ -7,6 +7,24 @@ from steepest.stats import Interval, Verdict
 
 
 @dataclass(frozen=True)
+class Edge:
+    """A hyperparameter whose best value lies at one end of what was searched."""
+
+    name: str
+    side: Literal["low", "high"]
+    bound: float
+
+
+@dataclass(frozen=True)
+class Needed:
+    """Runs that the user must make for a verdict."""
+
+    optimizer: str
+    settings: dict[str, Any]
+    seeds: list[Any]
+
+
+@dataclass(frozen=True)
 class Finding:
     """What is known about one optimizer. Scores are in the metric's own units and direction."""
 
@@ -17,7 +35,10 @@ class Finding:
     is_confirmed: bool = True  # False if it was judged by its tuning runs alone, as it trailed by far
     headroom: float | None = None  # the most that more tuning could gain it; None if the runs set no bound
     lr_bracket: tuple[float | None, float | None] = (None, None)  # the tried rates on either side of its best runs
-    not_judged: str | None = None  # why it has no score, and will get none
+    not_judged: str | None = None  # why it takes no part in the verdict, and never will
+    trials: dict[int, int] = field(default_factory=dict)  # by repeat, the trial that `scores` took, if it had several
+    edges: list[Edge] = field(default_factory=list)
+    score_by_trials: list[float] = field(default_factory=list)  # had tuning stopped after 1, 2, ... trials
 
 
 @dataclass(frozen=True)
@@ -32,3 +53,10 @@ class Summary:
     budget: int | None = None  # in whole runs; None where the design has no budget
     has_ended: bool = True
     untouched: float | None = None  # the score of the user's script as it stands, from one run
+    needed: list[Needed] = field(default_factory=list)
+    # The design's own words, which reports print as they are.
+    unit: str = "seed"  # what a repeat is called
+    size: str = ""  # such as "5 repeats, 8 trials"; by default the runs that are spent
+    method: str = ""  # how the settings were found and the scores compared, in sentences fit for a paper
+    scope: str = ""  # what the verdict is about and what it assumes, if the usual sentence is wrong
+    notes: list[str] = field(default_factory=list)  # caveats that could change the ranking

@@ -1,25 +1,16 @@
 """What one optimizer's trials say about its hyperparameters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import floor, log, log10
 from statistics import median
-from typing import Any, Literal, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from steepest.records import Dimension, Outcome, Run
+from steepest.summary import Edge
 
 _MOST_CANDIDATES = 100  # keeps the recommendation linear in the number of runs
-
-
-@dataclass(frozen=True)
-class Edge:
-    """A hyperparameter whose best values lie at one end of what was searched."""
-
-    name: str
-    side: Literal["low", "high"]
-    bound: float
 
 
 def is_number(value: Any) -> TypeGuard[float]:
