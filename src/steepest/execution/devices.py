@@ -4,11 +4,11 @@ import os
 import platform
 import shutil
 from collections.abc import Sequence
-from importlib.metadata import version
 
 import loky
 import torch
 
+from steepest import __version__
 from steepest.errors import SteepestError
 from steepest.execution.torch_settings import processor_name
 from steepest.memory import free_memory
@@ -61,7 +61,7 @@ def unusable_gpu() -> str | None:
 def environment(device: torch.device) -> dict[str, str]:
     """Versions and hardware, for the record."""
     return {
-        "steepest": version("steepest"),
+        "steepest": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",

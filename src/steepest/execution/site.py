@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,6 +12,9 @@ from steepest.execution import devices
 from steepest.execution.jobs import Executor
 from steepest.execution.torch_settings import EXACT
 from steepest.execution.workers import LocalWorkers
+
+if TYPE_CHECKING:
+    from steepest.execution.slurm import SlurmQueue
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 _DECISIVE = "steepest", "torch", "device", "precision", "threads"
@@ -30,16 +33,22 @@ class Site:
     has_default_device: bool
     has_default_precision: bool
     compile: bool
+    slurm: "SlurmQueue | None" = None  # takes every run of a Command, in place of an executor
+
+    @property
+    def workers(self) -> int:
+        """How many runs train at once. A queue does not say, so forecasts are for one job at a time."""
+        return self.executor.workers if self.executor else 1
 
     @property
     def identity(self) -> list[str]:
         """What of the environment decides a run's result."""
-        return [self.environment[key] for key in _DECISIVE] + ["compiled"] * self.compile
+        return [self.environment[key] for key in _DECISIVE] + (["compiled"] if self.compile else [])
 
     @property
     def can_train_here(self) -> bool:
         """Not on a cluster's login node, which lacks the workers' kind of device."""
-        return self.environment["device"] == self.device.type
+        return self.slurm is None and self.environment["device"] == self.device.type
 
     @property
     def could_take_tf32(self) -> bool:
@@ -92,17 +101,27 @@ def open_site(
     chosen = devices.parse_devices(device or devices.best_device())
     here, is_asked_for = chosen[0], bool(workers) or cluster is not None or len(chosen) > 1
     executor: Executor | None = None
+    queue = None
     if cluster is not None:
         if workers is not None or len(chosen) > 1:
             raise SteepestError("A cluster has its own workers and devices: give no workers, and at most one device.")
         if not fast:
             raise SteepestError("fast=False trains every run in this process, so it cannot use a cluster.")
+    if cluster == "slurm":
+        from steepest.execution.slurm import SlurmQueue
+
+        queue = SlurmQueue(slurm or {})
+        kind = here.type if device else "cuda" if queue.asks_for_gpus else "cpu"
+        here = torch.device("cpu")
+        environment = devices.environment(here) | {"device": kind, "hardware": "a Slurm cluster"}
+    elif cluster is not None:
         if find_spec("distributed") is None:
             raise SteepestError("Clusters need Dask: install steepest with its `cluster` extra.")
         from steepest.execution.cluster import Cluster
 
         executor = Cluster(cluster, here if device else None)
         here = executor.device if devices.is_present(executor.device) else torch.device("cpu")
+        environment = executor.environment
     else:
         for each in chosen:
             if not devices.is_present(each):
@@ -111,7 +130,7 @@ def open_site(
             raise SteepestError(f"{len(chosen)} devices need at least as many workers.")
         if workers != 0 and fast:
             executor = LocalWorkers(chosen, threads, workers)
-    environment = executor.environment if executor else devices.environment(here)
+        environment = executor.environment if executor else devices.environment(here)
     if precision == "tf32" and environment["device"] != "cuda":  # which alone has it; the report says what was used
         precision = "fp32"
     environment |= {"precision": precision, "threads": str(int(threads))} | ({"compiled": "yes"} if compile else {})
@@ -127,4 +146,5 @@ def open_site(
         not device and cluster is None,
         has_default_precision,
         bool(compile),
+        queue,
     )
