@@ -63,6 +63,8 @@ class Outcome:
     worker_seconds: float = 0.0  # what it cost: runs that were trained together share their time equally
     ways: list[str] = field(default_factory=list)  # the fast ways that it was trained in
     ignored_length: bool = False  # it was asked to be short, and the user's code trained it whole
+    attempts: int = field(default=1, compare=False)  # how often it was started; all attempts but the last failed
+    is_cold: bool = field(default=False, compare=False)  # it came first and warmed things up, so it is in no timing
     reading: Reading = field(default=Reading(), compare=False, repr=False)
 
 
@@ -178,6 +180,16 @@ class TaskFacts:
 
 
 @dataclass(slots=True)
+class Activity:
+    """What a study is doing at this moment. Counts are in whole runs."""
+
+    running: list[str]  # a label for each run in training, such as "muon (lr=0.02, short)"
+    spent: float
+    left: float  # at the most
+    expected_end: float | None  # as from `time.time()`; None until a run has been timed
+
+
+@dataclass(slots=True)
 class StudyRecord:
     """A whole study. `runs` holds complete repeats only, so no contender is ever short of trials."""
 
@@ -201,6 +213,7 @@ class StudyRecord:
     value: Any = None  # on that axis
     is_warm: bool = False  # whether tuning started from the settings of the point before
     summary: Summary | None = None  # what the design concluded from these runs
+    activity: Activity | None = None  # set only while `compare` is working on the study
 
     @property
     def complete_repeats(self) -> int:
