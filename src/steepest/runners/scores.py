@@ -6,6 +6,7 @@ from typing import Any
 
 from steepest.errors import SteepestError
 from steepest.records import Outcome
+from steepest.runners.divergence import is_diverged_score
 
 
 def as_number(value: Any, what: str) -> float:
@@ -26,7 +27,7 @@ def as_outcome(score: Any) -> Outcome:
         raise SteepestError(f'A run\'s scores need the key "val" or "test", and these have {list(given)}.')
     numbers = {str(name): as_number(value, "A run's score") for name, value in given.items()}
     judged = [numbers.pop(split) for split in ("val", "test") if split in numbers]
-    if not all(map(math.isfinite, judged)):
+    if any(map(is_diverged_score, judged)):
         return Outcome("diverged")
     further = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
     return Outcome("ok", judged[0], judged[-1], metrics=further)
