@@ -5,4 +5,4 @@ import hashlib
 
 def derive(seed: int, *purpose: str | int) -> int:
     """An independent 32-bit seed."""
-    return int.from_bytes(hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=4).digest())
+    return int.from_bytes(hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=4).digest(), "big")
