@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Builtin:
+    """A built-in name: the class that it stands for, and the settings that it gives that class."""
+
     class_name: str  # in steepest.optim
     description: str
     preset: Mapping[str, Any] = field(default_factory=dict)
@@ -58,3 +60,10 @@ OPTIMIZERS = {
 _PAPERS = tuple(OPTIMIZERS)[: tuple(OPTIMIZERS).index("aadam") + 1]
 _DEFAULT = "adamw", "nesterov", "nadam", "schedulefree", "muon", "soap"
 GROUPS = {"papers": _PAPERS, "default": _DEFAULT, "all": tuple(OPTIMIZERS)}
+
+
+def optimizer_class(class_name: str) -> type:
+    """Import a class of steepest.optim, and with it torch."""
+    from steepest import optim
+
+    return getattr(optim, class_name)

@@ -5,10 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-import torch
-
-from steepest import optim
-from steepest.contenders.catalog import GROUPS, OPTIMIZERS
+from steepest.contenders.catalog import GROUPS, OPTIMIZERS, optimizer_class
 from steepest.contenders.schedules import Schedule, check_schedule
 from steepest.contenders.spaces import check_space
 from steepest.errors import SteepestError, unknown
@@ -17,7 +14,9 @@ from steepest.user_files import is_reference, load_reference
 
 @dataclass(frozen=True)
 class Contender:
-    """An optimizer, and what to tune in it.
+    """An optimizer to compare, with what to tune in it and what to keep fixed.
+
+    For example, `Contender("adamw-fast", "adamw", fixed={"betas": (0.9, 0.95)}, space={"eps": [1e-8, 1e-6]})`.
 
     Args:
         name: What reports call it.
@@ -26,7 +25,7 @@ class Contender:
             in `fixed`, the study finds a range for it.
         fixed: Hyperparameters that stay constant.
         groups: `groups(model)` gives the optimizer's parameters or parameter groups.
-        schedule: In place of the study's.
+        schedule: A learning-rate schedule for this optimizer, in place of the study's.
     """
 
     name: str
@@ -58,17 +57,27 @@ class Contender:
         if self.schedule is not None:
             check_schedule(self.schedule)
 
+    @property
+    def user_settings(self) -> set[str]:
+        """The names of the hyperparameters that the user has set, here or through `functools.partial`."""
+        return {*(self.fixed or ()), *(self.space or ()), *getattr(self.optimizer, "keywords", ())}
+
+    @property
+    def fixed_settings(self) -> dict[str, Any]:
+        """`fixed`, on top of the settings that a built-in name stands for."""
+        preset = OPTIMIZERS[self.optimizer.lower()].preset if isinstance(self.optimizer, str) else {}
+        return {key: value for key, value in preset.items() if key not in (self.space or ())} | dict(self.fixed or {})
+
     def spelled_out(self) -> "Contender":
-        """With a built-in name replaced by its class and settings."""
+        """Give the same contender with a built-in name replaced by its class and settings. This imports torch."""
         if not isinstance(self.optimizer, str):
             return self
-        builtin = OPTIMIZERS[self.optimizer.lower()]
-        preset = {key: value for key, value in builtin.preset.items() if key not in (self.space or ())}
-        return replace(self, optimizer=getattr(optim, builtin.class_name), fixed={**preset, **(self.fixed or {})})
+        kind = optimizer_class(OPTIMIZERS[self.optimizer.lower()].class_name)
+        return replace(self, optimizer=kind, fixed=self.fixed_settings)
 
 
 def gather(optimizers: Any) -> list[Contender]:
-    """Contenders from names, groups of names, `file.py:name`, classes and contenders."""
+    """Make contenders from names, groups of names, `file.py:name`, classes and contenders."""
     contenders: list[Contender] = []
     for contender in _expand("default" if optimizers is None else optimizers):
         if contender not in contenders:  # as in `-o papers -o adam`
@@ -92,7 +101,7 @@ def _expand(entry: Any, name: str | None = None) -> list[Contender]:
         return [Contender(known, known) for known in GROUPS.get(entry.lower(), [entry.lower()])]
     if isinstance(entry, Mapping):
         return [Contender(key, optimizer) for key, optimizer in entry.items()]
-    if isinstance(entry, torch.optim.Optimizer):
+    if hasattr(entry, "param_groups") and not isinstance(entry, type):
         raise SteepestError(f"Pass the class {type(entry).__name__}, not an instance: each run makes its own.")
     if callable(entry):
         return [Contender(name or getattr(getattr(entry, "func", entry), "__name__", type(entry).__name__), entry)]

@@ -5,20 +5,21 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, TypeAlias, TypedDict, Unpack
+from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map_only
+from typing_extensions import Unpack
 
 from steepest.optim.engine import layout
 from steepest.optim.engine.bundler import Bundler
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.program import is_sequence
+from steepest.optim.engine.torch_versions import may_be_compiling
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 Group: TypeAlias = dict[str, Any]
@@ -77,8 +78,7 @@ def eager(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def method(*args: Any, **kwargs: Any) -> Any:
-        watched = torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None
-        return (disabled if watched else function)(*args, **kwargs)
+        return (disabled if may_be_compiling() else function)(*args, **kwargs)
 
     return method
 

@@ -1,11 +1,11 @@
 """The base class of rules that update each element by itself."""
 
 from collections import defaultdict
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import BaseOptimizer, Group, Options, Params, plain_arithmetic
+from steepest.optim.base import BaseOptimizer, Group, Options, Params, Unpack, plain_arithmetic
 from steepest.optim.engine.planner import Planner, read_counters
 from steepest.optim.engine.program import Rule, program_for
 from steepest.optim.ops import Value

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any, ClassVar, Unpack, get_args
+from typing import Any, ClassVar, get_args
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Options, Params, check_beta, check_range, plain_arithmetic
+from steepest.optim.base import Group, Options, Params, Unpack, check_beta, check_range, plain_arithmetic
 from steepest.optim.choice import Assignment, Choice
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine.bundles import Bundle

@@ -14,6 +14,7 @@ from steepest.optim.engine import foreach, layout
 from steepest.optim.engine.counters import Counters, SharedCounters
 from steepest.optim.engine.cuda import KernelUnavailable
 from steepest.optim.engine.program import Group, Program, keep_tensor
+from steepest.optim.engine.torch_versions import mark_written
 
 State = dict[Tensor, dict[str, Any]]
 Counts = Counters | SharedCounters
@@ -58,13 +59,8 @@ class Batch:
         rows = [[*written[index::count], layout.dense_gradient(param)] for index, param in enumerate(self.params)]
         with torch.no_grad():
             foreach.run(self.program, rows, coefficients)
-        _mark_written([tensor for tensor in written if layout.is_sharded(tensor)])
+        mark_written([tensor for tensor in written if layout.is_sharded(tensor)])
         return True
-
-
-def _mark_written(tensors: list[Tensor]) -> None:
-    """Let autograd notice if it still needs the old values."""
-    torch.autograd.graph.increment_version(tensors)
 
 
 class RowBatch(Batch):
@@ -115,7 +111,7 @@ class KernelBatch(Batch):
             self.launch(coefficients)
         except KernelUnavailable:
             return False
-        _mark_written(written)
+        mark_written(written)
         return True
 
     def launch(self, coefficients: Sequence[float]) -> None:

@@ -25,6 +25,7 @@ from steepest.optim.engine.graphs import Section
 from steepest.optim.engine.planner import LAUNCHERS, new_buffer
 from steepest.optim.engine.program import Group, Program, Rule, is_per_tensor, program_for, wants_kernel
 from steepest.optim.engine.stacks import Scratch, Stack, room_for
+from steepest.optim.engine.torch_versions import mark_written
 
 _address = Tensor.data_ptr
 
@@ -140,7 +141,7 @@ class Bundle:
         if self.values is not self.params:
             for param, value in zip(self.params, self.values, strict=True):
                 param.copy_(layout.shard_like(value, param))
-        torch.autograd.graph.increment_version(self.params)
+        mark_written(self.params)
         if (known := len(self._buffers) + sum(len(stack.factors) for stack in self._stacks)) != self._known:
             self._known = known
             self._watch()

@@ -96,7 +96,7 @@ class CpuLauncher:
 
     @staticmethod
     def supports(dtype: torch.dtype, device: torch.device) -> bool:
-        return dtype != torch.float16 or machine_code.converts_float16()
+        return machine_code.is_available() and (dtype != torch.float16 or machine_code.converts_float16())
 
     def __call__(self, addresses: list[int], coefficients: Sequence[float]) -> torch.Tensor | None:
         """Gives each of the program's sums for each tensor, if it has any."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from steepest.optim.engine.stacks import Stack
+from steepest.optim.engine.torch_versions import matmul_precision
 
 # Calls that must be alike before one is captured. A scheduled number would otherwise be captured at every step.
 _REPEATS = 3
@@ -40,7 +41,7 @@ class Section:
             self._function(stack, *settings)
 
     def _on_cuda(self, settings: tuple[Hashable, ...]) -> None:
-        conditions = (settings, torch.cuda.current_stream().cuda_stream, torch.backends.cuda.matmul.fp32_precision)
+        conditions = (settings, torch.cuda.current_stream().cuda_stream, matmul_precision("cuda"))
         if conditions != self._conditions:
             self._conditions, self._repeats, self.graph = conditions, 0, None
         self._repeats += 1

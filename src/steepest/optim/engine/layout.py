@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -112,9 +111,9 @@ def is_twin(tensor: Tensor, model: Tensor) -> bool:
     return is_plain(tensor) and tensor.device == model.device and same_order(tensor, model)
 
 
-def guard(tensors: list[Tensor]) -> TensorGuards:
+def guard(tensors: list[Tensor]) -> Any:
     """torch.compile's native check that tensors have the class, device, dtype, shape and strides of these."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def check_allocated(tensor: Tensor) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
 import platform
 import threading
@@ -14,9 +15,6 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import llvmlite
-import platformdirs
 
 from steepest.optim.engine.source import define_kernel
 
@@ -36,7 +34,15 @@ class Function(NamedTuple):
     engine: Any  # owns the code's memory
 
 
+@functools.cache
+def is_available() -> bool:
+    """Whether kernels can be made. A training script's own environment may have nothing but torch and NumPy."""
+    return all(importlib.util.find_spec(name) for name in ("llvmlite", "numba", "platformdirs"))
+
+
 def cache_folder() -> Path:
+    import platformdirs
+
     return Path(os.environ.get("STEEPEST_CACHE") or platformdirs.user_cache_dir("steepest")) / "kernels"
 
 
@@ -134,6 +140,8 @@ def _target_machine() -> Any:
 @functools.cache
 def _toolchain() -> bytes:
     """All that decides the machine code, apart from the kernel's source."""
+    import llvmlite
+
     here = Path(__file__)
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     description = repr((llvmlite.__version__, _host(), settings)).encode()

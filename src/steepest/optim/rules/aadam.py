@@ -1,10 +1,10 @@
 """AAdam, Adam with a share of the previous update added."""
 
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params
+from steepest.optim.base import Group, Options, Params, Unpack
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, sign, where
 from steepest.optim.rules.adam import adam_step, update_moments

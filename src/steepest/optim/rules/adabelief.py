@@ -1,10 +1,10 @@
 """AdaBelief, Adam scaled by how far the gradient strays from its average."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Options, Params
+from steepest.optim.base import Options, Params, Unpack
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average
 from steepest.optim.rules.adam import adam_step

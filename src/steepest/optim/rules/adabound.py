@@ -1,10 +1,10 @@
 """AdaBound and AMSBound, which turn from Adam into SGD."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_range
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, clip, sqrt
 from steepest.optim.rules.adam import second_moment, update_moments

@@ -1,10 +1,10 @@
 """Adan, adaptive Nesterov momentum."""
 
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Options, Params
+from steepest.optim.base import Options, Params, Unpack
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, where
 from steepest.optim.rules.adam import corrected_root

@@ -1,10 +1,10 @@
 """AdEMAMix, Adam with a second, very slow momentum."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_range
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, exp, log, maximum, minimum
 from steepest.optim.rules.adam import corrected_root, update_moments

@@ -1,10 +1,10 @@
 """ADOPT, Adam reordered so that it converges for any β₂."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Options, Params
+from steepest.optim.base import Options, Params, Unpack
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, clip, maximum, sqrt, where
 

@@ -1,11 +1,20 @@
 """Equilibrated SGD, which scales each element by the norm of its row of the Hessian."""
 
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, average_over_processes, check_range, with_gradients, world_size
+from steepest.optim.base import (
+    Group,
+    Options,
+    Params,
+    Unpack,
+    average_over_processes,
+    check_range,
+    with_gradients,
+    world_size,
+)
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine import layout
 from steepest.optim.ops import Value, maximum, sqrt, where

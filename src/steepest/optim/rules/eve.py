@@ -1,12 +1,22 @@
 """Eve, Adam with a rate that follows the loss."""
 
 import math
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from steepest.optim.base import Closure, Group, Options, Params, average_over_processes, check_range, eager, world_size
+from steepest.optim.base import (
+    Closure,
+    Group,
+    Options,
+    Params,
+    Unpack,
+    average_over_processes,
+    check_range,
+    eager,
+    world_size,
+)
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average
 from steepest.optim.rules.adam import adam_step, update_moments

@@ -1,10 +1,10 @@
 """KL-SOAP, SOAP whose factors are fitted to the gradients' covariance together."""
 
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params
+from steepest.optim.base import Group, Params, Unpack
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions, take_gradient

@@ -1,12 +1,12 @@
 """PSGD with a Kronecker-factored preconditioner that whitens the momentum."""
 
 import math
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, check_beta
+from steepest.optim.base import Group, Params, Unpack, check_beta
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions

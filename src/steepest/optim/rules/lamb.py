@@ -1,10 +1,10 @@
 """LAMB, Adam with each tensor's step scaled to that tensor's norm."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params
+from steepest.optim.base import Group, Options, Params, Unpack
 from steepest.optim.bundled import BundledOptimizer
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.ops import Value, sqrt, where

@@ -1,10 +1,10 @@
 """Lion, which steps by the sign of a momentum."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Options, Params
+from steepest.optim.base import Options, Params, Unpack
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, sign
 

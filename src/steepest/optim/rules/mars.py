@@ -1,10 +1,10 @@
 """MARS, AdamW on a gradient whose variance is reduced."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_range
 from steepest.optim.bundled import BundledOptimizer
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine.bundles import Bundle

@@ -2,11 +2,11 @@
 
 import math
 import re
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params
+from steepest.optim.base import Group, Params, Unpack
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.groups import parameter_groups

@@ -1,10 +1,10 @@
 """NAdam, Adam with Nesterov momentum."""
 
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_range
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value
 from steepest.optim.rules.adam import corrected_root, update_moments

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from steepest.optim.engine.torch_versions import cpu_has_bf16, matmul_precision
+
 QUINTIC = (3.4445, -4.775, 2.0315)
 # Rows from which a CPU's bf16 products repay the conversions.
 _BF16_ROWS = 128
@@ -56,7 +58,7 @@ def _advance(x: Tensor, coefficients: tuple[float, ...], steps: int) -> Tensor:
 def _multiplies_precisely(x: Tensor) -> bool:
     """Accelerators, and CPUs after `torch.set_float32_matmul_precision`, may multiply fp32 with fewer bits."""
     if x.dtype == torch.float32 and x.is_cpu:
-        return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+        return matmul_precision("mkldnn") == "ieee"
     return x.dtype == torch.float64
 
 
@@ -65,4 +67,4 @@ def _prefers_bf16(x: Tensor) -> bool:
         return False
     if x.is_cuda:
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return x.is_cpu and min(x.shape[1:]) >= _BF16_ROWS and torch.cpu._is_avx512_bf16_supported()
+    return x.is_cpu and min(x.shape[1:]) >= _BF16_ROWS and cpu_has_bf16()

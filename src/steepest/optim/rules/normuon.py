@@ -1,12 +1,12 @@
 """NorMuon, Muon with a step of its own size for each neuron."""
 
 import math
-from typing import ClassVar, Unpack
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, check_beta
+from steepest.optim.base import Group, Params, Unpack, check_beta
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions

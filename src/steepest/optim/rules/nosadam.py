@@ -1,10 +1,10 @@
 """Nostalgic Adam, which weighs old gradients at least as much as new ones."""
 
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_beta, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_beta, check_range
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, sqrt
 from steepest.optim.rules.adam import update_moments

@@ -2,12 +2,21 @@
 
 import functools
 import math
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_beta, check_range, plain_arithmetic, with_gradients
+from steepest.optim.base import (
+    Group,
+    Options,
+    Params,
+    Unpack,
+    check_beta,
+    check_range,
+    plain_arithmetic,
+    with_gradients,
+)
 from steepest.optim.bundled import BundledOptimizer
 from steepest.optim.ops import Value, maximum, minimum, sqrt, where
 from steepest.optim.rules.adam import update_moments

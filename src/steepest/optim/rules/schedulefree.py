@@ -1,11 +1,11 @@
 """Schedule-Free AdamW, which averages its iterates in place of decaying the rate."""
 
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_range
 from steepest.optim.compensation import keep_remainder, with_remainder
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine import layout

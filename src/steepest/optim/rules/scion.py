@@ -1,11 +1,11 @@
 """Scion, which steps to the edge of a ball in the norm that suits each layer."""
 
 import math
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, check_range, plain_arithmetic
+from steepest.optim.base import Group, Params, Unpack, check_range, plain_arithmetic
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions

@@ -1,11 +1,11 @@
 """Shampoo, with the length of its step grafted from Adam."""
 
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, check_range
+from steepest.optim.base import Group, Params, Unpack, check_range
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions

@@ -1,10 +1,10 @@
 """SOAP, Adam in the eigenbases of Shampoo's preconditioners."""
 
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params
+from steepest.optim.base import Group, Params, Unpack
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions, take_gradient

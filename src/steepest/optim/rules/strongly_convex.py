@@ -1,10 +1,10 @@
 """SC-Adagrad and SC-RMSProp (Mukkamala and Hein, 2017), made for strongly convex losses."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_range
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, exp
 

@@ -1,10 +1,10 @@
 """Yogi, Adam with additive changes to the second moment."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_range
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, sign
 from steepest.optim.rules.adam import adam_step
