@@ -67,6 +67,7 @@ class StudyContext:
     recall: Callable[[str], Any]
     remember: Callable[[str, Any], None]
     arguments: Mapping[str, Any]  # what `compare` was called with, other than the task, so that it can be resumed
+    callbacks: Sequence[Callable[..., object]] = ()  # the user's, which are called between runs
 
 
 Occasion = StudyContext
