@@ -1,0 +1,75 @@
+"""How the loss depends on the settings besides the learning rate: a Gaussian process on their quantiles."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from steepest.contenders import spaces
+from steepest.study.designs.adaptive.curves import DRAWS
+from steepest.study.designs.adaptive.space import Others, SearchSpace
+
+_CANDIDATES = 64
+_LENGTH = 0.5  # The share of a setting's range over which losses stay alike.
+_ACROSS_LENGTHS = 0.7  # The correlation between what a setting does in short runs and in whole ones.
+
+
+@dataclass(frozen=True)
+class OtherSettings:
+    """Draws of the whole runs' loss at the settings that were tried, and at some that could be."""
+
+    points: list[Others]
+    losses: np.ndarray  # By point and draw.
+
+    def mean(self, point: Others) -> float:
+        return float(self.losses[self.points.index(point)].mean())
+
+    def headroom(self, point: Others) -> np.ndarray:
+        return self.losses[self.points.index(point)] - self.losses.min(axis=0)
+
+    def most_promising(self, best: Others, tried: set[Others], count: int) -> list[tuple[Others, float]]:
+        """Untried settings with their expected improvement on `best`, each given the ones before it."""
+        reached, chosen = self.losses[self.points.index(best)], []
+        untried = [index for index, point in enumerate(self.points) if point not in tried]
+        while untried and len(chosen) < count:
+            gains = np.maximum(reached - self.losses[untried], 0).mean(axis=1)
+            index = untried.pop(int(gains.argmax()))
+            chosen.append((self.points[index], float(gains.max())))
+            reached = np.minimum(reached, self.losses[index])
+        return chosen
+
+
+def fit_other_settings(
+    space: SearchSpace, losses: Mapping[tuple[Others, bool], float], scale: float, noise: float
+) -> OtherSettings:
+    """`losses` has the best loss for each point and for whether the run was short. `scale` is a likely effect."""
+    tried, is_short = np.array([point for point, _ in losses]), np.array([short for _, short in losses])
+    values = np.array(list(losses.values()))
+    for length in is_short, ~is_short:
+        least = values[length].min(initial=math.inf)
+        values[length] = values[length] - least if least < math.inf else 0.0
+    # A setting that wrecks training must not make every untried one look promising.
+    sound = values[(values > 0) & (values < math.inf)]
+    values = np.minimum(values, 3 * np.median([*sound, scale]))
+    spread = math.sqrt((scale**2 + (values**2).sum() / 2) / len(values))
+
+    random = np.random.default_rng(len(losses))
+    changed = random.random((_CANDIDATES, tried.shape[1])) < max(1.5 / tried.shape[1], 0.3)
+    near_best = np.where(changed, random.uniform(0.02, 0.98, changed.shape), tried[values.argmin()])
+    points = list(dict.fromkeys([*(point for point, _ in losses), *map(space.snapped, near_best)]))
+    is_unordered = np.array([spaces.is_unordered(each) for each in space.others.values()])
+
+    def likeness(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+        apart = np.abs(some[:, None] - others)
+        distance = np.sqrt(3 * (np.where(is_unordered, 0.7 * (apart > 0), apart) ** 2).sum(axis=2)) / _LENGTH
+        return (1 + distance) * np.exp(-distance)
+
+    # The added constant stands for each length's unknown level.
+    at, same_length = np.array(points), is_short[:, None] == is_short
+    seen = likeness(tried, tried) * np.where(same_length, 1, _ACROSS_LENGTHS) + 10 * same_length
+    across = likeness(at, tried) * np.where(is_short, _ACROSS_LENGTHS, 1) + 10 * ~is_short
+    weights = np.linalg.solve(seen + max(noise / spread, 0.02) ** 2 * np.eye(len(tried)), across.T).T
+    variances, axes = np.linalg.eigh(likeness(at, at) + 10 - weights @ across.T)
+    half = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T @ random.standard_normal((len(at), DRAWS // 2))
+    return OtherSettings(points, (weights @ values)[:, None] + spread * np.hstack([half, -half]))
