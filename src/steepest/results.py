@@ -12,13 +12,14 @@ from rich.console import Group
 from steepest.analysis import Analysis, Overview, analyse, frames, survey
 from steepest.analysis.speedups import length_of
 from steepest.errors import SteepestError, require_count, unknown
-from steepest.files import write_atomically
+from steepest.files import safe_name, write_atomically
 from steepest.records import ContenderFacts, Run, StudyRecord
-from steepest.report import exports, html, markup, saving, tables, terminal
+from steepest.report import exports, html, markup, tables, terminal, vega
 from steepest.report import study as study_report
 from steepest.report import suite as suite_report
 from steepest.report.blocks import Figure, Page, Table
 from steepest.stats import Verdict
+from steepest.summary import Needed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +36,7 @@ class _Shown(ABC):
 
     @property
     def folder(self) -> Path:
-        """Where it is saved."""
+        """The folder in which the results are saved."""
         if self._folder is None:
             raise SteepestError("This study has no folder to save in. Give it one with out=.")
         return self._folder
@@ -50,8 +51,13 @@ class _Shown(ABC):
     def _figures(self) -> list[Figure]: ...
 
     def save_figures(self, format: str = "svg", folder: str | os.PathLike[str] | None = None) -> list[Path]:
-        """Write the report's figures as "svg", "pdf" or "png", by default in `figures/`, and return their paths."""
-        return saving.save_figures(self._figures(), Path(folder or self.folder / "figures"), format)
+        """Write the report's figures, and return their paths.
+
+        Args:
+            format: "svg", "pdf" or "png".
+            folder: Where to write them; by default `figures/` in the results' folder.
+        """
+        return _save_figures(self._figures(), Path(folder or self.folder / "figures"), format)
 
     def to_markdown(self) -> str:
         """The ranked table, as Markdown."""
@@ -71,15 +77,28 @@ class _Shown(ABC):
         write_atomically(self.folder / "results.json", results_json)
         write_atomically(self.folder / "table.md", self.to_markdown())
         write_atomically(self.folder / "table.tex", self.to_latex())
+        page = page.drawn()
         write_atomically(self.folder / "report.html", html.to_html(page))
-        saved = saving.save_figures(page.figures, self.folder / "figures")
-        for name in (*study_report.FIGURE_NAMES, "equal-time", "rates"):  # an earlier state may have had more to show
+        saved = _save_figures(page.figures, self.folder / "figures", "svg")
+        for name in (*study_report.FIGURE_NAMES, "equal-time", "rates"):  # An earlier state may have shown more.
             if (path := self.folder / "figures" / f"{name}.svg") not in saved:
                 path.unlink(missing_ok=True)
 
 
+def _save_figures(figures: list[Figure], folder: Path, format: str) -> list[Path]:
+    files = {folder / f"{safe_name(figure.name)}.{format}": vega.convert(figure.svg, format) for figure in figures}
+    for path, content in files.items():
+        write_atomically(path, content)
+    return list(files)
+
+
 class Results(_Shown):
-    """One study's results. Print it for the ranked table and the verdict."""
+    """One study's results, from `compare`, `judge` or `load`. Print it for the ranked table and the verdict.
+
+    Example:
+        results = steepest.load("steepest-runs/digits")
+        optimizer, scheduler = results.build(results.verdict.leader, model)
+    """
 
     def __init__(self, study: StudyRecord, folder: Path | None, builder: Builder, ahead: Sequence[Run] = ()) -> None:
         self.study = study
@@ -95,46 +114,59 @@ class Results(_Shown):
 
     @property
     def verdict(self) -> Verdict | None:
-        """None under three complete repeats, or if no optimizer could be scored."""
+        """The leader, the winner if there is one, and the shortlist. None while the runs are too few to judge."""
         return self.analysis.verdict
 
     @property
     def summary(self) -> "pd.DataFrame":
-        """A row for each optimizer, best first."""
+        """A pandas frame with a row for each optimizer, best first: its score, headroom, settings and costs."""
         return frames.summary_frame(self.analysis)
 
     @property
     def recommended(self) -> dict[str, dict[str, Any]]:
         """The settings found for each optimizer that has any, tuned and fixed together, best first."""
-        return {each.name: dict(each.recommended) for each in self.analysis.standings if each.recommended is not None}
+        found = {standing.name: standing.finding.settings for standing in self.analysis.standings}
+        return {name: dict(settings) for name, settings in found.items() if settings is not None}
+
+    @property
+    def needed(self) -> list[Needed]:
+        """The runs that a verdict on a table lacks: each has an `optimizer`, its `settings`, and `seeds`."""
+        return self.analysis.summary.needed
 
     @cached_property
     def runs(self) -> "pd.DataFrame":
-        """A row for each run. In a grid, only those of complete repeats."""
+        """A frame with a row for each run, in a grid of complete repeats only. A short run's `length` is under 1."""
         return frames.runs_frame(self.study)
 
     @cached_property
     def curves(self) -> "pd.DataFrame":
-        """A row for each point of each run's training and held-out curves."""
+        """A pandas frame with a row for each point of each run's training and held-out curves."""
         return frames.curves_frame(self.analysis)
 
     def build(self, name: str, model: Any, steps: int | None = None) -> tuple[Any, Any]:
-        """The optimizer `name` for `model`, as tuned, and its scheduler for `steps` (by default the study's)."""
+        """Build an optimizer with its recommended settings, and its scheduler.
+
+        Args:
+            name: The optimizer's name in this study.
+            model: The model to train.
+            steps: The length of the schedule; by default that of the study's runs.
+
+        Returns:
+            The optimizer and the scheduler.
+        """
         standings = {standing.name: standing for standing in self.analysis.standings}
         if name not in standings:
             raise unknown("optimizer", name, standings)
         if steps is not None:
             require_count("steps", steps)
         standing = standings[name]
-        if standing.recommended is None:
-            reason = standing.not_judged or ("all its runs diverged" if standing.scores else "no repeat is complete")
-            raise SteepestError(f"There are no tuned settings for {name!r}: {reason}.")
-        return self._builder(
-            standing.facts, dict(standing.recommended), model, steps or length_of(self.study, standing)
-        )
+        if (settings := standing.finding.settings) is None:
+            reason = "all its runs diverged" if standing.scores else "it has no score yet"
+            raise SteepestError(f"There are no tuned settings for {name!r}: {standing.finding.not_judged or reason}.")
+        return self._builder(standing.facts, dict(settings), model, steps or length_of(self.study, standing))
 
     def save(self) -> None:
-        """Write the files named in `EXPORTS` to `folder`, each one whole or not at all."""
+        """Write report.html, results.json, runs.csv, the tables and the figures to `folder`."""
         self._save(exports.study_json(self.analysis), self._page)
         # Last, because Windows refuses to replace a file that a spreadsheet has open.
         write_atomically(self.folder / "runs.csv", exports.runs_csv(self.analysis))
@@ -144,16 +176,16 @@ class Results(_Shown):
 
     @cached_property
     def _page(self) -> Page:
-        return study_report.full_page(self.analysis)
+        return study_report.full_page(self.analysis, self._folder)
 
     def _table(self) -> Table:
         return tables.ranking_table(self.analysis)
 
     def _terminal_page(self) -> Page:
-        return study_report.terminal_page(self.analysis)
+        return study_report.terminal_page(self.analysis, self._folder)
 
     def _repr_html_(self) -> str:
-        return html.to_fragment(study_report.notebook_page(self.analysis))
+        return html.to_fragment(study_report.notebook_page(self.analysis, self._folder))
 
 
 class Suite(_Shown, Mapping[str, Results]):
@@ -187,7 +219,7 @@ class Suite(_Shown, Mapping[str, Results]):
 
     @property
     def verdict(self) -> Verdict | None:
-        """The verdict on mean ranks over these tasks. None until every task has three complete repeats."""
+        """The verdict on mean ranks over these tasks. None until every task has a verdict of its own."""
         return self.overview.verdict
 
     @property
@@ -197,7 +229,7 @@ class Suite(_Shown, Mapping[str, Results]):
 
     @property
     def gaps(self) -> "pd.DataFrame":
-        """A row for each task or point and each optimizer: its gap to the baseline and its best rate, with limits."""
+        """A row for each task or point and each optimizer: its gap to the baseline and its best learning rate."""
         return frames.gaps_frame(self.overview)
 
     def save(self) -> None:

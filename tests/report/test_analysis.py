@@ -4,8 +4,7 @@ from math import log10
 import numpy as np
 import pytest
 
-from steepest.analysis import Curve, analyse
-from steepest.analysis.curves import race
+from steepest.analysis import analyse
 from steepest.records import Dimension, Outcome, Run
 from steepest.stats import judge
 
@@ -36,9 +35,8 @@ def test_a_loss_is_tuned_downwards(make_study):
 
 
 def test_the_budget_curve_is_the_study_cut_to_its_first_trials(make_study):
-    budget = analyse(by_hand(make_study, TRIALS)).standings[0].budget
-    assert budget.x.tolist() == [1, 2, 3]
-    assert budget.y * 3 == pytest.approx([0.9 + 0.12 + 0.13, 0.6 + 0.4 + 0.13, 0.6 + 0.7 + 0.13])
+    budget = analyse(by_hand(make_study, TRIALS)).standings[0].finding.score_by_trials
+    assert np.array(budget) * 3 == pytest.approx([0.9 + 0.12 + 0.13, 0.6 + 0.4 + 0.13, 0.6 + 0.7 + 0.13])
 
 
 def test_the_order_of_the_records_does_not_matter(make_study):
@@ -46,7 +44,7 @@ def test_the_order_of_the_records_does_not_matter(make_study):
     backwards = copy.copy(study)
     backwards.runs = study.runs[::-1]
     for one, other in zip(analyse(study).standings, analyse(backwards).standings, strict=True):
-        assert (one.scores, one.recommended) == (other.scores, other.recommended)
+        assert (one.scores, one.finding.settings) == (other.scores, other.finding.settings)
 
 
 def test_tuning_never_sees_the_test_metric(make_study):
@@ -54,7 +52,10 @@ def test_tuning_never_sees_the_test_metric(make_study):
 
     def choices():
         standings = analyse(study).standings
-        return {each.name: (each.recommended, each.edges, [run.trial for run in each.kept]) for each in standings}
+        return {
+            each.name: (each.finding.settings, each.finding.edges, [run.trial for run in each.kept])
+            for each in standings
+        }
 
     before = choices()
     for run in study.runs:
@@ -66,14 +67,14 @@ def test_the_recommendation_is_nearer_the_true_best_than_the_single_best_run(mak
     pooled, single = [], []
     for seed in range(40):
         study = make_study({"adam": 0.1}, repeats=10, trials=8, noise=0.005, seed=seed)
-        pooled.append(abs(log10(analyse(study).standings[0].recommended["lr"] / 0.01)))
+        pooled.append(abs(log10(analyse(study).standings[0].finding.settings["lr"] / 0.01)))
         single.append(abs(log10(max(study.runs, key=lambda run: run.outcome.val).hyperparameters["lr"] / 0.01)))
     assert np.mean(pooled) < 0.75 * np.mean(single)
 
 
 def test_a_rate_that_sometimes_diverges_is_not_recommended(make_study):
     repeats = [[(0.90, 0.9), (0.92, 0.9)], [(0.90, 0.9), (0.93, 0.9)], [(0.90, 0.9), None]]
-    assert analyse(by_hand(make_study, repeats)).standings[0].recommended == {"lr": 0.002}
+    assert analyse(by_hand(make_study, repeats)).standings[0].finding.settings == {"lr": 0.002}
 
 
 @pytest.mark.parametrize(
@@ -83,19 +84,19 @@ def test_rounding_keeps_a_setting_meaningful_and_in_range(make_study, tried, hig
     study = by_hand(make_study, [[(0.9, 0.9)]])
     study.contenders[0].space = {"beta": Dimension("uniform", 0, high)}
     study.runs[0].hyperparameters = {"beta": tried, "eps": 1.23456e-8}
-    assert analyse(study).standings[0].recommended == {"beta": shown, "eps": 1.23456e-8}
+    assert analyse(study).standings[0].finding.settings == {"beta": shown, "eps": 1.23456e-8}
 
 
 @pytest.mark.parametrize(("best_lr", "edges"), [(0.01, []), (0.5, [("high", 0.1)]), (1e-4, [("low", 0.001)])])
 def test_a_best_rate_outside_the_range_is_flagged(make_study, best_lr, edges):
     for standing in analyse(make_study(trials=8, best_lr=best_lr)).standings:
-        assert [(edge.side, edge.bound) for edge in standing.edges] == edges
+        assert [(edge.side, edge.bound) for edge in standing.finding.edges] == edges
 
 
 def test_the_last_of_several_numeric_choices_is_an_edge(make_study):
     study = by_hand(make_study, [[(0.1, 0), (0.2, 0), (0.3, 0)]] * 3)
     study.contenders[0].space = {"lr": Dimension("list", choices=[0.002, 0.004, 0.008])}
-    assert [(edge.side, edge.bound) for edge in analyse(study).standings[0].edges] == [("high", 0.008)]
+    assert [(edge.side, edge.bound) for edge in analyse(study).standings[0].finding.edges] == [("high", 0.008)]
 
 
 def test_one_failed_run_takes_its_optimizer_out_of_the_verdict(make_study):
@@ -103,7 +104,7 @@ def test_one_failed_run_takes_its_optimizer_out_of_the_verdict(make_study):
     study.runs[0].outcome = Outcome("failed", error="boom")
     analysis = analyse(study)
     adam = analysis.standings[-1]
-    assert (adam.name, adam.scores, adam.recommended) == ("adam", [], None)
+    assert (adam.name, adam.scores, adam.finding.settings) == ("adam", [], None)
     assert analysis.verdict.winner == "momentum"
 
 
@@ -119,11 +120,3 @@ def test_the_verdict_is_judges_with_the_studys_options(make_study):
     analysis = analyse(make_study(baseline="sgd", sequential=True))
     scores = {each.name: each.scores for each in analysis.standings}
     assert analysis.verdict == judge(scores, sequential=True, baseline="sgd", resolution=1 / 1000)
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_race_interpolates_and_ignores_a_straggler(sign):
-    ends = {"a": [9, 9], "b": [0, 8], "c": [2, 5], "d": [0, 4], "e": [0, 1]}
-    result = race({name: Curve(np.array([10, 20]), sign * np.array(ys, float)) for name, ys in ends.items()}, sign)
-    assert result.target == sign * 4
-    assert result.steps == {"a": 10, "b": 15, "c": pytest.approx(16 + 2 / 3), "d": 20, "e": None}

@@ -66,7 +66,7 @@ def test_a_phone_shows_the_verdict_column_and_the_leaders_mark(tab, saved, name)
     tab.set_viewport_size({"width": 390, "height": 800})
     visit(tab, results := saved(name))
     verdict = tab.locator("td", has_text="winner" if results.verdict.winner else "leader").first
-    for box in verdict.bounding_box(), tab.locator(".narrow svg").first.bounding_box():
+    for box in verdict.bounding_box(), tab.locator("[data-name=scores] svg").first.bounding_box():
         assert 0 <= box["x"] < box["x"] + box["width"] <= 390
     assert tab.evaluate("document.documentElement.scrollWidth") <= 390
 

@@ -105,7 +105,7 @@ def test_build_passes_on_the_recommendation(make_study, results_of):
     [
         ("winner", ("adm", None), "Did you mean adam"),
         ("winner", ("adam", None, 0), "steps must be"),
-        ("pilot", ("adam", None), "no repeat is complete"),
+        ("pilot", ("adam", None), "it has no score yet"),
         ("baseline-failed", ("adam", None), "28 runs failed"),
         ("one-diverged", ("sgd", None), "diverged"),
     ],

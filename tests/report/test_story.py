@@ -23,13 +23,6 @@ def test_the_shortlist_comes_first_and_a_low_score_on_it_is_explained(make_study
     assert "wild scored worse than nadam, which is beaten, but varied too much" in told(results)
 
 
-def test_a_bar_reaches_the_leader_only_for_those_on_the_shortlist(saved):
-    results = saved("budgeted-tie")
-    bars = full_page(results.analysis).figures[0].spec["layer"][2]["data"]["values"]
-    assert [bar["name"][5:] for bar in bars if bar["end"] >= 0] == results.verdict.shortlist
-    assert len(bars) > len(results.verdict.shortlist) > 1
-
-
 def test_a_budgeted_study_can_be_told_after_any_run(make_budgeted, results_of):
     states = [results_of(make_budgeted(told=count, baseline="sgd")) for count in range(0, 30)]
     for results in states:
@@ -47,11 +40,13 @@ def test_tied_scores_have_the_same_floor_under_any_name(make_study, results_of, 
     assert results_of(study).verdict.regret == pytest.approx(4.3027 / 3**0.5 / 1000, rel=1e-4)
 
 
-def test_fast_ways_are_named_with_the_reasons_against_the_others(make_study, results_of):
+def test_training_speedups_are_named_with_the_reasons_against_the_others(make_study, results_of):
     study = make_study(trials=0)
     study.task.ways = {"stacks": "", "workers": "there is one core"}
     study.runs[0].outcome.ways = ["stacks"]
-    assert "Fast ways used: stacks (1 of 15 runs). Not used: workers (there is one core)." in told(results_of(study))
+    assert "Training speed-ups used: stacks (1 of 15 runs). Not used: workers (there is one core)." in told(
+        results_of(study)
+    )
 
 
 def test_a_suite_of_budgeted_studies_is_ranked_on_the_seeds_that_everyone_was_sure_to_get(make_budgeted, results_of):

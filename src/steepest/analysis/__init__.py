@@ -1,8 +1,8 @@
 """A study's records in; scores, rankings, recommendations and curves out."""
 
-from steepest.analysis.curves import Curve, Race
+from steepest.analysis.curves import Curve
 from steepest.analysis.ranking import Analysis, analyse
 from steepest.analysis.standing import Standing
 from steepest.analysis.suite import Overview, survey
 
-__all__ = ["Analysis", "Curve", "Overview", "Race", "Standing", "analyse", "survey"]
+__all__ = ["Analysis", "Curve", "Overview", "Standing", "analyse", "survey"]

@@ -1,28 +1,11 @@
 """From the outcomes of confirming runs to paired scores. The budgeted design and its report both judge these."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
+from steepest.analysis.scores import score_of, worse_than_all
 from steepest.records import Outcome
 from steepest.stats import FEWEST_REPEATS, StagedTest, Verdict, resolution_of
-
-
-def score_of(outcome: Outcome) -> float | None:
-    """What a run is judged by. One that reports a single score may have called it either."""
-    return None if outcome.status != "ok" else outcome.val if outcome.test is None else outcome.test
-
-
-def worse_than_all(scores: Iterable[float], higher_is_better: bool) -> float | None:
-    """What a run with no score counts as, where the untrained model's is not known."""
-    sign = 1 if higher_is_better else -1
-    merits = sign * np.fromiter(scores, float)
-    if len(merits) == 0:
-        return None
-    worst = merits.min()
-    floor = worst - (max(3 * (merits.max() - np.median(merits)), abs(worst) / 10) or 1.0)
-    return sign * float(max(floor, 0) if worst > 0 else floor)  # as an accuracy cannot be negative
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ TUNED = "tuned"
 def differences(contenders: Sequence[ContenderFacts]) -> dict[str, list[tuple[Any, list[str]]]]:
     """For each such setting, its values and who had them, the commonest first.
 
-    A setting that a rule does not have is no difference, unless it was given or tuned for another.
+    A setting that an optimizer does not have is no difference, unless it was given or tuned for another. The settings
+    of runs that were made elsewhere, which have no factory, are not known.
     """
+    contenders = [facts for facts in contenders if facts.factory]
     settings = {
         facts.name: {"schedule": facts.schedule} | facts.defaults | facts.fixed | dict.fromkeys(facts.space, TUNED)
         for facts in contenders

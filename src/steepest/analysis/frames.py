@@ -9,23 +9,24 @@ from steepest.analysis.ranking import Analysis
 from steepest.analysis.speedups import Speedups, length_of
 from steepest.analysis.standing import Standing
 from steepest.analysis.suite import Overview
-from steepest.analysis.trend import best_rate
+from steepest.analysis.trend import best_lr
 from steepest.records import Run, StudyRecord
 from steepest.stats import Interval
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_RUN_COLUMNS = ("optimizer", "repeat", "trial", "status", "val", "test", "test_loss", "seconds", "stage")
-_CURVE_COLUMNS = ("optimizer", "repeat", "trial", "kept", "step", "split", "loss", "metric", "stage")
-_FLOAT_COLUMNS = {"val", "test", "test_loss", "loss", "metric", "mean", "low", "high", "gap", "gap_low", "gap_high"}
+_RUN_COLUMNS = ("optimizer", "repeat", "trial", "status", "val", "test", "test_loss", "seconds", "stage", "length")
+_CURVE_COLUMNS = ("optimizer", "repeat", "trial", "kept", "step", "split", "loss", "metric", "stage", "length")
+_FLOAT_COLUMNS = {"val", "test", "test_loss", "loss", "metric", "mean", "low", "high", "headroom"}
+_FLOAT_COLUMNS |= {"gap", "gap_low", "gap_high"}
 
 
 def run_values(run: Run) -> dict[str, Any]:
     """What says which run this is, and how it ended."""
     outcome = run.outcome
     values = (run.optimizer, run.repeat, run.trial, outcome.status, outcome.val, outcome.test, outcome.test_loss)
-    return dict(zip(_RUN_COLUMNS, (*values, outcome.seconds, run.stage), strict=True))
+    return dict(zip(_RUN_COLUMNS, (*values, outcome.seconds, run.stage, run.length), strict=True))
 
 
 def run_rows(runs: list[Run]) -> tuple[list[str], Iterator[list[Any]]]:
@@ -47,7 +48,7 @@ def interval_values(name: str, interval: Interval | None) -> dict[str, float | N
 
 
 def speedup_values(speedups: Speedups | None, name: str) -> dict[str, float | None]:
-    """0 stands for a target that it does not reach."""
+    """An optimizer's speed-ups in steps and in time. 0 stands for a target that it does not reach."""
     if speedups is None:
         return {}
     steps, seconds = (each.steps, each.seconds) if (each := speedups.by_name.get(name)) else (None, None)
@@ -56,20 +57,23 @@ def speedup_values(speedups: Speedups | None, name: str) -> dict[str, float | No
 
 def summary_values(analysis: Analysis, standing: Standing) -> dict[str, Any]:
     """One optimizer's figures; None where one does not exist."""
-    verdict, interval, race = analysis.verdict, standing.interval, analysis.race
+    verdict, finding, arrivals = analysis.verdict, standing.finding, analysis.arrivals
+    _, low, high = interval_values("mean", finding.interval).values()
     values = {
         "rank": standing.rank,
         "mean": standing.mean,
-        "low": interval.low if interval else None,
-        "high": interval.high if interval else None,
+        "low": low,
+        "high": high,
         "repeats": len(standing.scores),
         "shortlisted": verdict is not None and standing.name in verdict.shortlist,
-        "recommended": standing.recommended,
+        "recommended": finding.settings,
         "diverged": standing.diverged,
         "failed": len(standing.failures),
-        "steps_to_target": race.steps.get(standing.name) if race else None,
+        "steps_to_target": arrivals.steps_to_target(standing.name) if arrivals else None,
         "step_seconds": standing.facts.step_seconds,
         "state_bytes": standing.facts.state_bytes,
+        "headroom": standing.headroom,
+        "confirmed": bool(standing.scores) and finding.is_confirmed,
     }
     if analysis.study.baseline is not None:
         values |= interval_values("gap", verdict.gaps.get(standing.name) if verdict else None)
@@ -98,9 +102,9 @@ def curves_frame(analysis: Analysis) -> "pd.DataFrame":
         for run in analysis.study.runs:
             which, curves = (run.optimizer, run.repeat, run.trial, id(run) in kept), run.outcome.curves
             for step, loss in zip(curves.train_steps, curves.train_loss, strict=True):
-                yield (*which, step, "train", loss, None, run.stage)
+                yield (*which, step, "train", loss, None, run.stage, run.length)
             for point in zip_longest(curves.held_out_steps, curves.held_out_loss, curves.held_out_metric):
-                yield (*which, point[0], split, *point[1:], run.stage)
+                yield (*which, point[0], split, *point[1:], run.stage, run.length)
 
     return _frame(_CURVE_COLUMNS, rows())
 
@@ -116,17 +120,18 @@ def overview_frame(overview: Overview) -> "pd.DataFrame":
 
 
 def gap_rows(overview: Overview) -> list[dict[str, Any]]:
-    """A row for each task and optimizer, with its gap to the baseline and its best rate."""
+    """A row for each task and optimizer, with its gap to the baseline and its best learning rate."""
     return [
         {"task": task, "value": analysis.study.value, "optimizer": each.name, "mean": each.mean}
         | interval_values("gap", overview.gaps[task].get(each.name))
-        | interval_values("lr", best_rate(analysis, each))
+        | interval_values("lr", best_lr(each))
         for task, analysis in overview.analyses.items()
         for each in analysis.standings
     ]
 
 
 def gaps_frame(overview: Overview) -> "pd.DataFrame":
+    """The rows of `gap_rows`."""
     return _frame_of(gap_rows(overview))
 
 
@@ -135,7 +140,7 @@ def _frame_of(rows: list[dict[str, Any]]) -> "pd.DataFrame":
 
 
 def _frame(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> "pd.DataFrame":
-    import pandas as pd  # takes longer than a whole report, which does without it
+    import pandas as pd  # This takes longer than a whole report, which does without it.
 
     frame = pd.DataFrame(list(rows), columns=list(columns))
     return frame.astype({name: float for name in _FLOAT_COLUMNS.intersection(columns) if frame[name].isna().all()})

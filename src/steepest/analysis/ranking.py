@@ -1,17 +1,16 @@
-"""A whole study's optimizers, ranked and judged."""
+"""A study's summary, joined to its runs and put in order."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from steepest.analysis.budgeted import assess_budgeted
-from steepest.analysis.curves import Race, race
-from steepest.analysis.grid import assess_grid
+from steepest.analysis.budgeted import summarize_budgeted
+from steepest.analysis.grid import summarize_grid
 from steepest.analysis.speedups import Speedups, along_curves
-from steepest.analysis.standing import Standing
-from steepest.records import Run, StudyRecord
+from steepest.analysis.standing import Standing, by_optimizer
+from steepest.records import Run, StudyRecord, usual_baseline
 from steepest.stats import Verdict
+from steepest.summary import Finding, Summary
 
 
 @dataclass(frozen=True)
@@ -19,36 +18,44 @@ class Analysis:
     """Everything that a report says about a study."""
 
     study: StudyRecord
+    summary: Summary
     standings: list[Standing]  # the shortlist, then the rest, each best first; then those with no score
-    verdict: Verdict | None  # None under three repeats, or if nobody has a score
-    race: Race | None
-    longer: list[str]  # those with more repeats than the study, as in a column of a reproduction
-    void: int  # repeats that are left out, as the metric was undefined for everyone
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.summary.verdict
 
     @cached_property
+    def ranked(self) -> list[Standing]:
+        """The standings that have scores."""
+        return [standing for standing in self.standings if standing.scores]
+
+    @property
+    def repeats(self) -> int:
+        """The most scores that any optimizer has."""
+        return max((len(standing.scores) for standing in self.standings), default=0)
+
+    @cached_property
+    def arrivals(self) -> Speedups | None:
+        """When each optimizer reaches the target. Where no baseline is named, the usual one sets that."""
+        baseline = self.study.baseline or usual_baseline([facts.name for facts in self.study.contenders])
+        return along_curves(self.study, self.ranked, baseline)
+
+    @property
     def speedups(self) -> Speedups | None:
-        return along_curves(self.study, self.standings)
+        """Each optimizer's speed-up over the baseline, if one is named."""
+        return self.arrivals if self.study.baseline else None
 
     @cached_property
     def metrics(self) -> list[str]:
         """The names of the further metrics, which are not judged."""
         return list(dict.fromkeys(name for each in self.standings for run in each.kept for name in run.outcome.metrics))
 
-    @property
-    def repeats(self) -> int:
-        """How many repeats are complete. In a budgeted study, the most confirming seeds that any optimizer has."""
-        if self.study.is_budgeted:
-            return max(len(standing.scores) for standing in self.standings)
-        return self.study.complete_repeats - self.void
-
-    def spent(self, stage: str) -> int:
-        """How many runs of a stage have ended."""
-        return sum(run.stage == stage for run in self.study.runs)
-
-    @property
-    def ranked(self) -> list[Standing]:
-        """The standings that have scores."""
-        return [standing for standing in self.standings if standing.scores]
+    @cached_property
+    def has_one_score(self) -> bool:
+        """Whether the user's code gives a run just one score, under a name of its own, such as "val loss"."""
+        pairs = ((run.outcome.val, run.outcome.test) for run in self.study.runs)
+        return not self.study.task.examples and all(val is None or test is None or val == test for val, test in pairs)
 
     @property
     def tuned_more(self) -> list[Standing]:
@@ -56,38 +63,35 @@ class Analysis:
         fewest = min((len(standing.facts.space) for standing in self.ranked if standing.facts.space), default=0)
         return [standing for standing in self.ranked if len(standing.facts.space) > fewest]
 
+    def spent(self, stage: str) -> int:
+        """How many runs of a stage have ended."""
+        return sum(run.stage == stage for run in self.study.runs)
+
 
 def analyse(study: StudyRecord, ahead: Sequence[Run] = ()) -> Analysis:
-    """Score, rank and judge a study, in time linear in its runs. Of the runs `ahead` of it, only failures count."""
-    failed = [run for run in ahead if run.outcome.status == "failed" and not study.is_budgeted]
-    pilots, runs = _by_optimizer(study.pilot), _by_optimizer(study.runs + failed)
-    standings = [Standing(facts, pilots[facts.name], runs[facts.name]) for facts in study.contenders]
-    verdict, void = (assess_budgeted if study.is_budgeted else assess_grid)(study, standings)
-    sign = study.task.sign
+    """Rank a study's optimizers, in time linear in its runs. Of the runs `ahead` of it, only failures count."""
+    # A grid's verdict depends on how often it has been looked at, so its summary is made on reading.
+    summary = study.summary or (summarize_budgeted(study) if "shares" in study.design else summarize_grid(study, ahead))
+    failed = [run for run in ahead if run.outcome.status == "failed"]
+    pilots, runs = by_optimizer(study.pilot), by_optimizer(study.runs + failed)
+    standings = [
+        Standing.of(facts, summary.findings.get(facts.name, Finding()), pilots[facts.name], runs[facts.name])
+        for facts in study.contenders
+    ]
+    verdict = summary.verdict
 
     def behind(standing: Standing) -> tuple[bool, float]:
-        if verdict and verdict.leads:  # means over different seeds do not compare
-            return standing.name != verdict.leader, getattr(verdict.leads.get(standing.name), "mean", 0.0)
-        return True, -sign * (standing.mean or 0.0)
+        if verdict and standing.name == verdict.leader and verdict.leads:
+            return False, 0.0
+        if verdict and standing.name in verdict.leads:  # Means over different seeds may not compare.
+            return True, verdict.leads[standing.name].mean
+        return True, -study.task.sign * (standing.mean or 0.0)
 
-    standings.sort(key=lambda standing: (standing.mean is None, behind(standing)))
-    places: dict[tuple[bool, float], int] = {}
-    for place, standing in enumerate((standing for standing in standings if standing.scores), start=1):
-        standing.rank = places.setdefault(behind(standing), place)
-    shortlist = set(verdict.shortlist if verdict else ())
-    standings.sort(key=lambda standing: standing.name not in shortlist)
-    ranked = [standing for standing in standings if standing.scores]
-    curves = {standing.name: standing.held_out_curve for standing in ranked}
-    stuck = [standing.name for standing in ranked if not standing.learned]
-    beyond = {
-        run.optimizer for run in ahead if study.complete_repeats == study.planned_repeats and not study.is_budgeted
-    }
-    longer = [standing.name for standing in ranked if standing.name in beyond]
-    return Analysis(study, standings, verdict, race(curves, sign, stuck), longer, void)
-
-
-def _by_optimizer(runs: list[Run]) -> dict[str, list[Run]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[run.optimizer].append(run)
-    return groups
+    standings.sort(key=lambda standing: (not standing.scores, standing.mean is None, behind(standing)))
+    ranks: dict[tuple[bool, float], int] = {}
+    for rank, standing in enumerate((standing for standing in standings if standing.scores), start=1):
+        standing.rank = ranks.setdefault(behind(standing), rank)
+    if verdict:
+        shortlist = set(verdict.shortlist)
+        standings.sort(key=lambda standing: (standing.name != verdict.leader, standing.name not in shortlist))
+    return Analysis(study, summary, standings)

@@ -1,14 +1,16 @@
-"""One optimizer's runs, reduced to a score for each repeat."""
+"""One optimizer's finding, joined to the runs behind it."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from math import inf, isfinite
 
 import numpy as np
 
 from steepest.analysis.curves import Curve, mean_curve
-from steepest.analysis.tuning import Edge
-from steepest.records import ContenderFacts, Run, TaskFacts
-from steepest.stats import FEWEST_REPEATS, Interval, mean_interval
+from steepest.analysis.scores import score_of
+from steepest.records import ContenderFacts, Run
+from steepest.summary import Finding
 
 
 @dataclass
@@ -18,21 +20,54 @@ class Standing:
     facts: ContenderFacts
     pilot: list[Run]
     runs: list[Run]
-    not_judged: str | None = None
+    finding: Finding = field(default_factory=Finding)
     rank: int | None = None
-    scores: list[float] = field(default_factory=list)  # the test metric, by repeat
-    mean: float | None = None
-    learned: bool = False  # whether it did better than the untrained model
-    interval: Interval | None = None  # 95%, from three repeats on
-    kept: list[Run] = field(default_factory=list)  # the best on validation, for each repeat in which any run finished
+    scores: list[float] = field(default_factory=list)  # those of the finding, in the order of their repeats
+    kept: list[Run] = field(default_factory=list)  # the whole runs that gave those scores and finished
     undefined_repeats: int = 0  # those with no score, though training was sound
-    recommended: dict[str, Any] | None = None
-    edges: list[Edge] = field(default_factory=list)
-    budget: Curve = field(default_factory=lambda: mean_curve([]))  # the mean score, had tuning stopped at each trial
+
+    @classmethod
+    def of(cls, facts: ContenderFacts, finding: Finding, pilot: list[Run], runs: list[Run]) -> "Standing":
+        """Find the runs behind a finding."""
+        if finding.not_judged or finding.score is None:
+            return cls(facts, pilot, runs, finding)
+        scores = dict(sorted(finding.scores.items()))
+        candidates = defaultdict(list)
+        for run in runs:
+            is_judged = run.repeat in scores and run.length == 1 and run.outcome.status != "failed"
+            if is_judged and finding.trials.get(run.repeat, run.trial) == run.trial:
+                candidates[run.repeat].append(run)
+
+        def mismatch(run: Run) -> tuple[bool, float]:
+            score = score_of(run.outcome)
+            distance = inf if score is None else abs(score - scores[run.repeat])
+            has_settings = all(run.hyperparameters.get(key) == value for key, value in (finding.settings or {}).items())
+            return distance > 0 and not has_settings, distance
+
+        behind = [min(candidates[repeat], key=mismatch) for repeat in scores if repeat in candidates]
+        kept = [run for run in behind if run.outcome.status == "ok"]
+        undefined = sum(run.outcome.status == "undefined" for run in behind)
+        return cls(facts, pilot, runs, finding, None, list(scores.values()), kept, undefined)
 
     @property
     def name(self) -> str:
         return self.facts.name
+
+    @property
+    def mean(self) -> float | None:
+        """Its expected score at the recommended settings."""
+        return self.finding.score
+
+    @property
+    def headroom(self) -> float | None:
+        """The most that more tuning could gain it, or None if the runs set no bound."""
+        headroom = self.finding.headroom
+        return headroom if headroom is not None and isfinite(headroom) else None
+
+    @property
+    def timed(self) -> list[Run]:
+        """The kept runs whose times count. A cold start's does not."""
+        return [run for run in self.kept if not run.outcome.is_cold]
 
     @property
     def failures(self) -> list[Run]:
@@ -64,18 +99,10 @@ class Standing:
         values = [value for run in self.kept if (value := run.outcome.metrics.get(name)) is not None]
         return float(np.mean(values)) if values else None
 
-    def disqualify(self) -> None:
-        failures = len(self.failures)
-        self.not_judged = "a run failed" if failures == 1 else f"{failures:,} runs failed"
 
-    def take_scores(
-        self, scores: list[float], untrained: list[float | None], task: TaskFacts, sequential: bool
-    ) -> None:
-        self.scores, self.mean = scores, float(np.mean(scores))
-        gains = (np.array(scores) - np.array(untrained, dtype=float)) * task.sign
-        self.learned = not np.mean(gains) <= 0
-        if len(scores) >= FEWEST_REPEATS:
-            self.mean, low, high = mean_interval(np.array(scores), sequential)
-            if task.metric == "accuracy" and 0 <= self.mean <= 1:
-                low, high = max(low, 0.0), min(high, 1.0)
-            self.interval = Interval(self.mean, low, high)
+def by_optimizer(runs: Iterable[Run]) -> defaultdict[str, list[Run]]:
+    """The runs of each optimizer, in their order."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.optimizer].append(run)
+    return groups

@@ -1,34 +1,48 @@
-"""Each optimizer's gap to the baseline and its best rate, from one of a suite's studies to the next."""
+"""Each optimizer's gap to the baseline and its best learning rate, from one of a suite's studies to the next."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from math import inf
 
-import numpy as np
-
-from steepest.analysis.ranking import Analysis, analyse
+from steepest.analysis.ranking import Analysis
 from steepest.analysis.standing import Standing
 from steepest.analysis.tuning import is_number
-from steepest.records import usual_baseline
-from steepest.stats import FEWEST_REPEATS, Interval, mean_interval
+from steepest.stats import FEWEST_REPEATS, Interval, judge
 
 
-def against_one_baseline(analyses: Mapping[str, Analysis]) -> dict[str, Analysis]:
-    """The same analyses, with gaps to the first one's baseline, or else to the usual one."""
-    first = next(iter(analyses.values())).study
-    baseline = first.baseline or usual_baseline([facts.name for facts in first.contenders])
-    return {
-        task: each if each.study.baseline == baseline else analyse(replace(each.study, baseline=baseline))
-        for task, each in analyses.items()
-    }
+def gaps_to(analysis: Analysis, baseline: str) -> dict[str, Interval]:
+    """Each optimizer's score minus that of `baseline`, with 95% intervals that hold all at once.
+
+    A study that had this baseline has its own. Otherwise they come from the seeds that all have in common, and an
+    optimizer with too few seeds gets infinite limits.
+    """
+    study, base = analysis.study, next((each for each in analysis.ranked if each.name == baseline), None)
+    if analysis.verdict is None or base is None:
+        return {}
+    if study.baseline == baseline:
+        return analysis.verdict.gaps
+    replicated = {each.name: each.finding.scores for each in analysis.ranked if len(each.scores) >= FEWEST_REPEATS}
+    shared = [repeat for repeat in base.finding.scores if all(repeat in scores for scores in replicated.values())]
+    paired = {}
+    if len(shared) >= FEWEST_REPEATS:
+        paired = judge(
+            {name: [scores[repeat] for repeat in shared] for name, scores in replicated.items()},
+            study.task.higher_is_better,
+            sequential=analysis.verdict.sequential,
+            baseline=baseline,
+            resolution=study.task.known_resolution or None,
+        ).gaps
+    gaps = {}
+    for each in analysis.ranked:
+        if each is not base:
+            gap = (each.mean or 0.0) - (base.mean or 0.0)
+            _, low, high = paired.get(each.name, (gap, -inf, inf))
+            gaps[each.name] = Interval(gap, min(low, gap), max(high, gap))
+    return gaps
 
 
-def best_rate(analysis: Analysis, standing: Standing) -> Interval | None:
-    """The recommended rate, between the limits of where the best may be. None if it was not searched."""
-    rate = (standing.recommended or {}).get("lr")
-    if "lr" not in standing.facts.space or not is_number(rate) or rate <= 0:
+def best_lr(standing: Standing) -> Interval | None:
+    """The recommended learning rate, between the limits of where the best may be. None if it was not searched."""
+    lr = (standing.finding.settings or {}).get("lr")
+    if "lr" not in standing.facts.space or not is_number(lr) or lr <= 0:
         return None
-    low, high = analysis.study.design.get("rate_limits", {}).get(standing.name, (rate, rate))
-    bests = np.array([run.hyperparameters["lr"] for run in standing.kept])
-    if not analysis.study.is_budgeted and len(bests) >= FEWEST_REPEATS and bests.min() > 0:
-        _, low, high = np.exp(mean_interval(np.log(bests))).tolist()
-    return Interval(rate, min(low, rate), max(high, rate))
+    low, high = standing.finding.lr_bracket
+    return Interval(lr, min(low or 0.0, lr), max(high or inf, lr))

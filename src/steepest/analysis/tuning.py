@@ -51,10 +51,10 @@ def recommend(
     merits[np.isnan(merits)] = np.nanmin(merits) if untrained_val is None else sign * untrained_val
     merits = merits.reshape(len(repeats), -1)
     axes = [_coordinates([run.hyperparameters.get(name) for run in runs], space[name]) for name in space]
-    places = {id(run): index for index, run in enumerate(runs)}
+    indices = {id(run): index for index, run in enumerate(runs)}
 
     def pooled_merit(candidate: Run) -> float:
-        index = places[id(candidate)]
+        index = indices[id(candidate)]
         distances = np.sum([np.minimum(np.abs(axis - axis[index]), 1) ** 2 for axis in axes], axis=0)
         nearest = distances.reshape(merits.shape).argmin(axis=1)
         return float(merits[np.arange(len(repeats)), nearest].mean())
@@ -85,8 +85,10 @@ def edges_of(settings: dict[str, Any], space: dict[str, Dimension]) -> list[Edge
     for name, dimension in space.items():
         if (bounds := _bounds(dimension)) is not None and is_number(value := settings.get(name)):
             position = _position(value, dimension, *bounds)
-            edges += [Edge(name, "low", bounds[0])] * (position <= 0.02 and bounds[0] != 0)
-            edges += [Edge(name, "high", bounds[1])] * (position >= 0.98)
+            if position <= 0.02 and bounds[0] != 0:
+                edges.append(Edge(name, "low", bounds[0]))
+            elif position >= 0.98:
+                edges.append(Edge(name, "high", bounds[1]))
     return edges
 
 

@@ -9,7 +9,7 @@ from steepest.cli.options import show
 
 
 def report(folder: Annotated[Path, typer.Argument(help="A study's or a suite's folder.", metavar="DIR")]) -> None:
-    """Write a folder's report afresh from its complete repeats, even while the study runs."""
+    """Print a study's verdict and write its report again. While it runs, show what is running and the time left."""
     from steepest import reopen
     from steepest.results import Suite
 

@@ -1,14 +1,17 @@
 """A study's verdict in plain words: what to use, what it gains, what is in doubt, and what would settle that."""
 
 from collections.abc import Iterator
-from statistics import fmean
+from math import ceil, isfinite
 
-from steepest.analysis import Analysis
+from steepest.analysis import Analysis, Standing
+from steepest.analysis.words import count, listing
 from steepest.records import UNTOUCHED
 from steepest.report.blocks import Answer
 from steepest.report.speed import cost_of_the_leader
-from steepest.report.units import Units, count, listing
-from steepest.stats import FEWEST_REPEATS, MOST_FORECAST_REPEATS, Verdict
+from steepest.report.units import Units
+from steepest.stats import MOST_FORECAST_REPEATS, Verdict
+
+_ALL_DIVERGED = Answer("No optimizer trained the model: every run diverged.", ["Check the data and the loss for NaN."])
 
 
 def answer(analysis: Analysis) -> Answer:
@@ -17,127 +20,144 @@ def answer(analysis: Analysis) -> Answer:
     if not ranked:
         return _nothing_scored(analysis)
     if not any(standing.kept for standing in ranked):
-        return _NOTHING_TRAINED
+        return _ALL_DIVERGED
     best = ranked[0]
-    score = f"mean {units.split}{units.metric} is {units.score(best.mean)}"
-    if sum(not standing.not_judged for standing in analysis.standings) == 1:
+    score = f"{units.split}{units.metric} is {units.score(best.mean)}"
+    if sum(not standing.finding.not_judged for standing in analysis.standings) == 1:
         return Answer(f"Only {best.name} was scored, so there is nothing to compare.", [f"Its {score}."])
     if not best.kept:
         return Answer("No optimizer beat the untrained model.", [f"The untrained model's {score}."])
-    if verdict is None:
-        fewest = min(len(standing.scores) for standing in analysis.standings if not standing.not_judged)
-        need = f"A verdict needs {FEWEST_REPEATS} {_unit(analysis)}s of each optimizer, and one has only {fewest}"
-        return Answer(f"No verdict: {best.name} leads, but that may be chance.", [f"Its {score}. {need}."])
-    closest = min(ranked[1:], key=lambda standing: standing.rank or 0).name
-    lead = _lead(analysis, closest)
-    level = f"{units.gap(lead)} {'better' if lead > 0 else 'worse'} than {closest}'s" if lead else f"as is {closest}'s"
-    gains = [*_gains(analysis, verdict, units), *_against_baseline(analysis, verdict), *cost_of_the_leader(analysis)]
+    if verdict is None or len(ranked) == 1:
+        lack = "No verdict" if analysis.summary.has_ended else "No verdict yet"
+        return Answer(f"{lack}: {best.name} leads, but that may be chance.", [f"Its {score}."])
+
+    details = [*_gains(analysis, verdict, units), *_against_baseline(analysis, verdict), *cost_of_the_leader(analysis)]
     if verdict.winner is not None:
         rivals = "every rival" if len(ranked) == len(analysis.standings) else "every rival that was judged"
-        proof = f"Its {score}, {level}, and with 95% confidence it beats {rivals}."
-        return Answer(f"Use {best.name}: it is the winner.", [proof, *gains])
-    details = [f"Its {score}, {level}.", *gains, " ".join(_doubt(analysis, verdict, units))]
-    if verdict.more_repeats == 0:
+        proof = f"Its {score}, and with 95% confidence it beats {rivals}{_even_if_tuned(ranked[1:])}."
+        return Answer(f"Use {best.name}: it is the winner.", [proof, *details])
+    details = [f"Its {score}.", *details, " ".join(_doubt(analysis, verdict, units))]
+    if _is_settled(verdict):
         return Answer(f"Use {best.name}: it leads, and no other can be much better.", details)
-    return Answer(f"Use {best.name}: it leads, but there is no clear winner.", [*details, _outlook(analysis, verdict)])
-
-
-_NOTHING_TRAINED = Answer(
-    "No optimizer trained the model: every run diverged.", ["Check the data and the loss for NaN."]
-)
+    headline = f"Use {best.name}: it leads, but there is no clear winner."
+    return Answer(headline, [*details, *_outlook(analysis, verdict, units)])
 
 
 def _nothing_scored(analysis: Analysis) -> Answer:
-    study = analysis.study
-    endings = {run.outcome.status for run in study.runs}
-    if analysis.void:
+    runs = analysis.study.pilot + analysis.study.runs
+    endings = {run.outcome.status for run in analysis.study.runs}
+    reasons = [standing.finding.not_judged for standing in analysis.standings]
+    if "undefined" in endings and "ok" not in endings:
         return Answer("No verdict: the metric was undefined in every run.", ["Training was sound. Check the metric."])
-    if study.is_budgeted and study.design["ended"] and endings == {"diverged"}:
-        return _NOTHING_TRAINED
-    if analysis.repeats or (study.is_budgeted and study.design["ended"]):
-        return Answer("No verdict: no optimizer could be scored.")
-    if study.is_budgeted:
-        return Answer(
-            "No verdict yet: no confirming run has ended.", [f"Tuning has made {count(len(study.runs), 'run')}."]
-        )
-    pilot = [f"The pilot has made {count(len(study.pilot), 'run')}."] if study.pilot else []
-    return Answer("No verdict: no repeat is complete.", pilot)
+    if not analysis.summary.has_ended and not all(reasons):
+        ended = [f"The study has made {count(len(runs), 'run')}, but none gives a final score."] if runs else []
+        return Answer("No verdict yet: no optimizer has a score.", ended)
+    return _ALL_DIVERGED if endings == {"diverged"} else Answer("No verdict: no optimizer could be scored.")
 
 
-def _unit(analysis: Analysis) -> str:
-    return "seed" if analysis.study.is_budgeted or analysis.study.is_imported else "repeat"
+def _is_settled(verdict: Verdict) -> bool:
+    return verdict.more_repeats == 0 and verdict.regret <= verdict.negligible
 
 
-def _lead(analysis: Analysis, name: str) -> float:
-    """How much better the leader is, on the seeds that both had."""
-    if analysis.verdict and name in analysis.verdict.leads:
-        return analysis.verdict.leads[name].mean
-    rival = next(standing for standing in analysis.ranked if standing.name == name)
-    gap = fmean(own - other for own, other in zip(analysis.ranked[0].scores, rival.scores, strict=False))
-    return gap if analysis.study.task.higher_is_better else -gap
+def _even_if_tuned(rivals: list[Standing]) -> str:
+    return ", even allowing for more tuning" if any(rival.headroom for rival in rivals) else ""
 
 
 def _gains(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
-    baseline, names = analysis.study.baseline, [standing.name for standing in analysis.ranked]
-    for name, title in {baseline: f"the baseline, {baseline}", UNTOUCHED: "your untouched script"}.items():
-        if name == verdict.leader:
-            yield f"No other did better than {title}."
-        elif name is not None and name in names:
-            lead = _lead(analysis, name)
-            text = f"It {'gains' if lead >= 0 else 'loses'} {units.gap(lead)} {'over' if lead >= 0 else 'to'} {title}"
-            if name in verdict.shortlist:
-                yield f"{text}, but that may be chance."
-            elif name in verdict.leads and verdict.leads[name].least > 0:
-                yield f"{text}; with 95% confidence, at least {units.gap(min(verdict.leads[name].least, lead))}."
-            else:
-                yield f"{text}."
+    """One sentence, with one number, for each rival that matters: the closest, the baseline and the plain script."""
+    (leader, *rivals), baseline = analysis.ranked, analysis.study.baseline
+    closest = min(rivals, key=lambda rival: rival.rank or 0)
+    for rival in rivals:
+        titles = {baseline: f"the baseline, {rival.name}", UNTOUCHED: "your untouched script"}
+        if rival.name == baseline and (rival.facts.script or {}).get("is_own"):
+            titles[baseline] = "your own optimizer, once that is tuned" if rival.facts.space else "your own optimizer"
+        if rival.name in titles or rival is closest:
+            yield _gain(analysis, verdict, rival, titles.get(rival.name, f"the closest rival, {rival.name}"), units)
+    if leader.name in (baseline, UNTOUCHED):
+        yield f"No other did better than {'the baseline' if leader.name == baseline else 'your untouched script'}."
+    if analysis.summary.untouched is not None:
+        yield f"Your script as it stands scored {units.score(analysis.summary.untouched)}, in one run."
+
+
+def _gain(analysis: Analysis, verdict: Verdict, rival: Standing, title: str, units: Units) -> str:
+    sign = analysis.study.task.sign
+    lead = sign * ((analysis.ranked[0].mean or 0.0) - (rival.mean or 0.0))
+    if rival.name in verdict.leads:
+        lead = verdict.leads[rival.name].mean
+    if lead == 0:
+        return f"It is level with {title}."
+    text = f"It gains {units.gap(lead)} over {title}" if lead > 0 else f"It loses {units.gap(lead)} to {title}"
+    if rival.name in verdict.shortlist:
+        return f"{text}." if analysis.summary.doubt == "tuning" else f"{text}, but that may be chance."
+    gap = verdict.gaps.get(verdict.leader) if rival.name == analysis.study.baseline else None
+    least, most = sorted((sign * gap.low, sign * gap.high)) if gap else (0.0, 0.0)
+    if least > 0 and isfinite(most):
+        return f"{text} (95% interval {units.difference(least)} to {units.difference(most)})."
+    return f"{text}."
 
 
 def _against_baseline(analysis: Analysis, verdict: Verdict) -> Iterator[str]:
-    if not verdict.gaps or analysis.study.is_budgeted:
-        return
-    above = [name for name, gap in verdict.gaps.items() if gap.low > 0]
-    below = [name for name, gap in verdict.gaps.items() if gap.high < 0]
-    better, worse = (above, below) if analysis.study.task.higher_is_better else (below, above)
-    why = ""
-    if verdict.winner in verdict.gaps and verdict.winner not in better:
-        better.insert(0, verdict.winner)
-        why = f" The interval of {verdict.winner}'s gap reaches zero only as it is widened to hold for all gaps."
-    yield (
-        f"Shown to beat the baseline, {analysis.study.baseline}: {listing(better, most=6) or 'none'}. "
-        f"Shown to be worse: {listing(worse, most=6) or 'none'}.{why}"
-    )
+    """What the gaps show about the optimizers other than the leader."""
+    gaps = {name: gap for name, gap in verdict.gaps.items() if name != verdict.leader}
+    above = [name for name, gap in gaps.items() if gap.low > 0]
+    below = [name for name, gap in gaps.items() if gap.high < 0]
+    better = above if analysis.study.task.higher_is_better else below
+    if better and analysis.study.baseline not in verdict.shortlist:
+        yield f"{listing(better, most=6)} also {'beats' if len(better) == 1 else 'beat'} the baseline."
 
 
 def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
-    rivals = [name for name in verdict.shortlist if name != verdict.leader]
-    yield f"Still on the shortlist: {listing(rivals, most=8)}."
-    if verdict.challenger is None:
+    rivals = [each for each in analysis.ranked[1:] if each.name in verdict.shortlist]
+    if rivals:
+        yield f"Still on the shortlist: {listing([rival.name for rival in rivals], most=8)}."
+    if analysis.summary.doubt == "tuning":
+        yield "Only tuning leaves a doubt: the lead is larger than the seeds can explain."
+    if analysis.summary.doubt in ("tuning", "both"):
+        yield from _headroom(rivals, units)
+
+    if verdict.challenger is None and verdict.regret == 0:
         yield "With 95% confidence no other is better."
-    else:
-        small = ", so more runs are not worth their cost" * (verdict.more_repeats == 0)
-        yield f"With 95% confidence no other beats {verdict.leader} by more than {units.gap(verdict.regret)}{small}."
-        spans = {standing.name: max(standing.scores) - min(standing.scores) for standing in analysis.ranked}
-        if spans[verdict.challenger] > 5 * spans[verdict.leader] and verdict.more_repeats != 0:
+    elif isfinite(verdict.regret):
+        bound = f"With 95% confidence no other beats {verdict.leader} by more than {units.gap(verdict.regret)}"
+        bound += _even_if_tuned(rivals)
+        yield f"{bound}, so more runs are not worth their cost." if _is_settled(verdict) else f"{bound}."
+        spans = {each.name: max(each.scores) - min(each.scores) for each in analysis.ranked}
+        is_erratic = spans.get(verdict.challenger or "", 0) > 5 * spans[verdict.leader] > 0
+        if is_erratic and not _is_settled(verdict) and analysis.summary.doubt != "tuning":
             yield f"It is the erratic scores of {verdict.challenger} that make this bound so wide."
-    ranks = {standing.name: standing.rank or 0 for standing in analysis.ranked}
-    first_beaten = min((name for name in ranks if name not in verdict.shortlist), key=ranks.__getitem__, default=None)
-    if first_beaten is not None and (erratic := [name for name in rivals if ranks[name] > ranks[first_beaten]]):
-        yield (
-            f"{listing(erratic, most=4)} scored worse than {first_beaten}, which is beaten, but varied too much from "
-            f"{_unit(analysis)} to {_unit(analysis)} to be ruled out."
-        )
+
+    # A reader who compares the scores would otherwise take this for a mistake.
+    beaten = next((each for each in analysis.ranked if each.name not in verdict.shortlist), None)
+    if beaten and (lower := [rival.name for rival in rivals if (rival.rank or 0) > (beaten.rank or 0)]):
+        reason = f"varied too much from {analysis.summary.unit} to {analysis.summary.unit} to be ruled out"
+        if analysis.summary.doubt is not None:
+            reason = "had too few runs, too much noise or too much headroom to be ruled out"
+        yield f"{listing(lower, most=4)} scored worse than {beaten.name}, which is beaten, but {reason}."
 
 
-def _outlook(analysis: Analysis, verdict: Verdict) -> str:
-    aim = f"name a winner or bring that bound under {Units.of(analysis).gap(verdict.negligible)}"
-    if verdict.more_repeats is None:
-        return f"It would take over {MOST_FORECAST_REPEATS:,} more {_unit(analysis)}s to {aim}."
-    more = int(float(f"{verdict.more_runs or verdict.more_repeats:.2g}"))
-    if not analysis.study.is_budgeted:
-        return f"About {count(more, f'more {_unit(analysis)}')} would {aim}, if the gaps stay as they are."
-    text = f"About {count(more, 'more run')} would {aim}, if the gaps stay as they are"
-    budget = len(analysis.study.runs) + more
-    if budget <= analysis.study.design["budgets"][-1]:
-        return f"{text}."
-    return f"{text}: run it again with a budget of {budget} runs, which reuses these."
+def _headroom(rivals: list[Standing], units: Units) -> Iterator[str]:
+    if gains := [f"{rival.name} up to {units.gap(rival.headroom)}" for rival in rivals if rival.headroom]:
+        yield f"More tuning could gain {listing(gains, most=4)}."
+    if unbounded := [rival.name for rival in rivals if rival.headroom is None]:
+        yield f"The runs do not show how much more tuning could gain {listing(unbounded, most=6)}."
+
+
+def _outlook(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
+    """What would settle the doubt."""
+    summary, aim = analysis.summary, "name a winner"
+    if isfinite(verdict.regret) and verdict.negligible:
+        aim += f" or bring that bound under {units.gap(verdict.negligible)}"
+    if summary.budget is None:
+        more, noun = verdict.more_repeats, f"more {summary.unit}"
+    else:
+        more, noun = verdict.more_runs, "more run"
+    if more:
+        more = int(float(f"{more:.2g}"))
+        text = f"About {count(more, noun)} would {aim}, if the gaps stay as they are"
+        if summary.budget is not None and (budget := ceil(summary.spent + more)) > summary.budget:
+            text += f": run it again with a budget of {budget} runs, which reuses these"
+        yield f"{text}."
+    elif summary.budget is None:
+        yield f"It would take over {count(MOST_FORECAST_REPEATS, noun)} to {aim}."
+    elif summary.has_ended:
+        yield "It is not known how many more runs would settle this. A larger budget reuses the runs so far."

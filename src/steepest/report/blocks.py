@@ -1,11 +1,13 @@
 """What reports are made of. Every string in a block is plain text, which each format escapes in its own way."""
 
+import logging
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from steepest.report.drawing import DrawingError
 from steepest.report.vega import to_svg
 
 
@@ -78,15 +80,10 @@ class Figure:
     name: str
     spec: dict[str, Any] = field(repr=False)
     caption: str = ""
-    narrow: dict[str, Any] | None = field(default=None, repr=False)  # the same chart, for a phone
 
     @cached_property
     def svg(self) -> str:
         return to_svg(self.spec)
-
-    @cached_property
-    def narrow_svg(self) -> str:
-        return to_svg(self.narrow or self.spec)
 
 
 @dataclass(frozen=True)
@@ -119,3 +116,17 @@ class Page:
     @property
     def figures(self) -> list[Figure]:
         return [block for section in self.sections for block in section.blocks if isinstance(block, Figure)]
+
+    def drawn(self) -> "Page":
+        """This page with its figures drawn. If that fails, the same page with a note in place of its figures."""
+        try:
+            for figure in self.figures:
+                _ = figure.svg
+        except DrawingError as error:
+            logging.getLogger(__name__).warning("%s", error)
+            sections = [
+                Section(each.title, [block for block in each.blocks if not isinstance(block, Figure)])
+                for each in self.sections
+            ]
+            return replace(self, sections=[sections[0], Section("", [Notes([str(error)])]), *sections[1:]])
+        return self

@@ -1,14 +1,23 @@
 """The code that builds an optimizer as the study tuned it."""
 
 import re
+import shlex
 import textwrap
 from keyword import iskeyword
+from pathlib import Path
 from typing import Any
 
 from steepest.records import OWN_SCHEDULE, UNTOUCHED, USERS_SCHEDULE, ContenderFacts
 from steepest.report.terminal import WIDTH
 
 _SCALED = "lr", "weight_decay"
+_MODES = "Call optimizer.train() to train, and optimizer.eval() to evaluate or save."
+
+
+def run_command(folder: Path) -> str:
+    """The command that trains the user's script with the advice of the study in `folder`."""
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    return f"# Train your script this way, with no edit:\nsteepest run {shlex.quote(folder.as_posix())}"
 
 
 def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], steps: int | None) -> str:
@@ -17,7 +26,9 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
         return script_changes(facts, hyperparameters)
     names = [facts.factory, *filter(None, map(_named_object, hyperparameters.values()))]
     modules = [name.rpartition(".")[0] for name in names if "." in name and not name.startswith("steepest.")]
-    own = [name for name in names if "." not in name] + ["groups"] * (facts.parameters == "groups(model)")
+    own = [name for name in names if "." not in name]
+    if facts.parameters == "groups(model)":
+        own.append("groups")
     settings = dict(hyperparameters)
     warmup = f", warmup={settings.pop('warmup')}" if facts.tunes_warmup else ""
     call = _call(facts, settings)
@@ -35,7 +46,7 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
         lines.append(f"scheduler = steepest.schedule(optimizer, {schedule}, steps={length}{warmup})")
         lines.append("# Call scheduler.step() after every optimizer.step().")
     if facts.has_modes:
-        lines.append("# Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
+        lines.append(f"# {_MODES}")
     return "\n".join(lines)
 
 
@@ -46,18 +57,23 @@ def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> st
         return "\n".join(_comment(f"In your command, let {{{name}}} be {value}") for name, value in values.items())
     if facts.name == UNTOUCHED:
         return "# Leave your script as it is."
-    rate = hyperparameters.get("lr", script["rate"])
-    factor = rate / script["rate"]
-    decay, about_decay = _decay_changes(script, hyperparameters, factor)
-    steps = [f"Multiply each rate that the script sets by {factor:.4g}: {script['rate']:g} becomes {rate:g}."]
-    steps = steps * (factor != 1) + about_decay
+    lr = hyperparameters.get("lr", script["rate"])
+    factor = lr / script["rate"]
+    decay, steps = _decay_changes(script, hyperparameters, factor)
+    if factor != 1:
+        change = f"{script['rate']:g} becomes {lr:g}"
+        steps.insert(0, f"Multiply each learning rate that the script sets by {factor:.4g}: {change}.")
     own = f"{script['factory']} ({script['place']})" if script["place"] else script["factory"]
     if script["is_own"]:
         steps += [f"Set {_argument(name, value)}." for name, value in hyperparameters.items() if name not in _SCALED]
-        return "\n".join(map(_comment, [f"Keep your {own}.", *steps]))
+        return "\n".join(
+            map(_comment, [f"Or edit the script. Keep your {own}." if steps else f"Keep your {own}.", *steps])
+        )
     settings, module = hyperparameters | decay, facts.factory.rpartition(".")[0]
-    modules = ["steepest"] * (facts.decoupled and not module.startswith("steepest")) + [module] * bool(module)
-    lines = [f"import {name}" for name in modules] + [""] * bool(modules)
+    modules = [module] if module else []
+    if facts.decoupled and not module.startswith("steepest"):
+        modules.insert(0, "steepest")
+    lines = ["# Or edit the script:", *(f"import {name}" for name in modules), ""]
     if script["builder"] == "transformers":
         options = ", ".join(_argument(name, value) for name, value in settings.items() if name != "weight_decay")
         lines += [_comment(f"Give your Trainer ({script['place']}) this argument:")]
@@ -65,9 +81,9 @@ def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> st
     else:
         lines += [_comment(f"In place of your {own}, with the same parameters or groups:"), _call(facts, settings)]
     if steps:
-        lines += ["", _comment("Rates and decays that the script sets override these, so change them too:")]
+        lines += ["", _comment("What the script sets overrides these values, so change that too:")]
     if facts.has_modes:
-        steps.append("Call optimizer.train() to train, and optimizer.eval() to evaluate or save.")
+        steps.append(_MODES)
     return "\n".join([*lines, *map(_comment, steps)])
 
 
@@ -75,17 +91,18 @@ def _decay_changes(script: dict[str, Any], settings: dict[str, Any], factor: flo
     """The arguments that give the runs' decay, and what else to do for it."""
     own, form, switches = script["decay"], script["decay_form"], script.get("decoupling", {})
     if script.get("has_own_decay"):
-        return {}, ["Where the script gives a group a weight decay other than 0, drop it."] * bool(own)
+        return {}, ["Where the script gives a group a weight decay other than 0, drop it."] if own else []
     if "weight_decay" in settings:
         return switches, [f"Make each weight decay that is not 0 a decoupled one of {settings['weight_decay']:g}."]
     if not own or form == "penalty":
         penalty = f"Set each weight decay to 0, and add {own / 2:g} times those weights' squares to the loss."
-        return {"weight_decay": 0} if script.get("takes_decay") else {}, [penalty] * bool(own and not script["is_own"])
+        arguments = {"weight_decay": 0} if script.get("takes_decay") else {}
+        return arguments, [penalty] if own and not script["is_own"] else []
     momentum = script["momenta"].get("momentum", 0) if form == "momentum" and not script["is_own"] else 0
     times = 1 / (1 - momentum) / factor
     decay = float(f"{own * times:.4g}")
     change = f"Multiply each weight decay by {times:.4g}: {own:g} becomes {decay:g}, which shrinks as before."
-    return {"weight_decay": decay, **switches}, [change] * (times != 1)
+    return {"weight_decay": decay, **switches}, [change] if times != 1 else []
 
 
 def _comment(text: str) -> str:

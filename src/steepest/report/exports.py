@@ -4,11 +4,12 @@ import csv
 import json
 from dataclasses import asdict
 from io import StringIO
+from math import inf
 from typing import Any
 
 from steepest.analysis import Analysis, Overview
 from steepest.analysis.frames import gap_rows, run_rows, run_values, speedup_values, summary_values
-from steepest.records import Run
+from steepest.records import ContenderFacts, Run
 from steepest.stats import Verdict
 
 FORMAT = 1
@@ -17,14 +18,15 @@ _VERDICT_KEYS = ("leader", "regret", "challenger", "winner", "shortlist", "negli
 
 def study_json(analysis: Analysis) -> str:
     """Everything but the curves."""
-    study = analysis.study
+    study, summary = analysis.study, analysis.summary
+    contenders = {facts.name: facts for facts in study.contenders}
     optimizers = [
         {
             **asdict(standing.facts),
             **summary_values(analysis, standing),
             "scores": standing.scores,
-            "edges": [asdict(edge) for edge in standing.edges],
-            "not_judged": standing.not_judged,
+            "edges": [asdict(edge) for edge in standing.finding.edges],
+            "not_judged": standing.finding.not_judged,
         }
         for standing in analysis.standings
     ]
@@ -34,22 +36,29 @@ def study_json(analysis: Analysis) -> str:
             "metric": study.task.metric,
             "higher_is_better": study.task.higher_is_better,
             **_verdict_values(analysis.verdict),
+            "doubt": summary.doubt,
+            "noise": summary.noise,
+            "untouched": summary.untouched,
+            "spent": summary.spent,
+            "budget": summary.budget,
+            "ended": summary.has_ended,
             "sequential": study.sequential,
             "baseline": study.baseline,
             "repeats": analysis.repeats,
             "planned_repeats": study.planned_repeats,
             "trials": study.trials,
             "seed": study.seed,
-            "target": analysis.race.target if analysis.race else None,
+            "target": analysis.arrivals.target if analysis.arrivals else None,
             "speedup_target": analysis.speedups.target if analysis.speedups else None,
             "equal": study.equal,
             "scale": study.scale,
             "design": study.design,
+            "needed": [asdict(each) for each in summary.needed],
             "task": asdict(study.task),
             "environment": study.environment,
             "optimizers": optimizers,
-            "pilot": [_run(run) for run in study.pilot],
-            "runs": [_run(run) for run in study.runs],
+            "pilot": [_run(run, contenders[run.optimizer]) for run in study.pilot],
+            "runs": [_run(run, contenders[run.optimizer]) for run in study.runs],
         }
     )
 
@@ -93,13 +102,21 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
+def shareable_error(run: Run, facts: ContenderFacts) -> str | None:
+    """A failed run's error for files that people share. Only the first line of a script's is free of its output."""
+    if run.outcome.error is None or facts.script is None:
+        return run.outcome.error
+    return run.outcome.error.partition("\n")[0].partition(" Its output ends")[0]
+
+
 def _verdict_values(verdict: Verdict | None) -> dict[str, Any]:
-    return {key: getattr(verdict, key, None) for key in _VERDICT_KEYS}
+    values = {key: getattr(verdict, key, None) for key in _VERDICT_KEYS}
+    return {key: None if value == inf else value for key, value in values.items()}  # JSON has no infinity.
 
 
-def _run(run: Run) -> dict[str, Any]:
+def _run(run: Run, facts: ContenderFacts) -> dict[str, Any]:
     further = {"metrics": run.outcome.metrics} if run.outcome.metrics else {}
-    return run_values(run) | {"hyperparameters": run.hyperparameters, "error": run.outcome.error} | further
+    return run_values(run) | {"hyperparameters": run.hyperparameters, "error": shareable_error(run, facts)} | further
 
 
 def _dump(document: dict[str, Any]) -> str:

@@ -2,24 +2,28 @@
 
 from base64 import b64encode
 from functools import cache
-
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from typing import TYPE_CHECKING
 
 from steepest.report.blocks import Page, printable, printable_lines
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 
 def to_html(page: Page) -> str:
     """A whole document."""
-    return _template("document.html").render(page=page)
+    return _template("document.html").render(page=page.drawn())
 
 
 def to_fragment(page: Page) -> str:
     """The same, to go inside a notebook, whose own look it leaves alone."""
-    return _template("fragment.html").render(page=page)
+    return _template("fragment.html").render(page=page.drawn())
 
 
 @cache
-def _template(name: str) -> Template:
+def _template(name: str) -> "Template":
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # Printing a verdict does without it.
+
     environment = Environment(
         loader=PackageLoader("steepest.report"),
         autoescape=True,

@@ -25,8 +25,9 @@ def to_latex(table: Table) -> str:
     """A `table` float, which needs the booktabs package."""
     heading, *rows = (" & ".join(map(_latex_cell, row)) + r" \\" for row in table.cells)
     body = [r"\toprule", heading, r"\midrule", *rows, r"\bottomrule"]
+    size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if len(table.align) > 6 else ""  # to fit a page's width
     lines = [
-        r"\centering" + r"\scriptsize\setlength{\tabcolsep}{3pt}" * (len(table.align) > 6),  # to fit a page's width
+        r"\centering" + size,
         rf"\caption{{{_latex(table.caption)}}}",
         rf"\begin{{tabular}}{{{table.align}}}",
         *(f"  {line}" for line in body),

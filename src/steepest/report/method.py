@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 
 from steepest.analysis import Analysis
+from steepest.analysis.words import count, listing
 from steepest.records import OWN_SCHEDULE, USERS_SCHEDULE, StudyRecord
-from steepest.report.units import SPLITS, count, duration, listing
+from steepest.report.units import SPLITS, Units, duration
 
 _SCHEDULES = {
     "cosine": "a 5% warm-up and cosine decay",
     "linear": "a 5% warm-up and linear decay",
-    "wsd": "a 5% warm-up, a constant rate, and linear decay over the last fifth",
+    "wsd": "a 5% warm-up, a constant learning rate, and linear decay over the last fifth",
     USERS_SCHEDULE: "a function of the user's",
-    "warmup": "a 5% warm-up and then a constant rate",
-    "constant": "a constant rate",
+    "warmup": "a 5% warm-up and then a constant learning rate",
+    "constant": "a constant learning rate",
     OWN_SCHEDULE: "the training code's own",
 }
 _SOFTWARE = {"steepest": "steepest", "torch": "PyTorch", "python": "Python"}
@@ -21,20 +22,20 @@ _SOFTWARE = {"steepest": "steepest", "torch": "PyTorch", "python": "Python"}
 def method(analysis: Analysis) -> str:
     """The task, the tuning, the statistics, and what it all ran on."""
     study = analysis.study
-    design = _two_stages(analysis) if study.is_budgeted else [*_tuning(analysis), *_statistics(analysis)]
-    return " ".join([*_training(study), *design, *_environment(study)])
+    sentences = [*_training(analysis), *_schedules(study), analysis.summary.method, *_runs(analysis)]
+    return " ".join(filter(None, [*sentences, *_environment(study)]))
 
 
-def _training(study: StudyRecord) -> Iterator[str]:
-    task = study.task
-    scored = task.metric if study.has_one_score else f"test {task.metric}"
+def _training(analysis: Analysis) -> Iterator[str]:
+    study, task = analysis.study, analysis.study.task
+    scored = task.metric if analysis.has_one_score else f"test {task.metric}"
     yield f"We compared {count(len(study.contenders), 'optimizer')} on {task.name}, by {scored}."
     if task.steps is not None:
         model = "a model" if task.parameters is None else f"a model of {count(task.parameters, 'parameter')}"
         length = count(task.steps, "step")
         length = length if task.epochs is None else f"{count(task.epochs, 'epoch')} ({length})"
         batches = "" if task.batch_size is None else f" with batches of {task.batch_size:,}"
-        yield f"Each run trained {model} for {length}{batches}."
+        yield f"A whole run trained {model} for {length}{batches}."
     if study.equal == "time":
         yield f"That is the length for {study.baseline}; each other optimizer had the steps that fit in the same time."
     if study.is_warm:
@@ -46,10 +47,15 @@ def _training(study: StudyRecord) -> Iterator[str]:
     if task.split_afresh:
         splits = listing([SPLITS[split] for split in task.split_afresh])
         yield f"The {splits} data were split off the training data afresh in each repeat."
+
+
+def _schedules(study: StudyRecord) -> Iterator[str]:
     users = {
-        _SCHEDULES[schedule]: [facts.name for facts in study.contenders if facts.schedule == schedule]
-        for schedule in _SCHEDULES
+        words: [facts.name for facts in study.contenders if facts.factory and facts.schedule == schedule]
+        for schedule, words in _SCHEDULES.items()
     }
+    if not any(users.values()):
+        return
     usual, *others = sorted(users, key=lambda schedule: -len(users[schedule]))
     exceptions = "".join(f"; {listing(users[other])} used {other}" for other in others if users[other])
     yield f"The learning-rate schedule was {usual}{exceptions}."
@@ -57,63 +63,17 @@ def _training(study: StudyRecord) -> Iterator[str]:
         yield "The length of the warm-up was tuned, in place of 5%."
 
 
-def _two_stages(analysis: Analysis) -> Iterator[str]:
-    study, verdict = analysis.study, analysis.verdict
-    if study.trials:
-        tuned = listing(list(dict.fromkeys(name for facts in study.contenders for name in facts.space)))
+def _runs(analysis: Analysis) -> Iterator[str]:
+    if analysis.summary.budget is not None:
+        tuning, confirming = count(analysis.spent("tune"), "run"), analysis.spent("confirm")
+        yield f"The study made {tuning} to tune and {confirming:,} to confirm (study seed {analysis.study.seed})."
+    if short := [run.length for run in analysis.study.runs if run.length < 1]:
         yield (
-            f"First we tuned {tuned} by Bayesian search, with {count(study.trials, 'run')} for each optimizer that "
-            "had as many settings to try, all on one seed."
+            f"Of those, {count(len(short), 'short run')} trained for {max(short):.0%} of the length, with the schedule "
+            "compressed. Short runs found settings, and only whole runs were ranked."
         )
-    counts = sorted({len(standing.scores) for standing in analysis.ranked})
-    seeds = f"{counts[0]} to " * (len(counts) > 1) + count(analysis.repeats, "fresh seed")
-    yield f"With its settings fixed, each was trained on {seeds} (study seed {study.seed}), the same ones for all."
-    if verdict is None or len(analysis.ranked) < 2:
-        yield "No statistical test was made."
-        return
-    yield (
-        "From the third seed on, scores were compared by one-sided, group-sequential paired t-tests, and an optimizer "
-        "that was beaten had no further seeds. An error rate of 0.05 was divided among the optimizers before the "
-        "first of these seeds (weighted Bonferroni), and spent over the looks."
-    )
-    if verdict.gaps:
-        yield f"Gaps to {study.baseline} have simultaneous 95% intervals that allow for those looks."
-
-
-def _tuning(analysis: Analysis) -> Iterator[str]:
-    study = analysis.study
-    if piloted := [standing.name for standing in analysis.standings if standing.pilot]:
-        who = "each optimizer" if len(piloted) == len(study.contenders) else listing(piloted)
-        runs = count(max(len(standing.pilot) for standing in analysis.standings), "run")
-        yield f"A pilot of {runs} at rates a decade apart, scored on validation data, set the range searched for {who}."
-    repeats = f"{count(analysis.repeats, 'independent repeat')} (seed {study.seed})"
-    if any(facts.space for facts in study.contenders):
-        yield (
-            f"In each of {repeats}, every optimizer with settings to tune had {count(study.trials, 'trial')} at "
-            "scrambled Sobol points, and its score was the test result of the trial that was best on validation data."
-        )
-    else:
-        yield f"No setting was tuned, and each optimizer was trained once in each of {repeats}."
-    yield "Within a repeat, all runs shared the data split, the initial weights and the order of batches."
-    if diverged := sum(standing.diverged for standing in analysis.standings):
-        yield (
-            f"Of {count(len(study.runs), 'run')}, {diverged:,} diverged; a repeat in which all of an optimizer's runs "
-            "did was scored as the untrained model, or else below all other scores."
-        )
-
-
-def _statistics(analysis: Analysis) -> Iterator[str]:
-    verdict, rivals = analysis.verdict, len(analysis.ranked)
-    if verdict is None or rivals < 2:
-        yield "No statistical test was made."
-        return
-    tests = "anytime-valid paired t-tests (mixture martingales)" if verdict.sequential else "paired t-tests"
-    yield (
-        f"Scores were compared by one-sided {tests}: a winner had to beat every rival at level 0.025, the "
-        f"shortlist used level 0.025/{rivals - 1}, and the bound on the leader's regret 0.05/{rivals}."
-    )
-    if verdict.gaps:
-        yield f"Gaps to {analysis.study.baseline} have simultaneous 95% intervals (Bonferroni)."
+    if analysis.summary.noise:
+        yield f"The standard deviation between seeds was about {Units.of(analysis).gap(analysis.summary.noise)}."
 
 
 def _environment(study: StudyRecord) -> Iterator[str]:

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from statistics import median
 
+import numpy as np
+
 from steepest.analysis import Analysis, Curve, Standing
 from steepest.analysis.tuning import is_number, tuning_score
 from steepest.records import Run
 from steepest.report.axes import FULL_HEIGHT, LOG_LABEL, Spec, focus_on_peaks, keyed, panels, thinned, value_axis
 from steepest.report.blocks import Figure
 from steepest.report.units import Units, curve_split
-from steepest.report.vega import BLUE, GREY, INK, ORANGE
+from steepest.report.vega import BLUE, GREY, INK, ORANGE, SLATE
 
 _MOST_PANELS = 60
 _FIRST_PANELS = f"Only the best {_MOST_PANELS} optimizers are drawn."
@@ -22,8 +24,7 @@ def curve_figures(analysis: Analysis) -> Iterator[Figure]:
     """The held-out metric and the training loss, against steps."""
     task, units = analysis.study.task, Units.of(analysis)
     split = curve_split(analysis)
-    runs = "each repeat's best trial" if analysis.study.trials else "the runs that did not diverge"
-    runs = "the confirming runs" if analysis.study.is_budgeted else runs
+    runs = "the whole runs that were scored"
     held_out = _curves(analysis, lambda each: each.held_out_curve, units.scaled)
     yield from curve_figure(
         "held-out",
@@ -42,10 +43,16 @@ def curve_figures(analysis: Analysis) -> Iterator[Figure]:
 def budget_figure(analysis: Analysis) -> Iterator[Figure]:
     """The score against the number of trials."""
     units = Units.of(analysis)
-    curves = _curves(analysis, lambda each: each.budget, units.scaled)
+    curves = _curves(analysis, _score_by_trials, units.scaled)
     caption = "The mean score, had tuning stopped after so many trials. A line still improving at its end needs more."
     higher = analysis.study.task.higher_is_better
     yield from curve_figure("budget", curves, "trials", units.split + units.label, higher, caption)
+
+
+def _score_by_trials(standing: Standing) -> Curve:
+    scores = np.array(standing.finding.score_by_trials)
+    trials = np.flatnonzero(np.isfinite(scores))
+    return Curve(trials + 1, scores[trials])
 
 
 def _curves(
@@ -77,8 +84,8 @@ def curve_figure(
     shown = {each: {x: y for x, y in points if low <= y <= high} for each, points in curves.items()}
     leader = next(iter(curves))
     rows: list[Spec] = []
-    for place, (each, points) in enumerate(curves.items()):
-        key = keyed(place, each) if len(shown[each]) > 1 else keyed(place, each, "(beyond the axis)")
+    for index, (each, points) in enumerate(curves.items()):
+        key = keyed(index, each) if len(shown[each]) > 1 else keyed(index, each, "(beyond the axis)")
         rows += [{"name": key, "x": x, "y": shown[each].get(x), "is_own": True} for x, _ in points]
         rows += [{"name": key, "x": x, "leader": shown[leader].get(x)} for x, _ in curves[leader]]  # at its own steps
     last = max(points[-1][0] for points in curves.values())
@@ -108,22 +115,23 @@ def curve_figure(
 def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
     """Every run's validation score against its learning rate."""
     units, higher = Units.of(analysis), analysis.study.task.higher_is_better
-    label = units.label if analysis.study.has_one_score else f"validation {units.label}"
+    label = units.label if analysis.has_one_score else f"validation {units.label}"
     tuned = [each for each in analysis.standings if each.pilot or "lr" in each.facts.space]
     more = {standing.name for standing in analysis.tuned_more}
     rows: list[Spec] = []
-    for place, each in enumerate(tuned[:_MOST_PANELS]):
-        marks = [f"best at {edge.side} edge" for edge in each.edges if edge.name == "lr"]
-        marks += [f"{len(each.facts.space)} tuned"] * (each.name in more)
-        name = keyed(place, each.name, *[f"({', '.join(marks)})"] * bool(marks))
-        rows += [row | {"name": name} for row in _rate_rows(each, units, _MOST_POINTS // min(len(tuned), _MOST_PANELS))]
+    for index, each in enumerate(tuned[:_MOST_PANELS]):
+        marks = [f"best at {edge.side} edge" for edge in each.finding.edges if edge.name == "lr"]
+        if each.name in more:
+            marks.append(f"{len(each.facts.space)} tuned")
+        name = keyed(index, each.name, f"({', '.join(marks)})") if marks else keyed(index, each.name)
+        rows += [row | {"name": name} for row in _lr_rows(each, units, _MOST_POINTS // min(len(tuned), _MOST_PANELS))]
     runs = [row for row in rows if "kind" in row]
     if not runs:
         return
-    scores: dict[str, list[float]] = {}
+    scores: dict[tuple[str, bool], list[float]] = {}  # The axis covers the peaks of short and of whole runs.
     for row in runs:
         if row["y"] is not None:
-            scores.setdefault(row["name"], []).append(row["y"])
+            scores.setdefault((row["name"], row["kind"] == "short run"), []).append(row["y"])
     low, high = focus_on_peaks(list(scores.values()), higher) if scores else (0.0, 1.0)
     y_axis = value_axis("y", label, low, high)
     for row in runs:
@@ -138,33 +146,29 @@ def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
     }
     title = f"{label} against learning rate"
     caption = (
-        "The shaded band is the range searched, and the vertical line the recommended rate. A panel's title says if "
-        "that rate is at an edge of the range, and how many settings were tuned if that is more than for others."
+        "The vertical line is the recommended learning rate, and the shaded band the range that was searched. A "
+        "panel's title says if the best is at an edge of that range, or if more settings were tuned than for others."
     )
-    if analysis.study.is_budgeted:
-        caption = (
-            "Each mark is a tuning run, all on one seed. The vertical line is the rate that was fixed for confirming: "
-            "the best point of a curve fitted to the runs, whose shape the optimizers share."
-        )
+    if any(run.length < 1 for run in analysis.study.runs):
+        caption += " Short runs score worse than whole ones. They only find settings, and are never ranked."
     if len(tuned) > _MOST_PANELS:
         caption += f" {_FIRST_PANELS}"
     yield Figure(
         "learning-rate",
-        panels(title, rows, _rate_layers(higher, {row["kind"] for row in runs}), x_axis, y_axis),
+        panels(title, rows, _lr_layers(higher, {row["kind"] for row in runs}), x_axis, y_axis),
         caption,
     )
 
 
-def _rate_rows(standing: Standing, units: Units, most: int) -> Iterator[Spec]:
+def _lr_rows(standing: Standing, units: Units, most: int) -> Iterator[Spec]:
     kept = {id(run) for run in standing.kept}
     runs = sorted(filter(_can_plot, standing.runs), key=lambda run: run.hyperparameters["lr"])
     for run in [*sorted(thinned(runs, most), key=lambda run: id(run) in kept), *filter(_can_plot, standing.pilot)]:
         val = tuning_score(run.outcome)
-        kind = "pilot" if run.repeat < 0 else "best of its repeat" if id(run) in kept else "trial"
-        kind = "tuning run" if run.stage == "tune" else kind
-        kind = ("setting shown" if id(run) in kept else "trial") if run.stage == "imported" else kind
+        kind = "pilot" if run.stage == "pilot" else "scored run" if id(run) in kept else "other run"
+        kind = "short run" if run.length < 1 else kind
         yield {"x": run.hyperparameters["lr"], "y": None if val is None else units.scaled(val), "kind": kind}
-    searched, best = standing.facts.space.get("lr"), (standing.recommended or {}).get("lr")
+    searched, best = standing.facts.space.get("lr"), (standing.finding.settings or {}).get("lr")
     if searched is not None and searched.low and searched.high:
         yield {"x": searched.low, "end": searched.high}
     if is_number(best) and best > 0:
@@ -172,16 +176,15 @@ def _rate_rows(standing: Standing, units: Units, most: int) -> Iterator[Spec]:
 
 
 def _can_plot(run: Run) -> bool:
-    rate = run.hyperparameters.get("lr")
-    return is_number(rate) and rate > 0 and run.stage != "confirm" and run.outcome.status in ("ok", "diverged")
+    lr = run.hyperparameters.get("lr")
+    return is_number(lr) and lr > 0 and run.outcome.status in ("ok", "diverged")
 
 
-def _rate_layers(higher_is_better: bool, kinds: set[str]) -> list[Spec]:
+def _lr_layers(higher_is_better: bool, kinds: set[str]) -> list[Spec]:
     looks = {
-        "trial": (GREY, "circle"),
-        "best of its repeat": (BLUE, "diamond"),
-        "setting shown": (BLUE, "diamond"),
-        "tuning run": (INK, "circle"),
+        "scored run": (BLUE, "diamond"),
+        "other run": (SLATE, "circle"),
+        "short run": (GREY, "square"),
         "pilot": (INK, "square"),
         "beyond the axis": (GREY, "triangle-down" if higher_is_better else "triangle-up"),
         "diverged": (ORANGE, "cross"),
@@ -201,7 +204,7 @@ def _rate_layers(higher_is_better: bool, kinds: set[str]) -> list[Spec]:
     }
     runs = {
         "transform": [{"filter": "datum.kind"}],
-        "mark": {"type": "point", "filled": True, "size": 26, "opacity": 0.8, "aria": False},
+        "mark": {"type": "point", "filled": True, "size": 40, "opacity": 0.8, "aria": False},
         "encoding": {
             "color": kind | {"scale": {"domain": list(looks), "range": list(colours)}},
             "shape": kind | {"scale": {"domain": list(looks), "range": list(shapes)}},

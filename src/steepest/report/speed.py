@@ -6,16 +6,14 @@ from statistics import fmean
 
 from steepest.analysis import Analysis, Standing
 from steepest.analysis.speedups import Speedup, Speedups, length_of, run_time_ratio
-from steepest.report.axes import FULL_HEIGHT, Spec, keyed, name_axis
-from steepest.report.blocks import Block, Cell, Figure, Table, printable
-from steepest.report.score_charts import Column, labelled_bars
-from steepest.report.units import MISSING, Units, count, curve_split, duration
-from steepest.report.vega import BLUE, INK, ORANGE, SLATE
-from steepest.stats import Interval
+from steepest.analysis.words import count, listing
+from steepest.report.blocks import Block, Cell, Figure, Table
+from steepest.report.score_charts import Column, Row, interval_figure, labelled_bars
+from steepest.report.units import MISSING, Units, curve_split, duration
+from steepest.stats import FEWEST_REPEATS, Interval
 
-DEARER = 1.05  # times as long, from which the answer says so
-_WIDEST = 30  # the axis ends at this factor, at the most
-_TICKS = [0.05, 0.1, 0.2, 0.5, 0.7, 1, 1.5, 2, 5, 10, 20]
+_SLOWER = 1.05  # The answer mentions runs that take this many times as long.
+_WIDEST = 10  # A limit that is further than this factor from its speed-up says nothing, and is left out.
 
 
 def cost_of_the_leader(analysis: Analysis) -> Iterator[str]:
@@ -24,16 +22,16 @@ def cost_of_the_leader(analysis: Analysis) -> Iterator[str]:
     other = next((each for each in rivals if each.name == study.baseline), min(rivals, key=lambda each: each.rank or 0))
     if study.equal == "time":
         steps, others = (length_of(study, each) or 0 for each in (leader, other))
-        yield f"That is at equal time, in which it takes {count(steps, 'step')} to {other.name}'s {others:,}."
+        yield f"That is at equal time, in which it takes {count(steps, 'step')} and {other.name} takes {others:,}."
         return
     advice = 'With equal="time", it would get fewer.' if study.task.steps else ""
     own, theirs = leader.facts.step_seconds, other.facts.step_seconds
-    if dearer := run_time_ratio(leader, other):
-        if dearer.low > 1 and dearer.mean > DEARER:
-            yield f"For the same steps it takes {dearer.mean:.3g} times as long as {other.name}. {advice}".strip()
+    if (slower := run_time_ratio(leader, other)) and slower.low > 0:
+        if slower.low > 1 and slower.mean > _SLOWER:
+            yield f"For the same steps it takes {slower.mean:.3g} times as long as {other.name}. {advice}".strip()
     elif own and theirs and own > 2 * theirs and study.task.steps:
         yield (
-            f"It costs more: its step() takes {duration(own)} to {other.name}'s {duration(theirs)}, which adds "
+            f"It costs more: its step() takes {duration(own)}, against {duration(theirs)} for {other.name}, which adds "
             f"{duration((own - theirs) * study.task.steps)} to a run of the same steps. {advice}"
         )
 
@@ -55,7 +53,7 @@ def equal_time_figure(analysis: Analysis) -> Iterator[Figure]:
 
 
 def _run_seconds(standing: Standing) -> float | None:
-    seconds = [run.outcome.seconds for run in standing.kept if run.outcome.seconds]
+    seconds = [run.outcome.seconds for run in standing.timed if run.outcome.seconds]
     return fmean(seconds) if seconds else None
 
 
@@ -66,13 +64,14 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis, with_figure: bool
     units = Units.of(analysis)
     split = units.split if found.across_lengths else curve_split(analysis)
     goal = f"a {split}{units.metric} of {units.score(found.target)}"
-    goal += f", where {found.baseline} ends" * (analysis.study.target is None)
+    if analysis.study.target is None:
+        goal += f", where the curve of {found.baseline} ends"
     source = (
         "It is interpolated between whole runs, each tuned for its length."
         if found.across_lengths
-        else "It is read off the curves, which understates a gain if the rate decays; runs of several lengths do not."
+        else "It is read off the curves, which understates a gain if the learning rate decays."
     )
-    kinds = ["steps", *["seconds"] * any(each.seconds for each in found.by_name.values())]
+    kinds = ["steps", "seconds"] if any(each.seconds for each in found.by_name.values()) else ["steps"]
     rows: list[list[str | Cell]] = [
         [name, *(text for kind in kinds for text in _cells(each, getattr(each, kind)))]
         for name, each in found.by_name.items()
@@ -82,74 +81,46 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis, with_figure: bool
     if not with_figure:
         yield f"Speed-ups over {found.baseline}, to {goal}:"
     yield Table(columns, rows, "l" + "rr" * len(kinds), caption)
-    if with_figure and any(each.steps for each in found.by_name.values()):
-        yield _figure(found, kinds)
+    if few := [name for name, each in found.by_name.items() if each.steps and not each.is_paired]:
+        yield (
+            f"There is no interval for {listing(few, most=6)}, for want of {FEWEST_REPEATS} seeds in common with "
+            f"{found.baseline}."
+        )
+    if with_figure:
+        yield from _figure(found, kinds)
+
+
+def _supported(value: Interval) -> Interval:
+    """The speed-up with 0 or infinity in place of a limit that is too far off to mean anything."""
+    centre = value.mean if 0 < value.mean < inf else 1.0
+    low, high = value.low if value.low > centre / _WIDEST else 0.0, value.high if value.high < centre * _WIDEST else inf
+    return Interval(value.mean, low, high)
 
 
 def _cells(each: Speedup, value: Interval | None) -> tuple[str, str]:
+    """A speed-up and its interval. A limit on one side alone is given only if it shows which optimizer is faster."""
     if value is None:
         return MISSING if each.steps else "both at once" if each.own.is_early else "neither reaches", MISSING
+    mean, low, high = _supported(value)
     bound = "over " if each.own.is_early else "under " if each.baseline.is_early else ""
-    estimate = {0: "not reached", inf: "only it reaches"}.get(value.mean, f"{bound}{value.mean:.2f}x")
-    if value.high == inf:
-        return estimate, f"over {value.low:.2f}" if value.low else "any"
-    return estimate, f"{value.low:.2f} to {value.high:.2f}" if value.low else f"under {value.high:.2f}"
+    estimate = {0: "not reached", inf: "only it reaches"}.get(mean, f"{bound}{mean:.2f}x")
+    if low > 0 and high < inf:
+        return estimate, f"{low:.2f} to {high:.2f}"
+    return estimate, f"over {low:.2f}" if low > 1 else f"under {high:.2f}" if high < 1 else MISSING
 
 
-def _figure(found: Speedups, kinds: list[str]) -> Figure:
-    values = {(name, kind): getattr(each, kind) for name, each in found.by_name.items() for kind in kinds}
-    finite = [1.0, *(limit for each in values.values() for limit in each or () if 0 < limit < inf)]
-    left, right = max(min(finite) / 1.3, 1 / _WIDEST), min(max(finite) * 1.3, _WIDEST)
-    rows: list[Spec] = []
-    for place, (name, each) in enumerate(found.by_name.items()):
+def _figure(found: Speedups, kinds: list[str]) -> Iterator[Figure]:
+    rows = []
+    for name, each in found.by_name.items():
         for kind in kinds:
-            value, (text, limits) = values[name, kind], _cells(each, values[name, kind])
-            mean, low, high = (min(max(limit, left), right) for limit in value or (left,) * 3)
-            row = {"name": keyed(place, name), "kind": kind, "tip": f"{printable(name)}, {kind}: {text} ({limits})"}
-            rows += [row | {"x": low, "end": high, "opacity": 1 if value and 0 < value.mean < inf else 0.3}] * bool(
-                value
-            )
-            if value and 0 < value.mean < inf:
-                rows.append(row | {"x": mean, "is_mean": True})
-            elif kind == "steps":
-                rows.append(row | {"x": left, "words": text})
-    kind_of = {"field": "kind", "type": "nominal"}
-    looks = {
-        "color": kind_of | {"scale": {"domain": kinds, "range": [BLUE, ORANGE][: len(kinds)]}},
-        "yOffset": kind_of | {"scale": {"domain": kinds, "range": [10, 19] if len(kinds) > 1 else [15]}},
-        "description": {"field": "tip"},
-    }
-    shape = kind_of | {"scale": {"domain": kinds, "range": ["diamond", "circle"][: len(kinds)]}}
-    faint = {"field": "opacity", "type": "quantitative", "scale": None}
-    words = {"type": "text", "align": "left", "dx": 2, "dy": -10, "fontSize": 10, "color": SLATE, "aria": False}
-    layers = [
-        {
-            "data": {"values": [{"x": 1}]},
-            "mark": {"type": "rule", "color": INK, "strokeDash": [4, 3], "aria": False},
-            "encoding": FULL_HEIGHT,
-        },
-        _only("end", {"type": "rule", "strokeWidth": 2}, looks | {"x2": {"field": "end"}, "opacity": faint}),
-        _only("is_mean", {"type": "point", "filled": True, "size": 90, "opacity": 1}, looks | {"shape": shape}),
-        _only("words", words, {"text": {"field": "words"}}),
-    ]
-
-    def spec(width: int, name_width: int) -> Spec:
-        axis = {"values": _TICKS, "labelExpr": "datum.value + '×'", "labelOverlap": "greedy", "titleLimit": width}
-        scale = {"type": "log", "domain": [left, right], "nice": False}
-        title = f"speed-up over {printable(found.baseline)}"
-        x = {"field": "x", "type": "quantitative", "title": title, "scale": scale, "axis": axis}
-        encoding = {"x": x, "y": name_axis(name_width)}
-        height = 30 * len(found.by_name)
-        return {"data": {"values": rows}, "width": width, "height": height, "encoding": encoding, "layer": layers}
-
-    caption = (
-        "Right of the dashed line is faster. Each bar is a 95% interval of its own; one that runs to the edge has no "
-        "limit on that side, and a faint one no estimate. Runs that never reach the target count, and hold their "
-        "optimizer back."
-    )
-    return Figure("speed-up", spec(780, 170), caption, spec(230, 100))
-
-
-def _only(field: str, mark: Spec, encoding: Spec) -> Spec:
-    """A layer of the rows that have this field."""
-    return {"transform": [{"filter": f"isValid(datum.{field})"}], "mark": mark, "encoding": encoding}
+            if (value := getattr(each, kind)) and 0 < value.mean < inf:
+                mean, low, high = _supported(value)
+                label = f"{name}, {kind}" if len(kinds) > 1 else name
+                rows.append(Row(label, Interval(mean, low or -inf, high), _cells(each, value)[0], low > 1 or high < 1))
+    if rows:
+        means = [1.0, *(row.estimate.mean for row in rows)]
+        caption = (
+            "Right of the dashed line is faster. Bars are 95% intervals, and blue diamonds have ones that exclude 1."
+        )
+        title = f"speed-up over {found.baseline}"
+        yield interval_figure("speed-up", rows, title, (min(means), max(means)), caption, dashed_at=1)

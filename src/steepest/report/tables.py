@@ -1,17 +1,19 @@
 """A study's tables."""
 
 from collections.abc import Iterator
+from math import isclose
 
 from steepest.analysis import Analysis, Standing
 from steepest.analysis.differences import differences
 from steepest.analysis.speedups import length_of
+from steepest.analysis.words import count, listing
 from steepest.report.blocks import Cell, Table
-from steepest.report.units import MISSING, Units, count, listing, setting, settings
+from steepest.report.units import MISSING, Units, setting, settings
 from steepest.stats import Verdict
 
 
 def status(name: str, verdict: Verdict | None, rivals: int) -> str:
-    """What the verdict makes of one of `rivals` optimizers."""
+    """What the verdict calls one of `rivals` optimizers; empty if that is not on the shortlist."""
     if verdict is None or rivals < 2 or name not in verdict.shortlist:
         return ""
     return "winner" if name == verdict.winner else "leader" if name == verdict.leader else "shortlist"
@@ -19,98 +21,128 @@ def status(name: str, verdict: Verdict | None, rivals: int) -> str:
 
 def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
     """The shortlist and then the rest, each best first. Columns with nothing in them are left out."""
-    units, standings, verdict = Units.of(analysis), analysis.standings, analysis.verdict
-    statuses = [status(each.name, verdict, len(analysis.ranked)) for each in standings]
-    lead_over = verdict.leads if verdict else {}
-    sign = -analysis.study.task.sign
-    behind = [units.number(sign * lead_over[e.name].mean, "+") if e.name in lead_over else MISSING for e in standings]
-    seeds = [str(len(each.scores) or MISSING) for each in standings]
-    evidence = [("95% interval", "r", [units.limits(each.interval) for each in standings])]
-    if analysis.study.is_budgeted:
-        evidence = [(f"vs {standings[0].name}, same seeds", "r", behind), ("seeds", "r", seeds)]
-    gaps = [_gap(each, verdict, units) if with_gaps else "" for each in standings]
-    is_judged = verdict is not None and len(analysis.ranked) > 1
-    words = ["not judged" if each.not_judged else "beaten" * is_judged for each in standings]
-    is_timed = analysis.study.equal == "time"
-    columns = [  # the verdict comes second, so that a phone shows it
-        ("optimizer", "l", [each.name for each in standings]),
-        ("verdict", "l", [text or word for text, word in zip(statuses, words, strict=True)]),
-        (units.split + units.label, "r", [units.number(each.mean) for each in standings]),
-        *evidence,
-        ("steps", "r", [f"{length_of(analysis.study, each):,}" if is_timed else "" for each in standings]),
-        *((name, "r", [_further(each.metric(name)) for each in standings]) for name in analysis.metrics),
-        (f"gap to {analysis.study.baseline}", "r", gaps),
-        ("lr", "r", [_rate(each) for each in standings]),
-    ]
-    shown = [column for index, column in enumerate(columns) if index == 0 or set(column[2]) - {"", MISSING}]
-    rows = [
-        [Cell(texts[row], strong=bool(statuses[row]) and index < 3) for index, (_, _, texts) in enumerate(shown)]
-        for row in range(len(standings))
-    ]
-    return Table(
-        [name for name, _, _ in shown], rows, "".join(align for _, align, _ in shown), _caption(analysis, with_gaps)
-    )
+    units, standings, study = Units.of(analysis), analysis.standings, analysis.study
+    columns = {  # The verdict comes second, so that a phone shows it.
+        "optimizer": [each.name for each in standings],
+        "verdict": [_verdict_word(analysis, each) for each in standings],
+        "score": [units.number(each.mean) for each in standings],
+        "95% interval": [units.limits(each.finding.interval) for each in standings],
+    }
+    caption = [_scores_caption(analysis)]
+    if leads := _leads_unlike_scores(analysis):
+        del columns["95% interval"]
+        columns["vs leader, same seeds"] = [units.number(leads.get(each.name), "+") for each in standings]
+        caption.append("Each is compared with the leader on the seeds that both had.")
+    if any(each.headroom for each in standings) or analysis.summary.doubt in ("tuning", "both"):
+        columns["headroom"] = [_headroom(each, units) for each in standings]
+        caption.append("Headroom is the most that more tuning could gain.")
+    if analysis.summary.unit == "seed":
+        columns["seeds"] = [str(len(each.finding.scores) or MISSING) for each in standings]
+    if study.equal == "time":
+        columns["steps"] = [f"{length_of(study, each):,}" for each in standings]
+    further = [(name, [_further(each.metric(name)) for each in standings]) for name in analysis.metrics]
+    if with_gaps and analysis.verdict and (gaps := analysis.verdict.gaps):
+        further.append((f"gap to {study.baseline}", [units.estimate(gaps.get(each.name)) for each in standings]))
+        caption.append("The intervals of the gaps hold all at once.")
+    further.append(("lr", [setting((each.finding.settings or {}).get("lr", MISSING)) for each in standings]))
+
+    named = [(units.split + units.label if name == "score" else name, texts) for name, texts in columns.items()]
+    shown = [named[0], *(column for column in (*named[1:], *further) if set(column[1]) - {"", MISSING})]
+    rows = []
+    for row, each in enumerate(standings):
+        is_shortlisted = bool(status(each.name, analysis.verdict, len(analysis.ranked)))
+        rows.append([Cell(texts[row], is_shortlisted and index < 3) for index, (_, texts) in enumerate(shown)])
+    align = "".join("l" if name in ("optimizer", "verdict") else "r" for name, _ in shown)
+    return Table([name for name, _ in shown], rows, align, " ".join(caption))
 
 
-def _gap(standing: Standing, verdict: Verdict | None, units: Units) -> str:
-    gap = verdict.gaps.get(standing.name) if verdict else None
-    return f"{units.number(gap.mean, '+')} ({units.limits(gap, '+')})" if gap else MISSING
+def _verdict_word(analysis: Analysis, standing: Standing) -> str:
+    if standing.finding.not_judged:
+        return "not judged"
+    if analysis.verdict is None or len(analysis.ranked) < 2 or not standing.scores:
+        return ""
+    return status(standing.name, analysis.verdict, len(analysis.ranked)) or "beaten"
+
+
+def _leads_unlike_scores(analysis: Analysis) -> dict[str, float]:
+    """Each rival's score minus the leader's on shared seeds, but only if the scores themselves give other numbers."""
+    leads = analysis.verdict.leads if analysis.verdict else {}
+    gaps = {name: -analysis.study.task.sign * lead.mean for name, lead in leads.items()}
+    means = {each.name: each.mean or 0.0 for each in analysis.ranked}
+    best = next(iter(means.values()), 0.0)
+    return {} if all(isclose(best + gap, means.get(name, best + gap)) for name, gap in gaps.items()) else gaps
+
+
+def _headroom(standing: Standing, units: Units) -> str:
+    if standing.headroom is None:
+        return "unknown" if standing.scores else MISSING
+    return units.number(standing.headroom)
 
 
 def _further(mean: float | None) -> str:
     return MISSING if mean is None else f"{mean:#.4g}".rstrip(".")
 
 
-def _rate(standing: Standing) -> str:
-    return setting((standing.recommended or {}).get("lr", MISSING))
-
-
-def _caption(analysis: Analysis, with_gaps: bool) -> str:
-    task, verdict = analysis.study.task, analysis.verdict
-    scored = f"The {task.metric}" if analysis.study.has_one_score else f"Test {task.metric}"
-    text = f"{scored} on {task.name}: the mean of {count(analysis.repeats, 'repeat')}"
-    if analysis.study.is_budgeted:
-        text = f"{scored} on {task.name}: the mean over fresh seeds, with the settings fixed"
-        if verdict and verdict.leads:
-            text += f". Each is compared with {verdict.leader} on the seeds that both had, and gets no more once beaten"
-    elif any(facts.space for facts in analysis.study.contenders):
-        text += f", each tuned with {count(analysis.study.trials, 'trial')}"
-    if verdict and len(analysis.ranked) > 1:
-        text += ". With 95% confidence the best optimizer is among those in bold"
-    return text + (". The intervals of the gaps hold all at once." if verdict and verdict.gaps and with_gaps else ".")
+def _scores_caption(analysis: Analysis) -> str:
+    task, unit = analysis.study.task, analysis.summary.unit
+    scored = f"The {task.metric}" if analysis.has_one_score else f"Test {task.metric}"
+    if unit == "seed":
+        text = f"{scored} on {task.name}, at each optimizer's recommended settings."
+    else:
+        text = f"{scored} on {task.name}: the mean of {count(analysis.repeats, unit)}."
+    if analysis.verdict and len(analysis.ranked) > 1:
+        text += " With 95% confidence the best optimizer is among those in bold."
+    return text
 
 
 def gaps_table(analysis: Analysis) -> Iterator[Table]:
     """The gaps to the baseline alone, if there are any."""
     if not (verdict := analysis.verdict) or not verdict.gaps:
         return
-    units = Units.of(analysis)
+    units, baseline = Units.of(analysis), analysis.study.baseline
     rows = [[name, units.number(gap.mean, "+"), units.limits(gap, "+")] for name, gap in verdict.gaps.items()]
-    yield Table(["optimizer", f"gap to {analysis.study.baseline}", "simultaneous 95% interval"], rows, "lrr")
+    caption, gap = "", verdict.gaps.get(verdict.leader)
+    if gap and baseline not in verdict.shortlist and gap.low <= 0 <= gap.high:
+        caption = f"{baseline} is beaten: these intervals are wider than that test needs, as they hold all at once."
+    elif gap and baseline in verdict.shortlist and not gap.low <= 0 <= gap.high:
+        caption = f"These are the gaps at the settings found. The verdict asks for more, so {baseline} is not beaten."
+    yield Table(["optimizer", f"gap to {baseline}", "simultaneous 95% interval"], rows, "lrr", caption)
 
 
-def settings_table(analysis: Analysis) -> Table:
+def settings_table(analysis: Analysis) -> Iterator[Table]:
     """What was searched for each optimizer, and what came of it."""
+    if not any(each.facts.space or each.finding.settings for each in analysis.standings):
+        return
     more = {standing.name for standing in analysis.tuned_more}
     rows: list[list[str | Cell]] = []
     for each in analysis.standings:
-        remarks = [f"{edge.name} at the {edge.side} end" for edge in each.edges]
-        remarks += ["tuned more settings"] * (each.name in more)
+        remarks = [f"{edge.name} at the {edge.side} end" for edge in each.finding.edges]
+        if each.name in more:
+            remarks.append("tuned more settings")
         searched = "; ".join(f"{name}: {dimension.description}" for name, dimension in each.facts.space.items())
+        short = sum(run.length < 1 for run in each.runs)
         rows.append(
             [
                 each.name,
                 searched or MISSING,
-                MISSING if each.recommended is None else settings(each.recommended) or "its defaults",
-                f"{each.diverged:,} of {len(each.runs):,}",
+                MISSING if each.finding.settings is None else settings(each.finding.settings) or "its defaults",
+                f"{len(each.runs) - short:,} whole, {short:,} short" if short else f"{len(each.runs):,}",
+                f"{each.diverged:,}",
                 Cell("; ".join(remarks), strong=True),
             ]
         )
-    caption = "The recommended settings are chosen on the validation scores of all the repeats together."
-    if analysis.study.is_budgeted:
-        caption = "The settings were fixed before any confirming run."
-    columns = ["optimizer", "searched", "recommended", "diverged", ""]
-    return Table(columns, rows, "lllrl", caption if analysis.study.trials else "")
+    yield Table(["optimizer", "searched", "recommended", "runs", "diverged", ""], rows, "lllrrl")
+
+
+def needed_table(analysis: Analysis) -> Iterator[str | Table]:
+    """The runs that the user must make for a verdict, if there are any."""
+    if needed := analysis.summary.needed:
+        total = count(sum(len(each.seeds) for each in needed), "more run")
+        yield f"{'To judge these too' if analysis.verdict else 'For a verdict'}, make at least {total} and add them:"
+        rows = [
+            [each.optimizer, settings(each.settings) or MISSING, ", ".join(map(str, each.seeds))] for each in needed
+        ]
+        yield Table(["optimizer", "settings", "seeds"], rows, "lll")
 
 
 def differences_table(analysis: Analysis) -> Iterator[Table]:

@@ -1,13 +1,14 @@
 """Gaps to the baseline over a suite's tasks, or along an axis with the best rates."""
 
 from collections.abc import Callable, Iterator
+from math import isfinite
 
 from steepest.analysis import Analysis, Overview
-from steepest.analysis.trend import best_rate
+from steepest.analysis.trend import best_lr
 from steepest.report.axes import UNKEYED, Spec, focus, keyed, panels, value_axis
 from steepest.report.blocks import Answer, Cell, Figure, Table, printable
 from steepest.report.score_charts import gaps_figure
-from steepest.report.units import MISSING, Units, setting
+from steepest.report.units import Units, setting
 from steepest.report.vega import BLUE, INK
 from steepest.stats import Interval
 
@@ -24,20 +25,29 @@ def answer(overview: Overview) -> Answer | None:
     name = next((name for name in overview.gaps[first] if name in overview.gaps[last]), None)
     if name is None:
         return None
-    side, details = {}, []
+    words, details = {}, []
     for point in points:
-        analysis = overview.analyses[point]
         if gap := overview.gaps[point].get(name):
-            units = Units.of(analysis)
-            side[point] = ((gap.low > 0) - (gap.high < 0)) * analysis.study.task.sign
-            details.append(f"{units.number(gap.mean, '+')} ({units.limits(gap, '+')}) at {point}")
-    words = {1: "beats", 0: "cannot be told from", -1: "loses to"}
-    if len(set(side.values())) == 1:
-        headline = f"{name} {words[side[first]]} {baseline} at every point, from {first} to {last}."
+            words[point] = _relation(overview.analyses[point], name, baseline, gap)
+            details.append(f"{Units.of(overview.analyses[point]).estimate(gap)} at {point}")
+    if len(set(words.values())) == 1:
+        headline = f"{name} {words[first]} {baseline} at every point, from {first} to {last}."
     else:
-        headline = f"{name} {words[side[first]]} {baseline} at {first}, and {words[side[last]]} it at {last}."
+        headline = f"{name} {words[first]} {baseline} at {first}, and {words[last]} it at {last}."
     label = Units.of(overview.analyses[last]).gap_label
     return Answer(headline, [f"Its gap ({label}), with 95% intervals: {'; '.join(details)}."])
+
+
+def _relation(analysis: Analysis, name: str, baseline: str, gap: Interval) -> str:
+    """If one of the two leads the study, its verdict decides, which allows for headroom. Otherwise the gap does."""
+    verdict = analysis.verdict
+    if verdict and verdict.leader in (name, baseline):
+        is_shown = not {name, baseline} <= set(verdict.shortlist)
+    else:
+        is_shown = gap.low > 0 or gap.high < 0
+    if not is_shown:
+        return "cannot be told from"
+    return "beats" if gap.mean * analysis.study.task.sign > 0 else "loses to"
 
 
 def gap_tables(overview: Overview, across: int) -> list[Table]:
@@ -50,14 +60,14 @@ def _gap_table(overview: Overview, tasks: list[str]) -> Table:
     units = {task: Units.of(overview.analyses[task]) for task in tasks}
 
     def cell(name: str, task: str) -> Cell:
-        if (gap := overview.gaps[task].get(name)) is None:
-            return Cell(MISSING)
-        return Cell(
-            f"{units[task].number(gap.mean, '+')} ({units[task].limits(gap, '+')})", gap.low > 0 or gap.high < 0
-        )
+        gap = overview.gaps[task].get(name)
+        return Cell(units[task].estimate(gap), gap is not None and (gap.low > 0 or gap.high < 0))
 
     names = [name for name in overview.means if name != overview.baseline]
-    caption = "Score minus the baseline's, with 95% intervals that hold all at once in each column. Bold excludes zero."
+    caption = (
+        "Score minus the baseline's, with 95% intervals that hold all at once in each column. Bold ones exclude zero. "
+        "A gap that rests on too few seeds has no interval."
+    )
     return Table(
         [f"gap to {overview.baseline}", *(f"{task}: {units[task].gap_label}" for task in tasks)],
         [[name, *(cell(name, task) for task in tasks)] for name in names],
@@ -67,6 +77,7 @@ def _gap_table(overview: Overview, tasks: list[str]) -> Table:
 
 
 def gap_figures(overview: Overview) -> Iterator[Figure]:
+    """The gaps to the baseline along the axis, or else on each task."""
     if overview.axis is None:
         yield from _task_gaps(overview)
         return
@@ -77,25 +88,22 @@ def gap_figures(overview: Overview) -> Iterator[Figure]:
     if gaps := _series(overview, lambda point, name: overview.gaps[point].get(name), units.scaled):
         low, high = focus([0.0, *(gap.mean for each in gaps.values() for gap in each.values())], higher)
         caption = (
-            f"Each optimizer's score minus {overview.baseline}'s, both tuned again at each point; "
-            f"{'up' if higher else 'down'} is better. Bars are 95% intervals that hold all at once at each point."
+            f"Each optimizer's score minus that of {overview.baseline}, both tuned again at each point; "
+            f"{'up' if higher else 'down'} is better. Bars are 95% intervals that hold all at once at each point; "
+            "one that reaches the axis' end may have no limit."
         )
         title = f"gap to {overview.baseline} ({units.gap_label})"
         yield _along("gaps", overview, gaps, title, (min(low, 0), max(high, 0)), caption)
 
 
-def rate_figures(overview: Overview) -> Iterator[Figure]:
+def lr_figures(overview: Overview) -> Iterator[Figure]:
+    """The recommended learning rates along the axis, if there is one."""
     analyses = overview.analyses if overview.axis is not None else {}
-    if analyses and (rates := _series(overview, lambda point, name: _rate(analyses[point], name), float)):
-        means = [rate.mean for each in rates.values() for rate in each.values()]
-        is_budgeted = next(iter(analyses.values())).study.is_budgeted
-        bars = "where the peak of the fitted curve may lie" if is_budgeted else "the repeats' mean best rate"
-        caption = f"The recommended rate. Bars are 95% intervals for {bars}."
-        yield _along("rates", overview, rates, "best learning rate", (min(means) / 5, max(means) * 5), caption)
-
-
-def _rate(analysis: Analysis, name: str) -> Interval | None:
-    return next((best_rate(analysis, each) for each in analysis.standings if each.name == name), None)
+    best = {point: {each.name: best_lr(each) for each in analysis.ranked} for point, analysis in analyses.items()}
+    if analyses and (series := _series(overview, lambda point, name: best[point].get(name), float)):
+        means = [lr.mean for each in series.values() for lr in each.values()]
+        caption = "The recommended learning rate. A bar shows where the best may lie; at the axis' end it has no limit."
+        yield _along("rates", overview, series, "best learning rate", (min(means) / 5, max(means) * 5), caption)
 
 
 def _series(overview: Overview, find: Callable[[str, str], Interval | None], scale: Callable[[float], float]) -> Series:
@@ -110,21 +118,22 @@ def _along(name: str, overview: Overview, series: Series, up: str, span: tuple[f
     """A panel for each optimizer, on an axis that covers `span` and the bars in it, up to twice as far again."""
     (low, high), room = span, 2 * (span[1] - span[0])
     within = [value for each in series.values() for value in each.values() if low <= value.mean <= high]
+    within = [value for value in within if all(map(isfinite, value))]
     if name == "gaps":
         low = max(min(low, *(value.low for value in within)), low - room) if within else low
         high = min(max(high, *(value.high for value in within)), high + room) if within else high
     y = value_axis("mean", up, low, high)
     bottom, top = y["scale"]["domain"]
-    places = {point: keyed(at, setting(each.study.value)) for at, (point, each) in enumerate(overview.analyses.items())}
+    keys = {point: keyed(at, setting(each.study.value)) for at, (point, each) in enumerate(overview.analyses.items())}
     rows: list[Spec] = [
-        value._asdict()
-        | {"name": keyed(place, optimizer), "x": places[point], "tip": printable(f"{point}: {value.mean:.3g}")}
+        {"mean": value.mean, "low": max(value.low, bottom), "high": min(value.high, top)}
+        | {"name": keyed(index, optimizer), "x": keys[point], "tip": printable(f"{point}: {value.mean:.3g}")}
         | {"shape": "triangle-down" if value.mean < bottom else "triangle-up" if value.mean > top else "circle"}
-        for place, (optimizer, each) in enumerate(series.items())
+        for index, (optimizer, each) in enumerate(series.items())
         for point, value in each.items()
     ]
     labels = {"labelExpr": UNKEYED, "labelAngle": 0, "labelOverlap": "greedy", "labelLimit": 80}
-    x = {"field": "x", "type": "ordinal", "scale": {"type": "point", "domain": list(places.values())}, "axis": labels}
+    x = {"field": "x", "type": "ordinal", "scale": {"type": "point", "domain": list(keys.values())}, "axis": labels}
     marks = {"shape": {"field": "shape", "type": "nominal", "scale": None}, "description": {"field": "tip"}}
     layers: list[Spec] = [
         {"mark": {"type": "line", "color": BLUE, "strokeWidth": 1.5, "aria": False}},
@@ -141,24 +150,19 @@ def _along(name: str, overview: Overview, series: Series, up: str, span: tuple[f
         )
     if any(row["shape"] != "circle" for row in rows):
         caption += " Triangles point to values beyond the axis."
-    wide = panels(f"{up} against {overview.axis}", rows, layers, x, y)
-    width = 280 if len(series) == 1 else 130
-    narrow = wide | {"columns": 2, "spec": wide["spec"] | {"width": width, "height": int(width * 0.8)}}
-    narrow["title"] = {"text": wide["title"], "limit": 330, "fontSize": 12}
-    narrow["facet"] = wide["facet"] | {"header": {"labelExpr": UNKEYED, "labelLimit": width}}
-    return Figure(name, wide, caption, narrow)
+    return Figure(name, panels(f"{up} against {overview.axis}", rows, layers, x, y), caption)
 
 
 def _task_gaps(overview: Overview) -> Iterator[Figure]:
     charts = []
-    for task, analysis in overview.against_baseline.items():
+    for task, analysis in overview.analyses.items():
         better = "right" if analysis.study.task.higher_is_better else "left"
         title = {"text": printable(task), "subtitle": f"{better} is better", "limit": 320, "fontSize": 13}
-        charts += [(figure.narrow or {}) | {"title": title} for figure in gaps_figure(analysis)]
+        figures = gaps_figure(analysis, overview.gaps[task], overview.baseline, width=240)
+        charts += [figure.spec | {"title": title} for figure in figures]
     if charts:
         caption = (
-            f"Each optimizer's score minus {overview.baseline}'s, in each task's own units. Bars are 95% intervals "
-            "that hold all at once within a task, and blue diamonds have ones that exclude zero."
+            f"Each optimizer's score minus that of {overview.baseline}, in each task's own units. Bars are 95% "
+            "intervals that hold all at once within a task, and blue diamonds have ones that exclude zero."
         )
-        wide, narrow = ({"concat": charts, "columns": columns, "spacing": 24} for columns in (3, 1))
-        yield Figure("gaps", wide, caption, narrow)
+        yield Figure("gaps", {"concat": charts, "columns": 3, "spacing": 24}, caption)

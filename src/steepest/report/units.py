@@ -1,11 +1,12 @@
-"""Numbers and lists as a reader wants them."""
+"""Numbers and settings as a reader wants them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, floor, log10
+from math import ceil, floor, isfinite, log10
 from typing import Any
 
 from steepest.analysis import Analysis
+from steepest.analysis.words import count as count
+from steepest.analysis.words import listing as listing
 from steepest.stats import Interval
 
 MISSING = "-"
@@ -27,7 +28,7 @@ class Units:
         size = next((abs(mean) for mean in means if mean), 1.0)
         span = abs(means[len(means) // 2] - means[0]) if means else 0.0
         digits = min(max(ceil(log10(size) - log10(span)) + 1, 4), 9) if span else 4
-        return cls(analysis.study.task.metric, size, digits, "" if analysis.study.has_one_score else "test ")
+        return cls(analysis.study.task.metric, size, digits, "" if analysis.has_one_score else "test ")
 
     @property
     def is_percent(self) -> bool:
@@ -46,7 +47,7 @@ class Units:
 
     def number(self, value: float | None, sign: str = "") -> str:
         """For a column under `label`. Values near the leader's size share its decimals, so that they line up."""
-        if value is None:
+        if value is None or not isfinite(value):
             return MISSING
         if self.is_percent:
             return f"{value * 100:{sign}z.2f}"
@@ -55,34 +56,33 @@ class Units:
         return f"{value:{sign}z.{self.digits - 1}e}"
 
     def limits(self, interval: Interval | None, sign: str = "") -> str:
-        return f"{self.number(interval.low, sign)} to {self.number(interval.high, sign)}" if interval else MISSING
+        """An interval's limits. One that the runs leave open is left out."""
+        if interval is None or not (isfinite(interval.low) and isfinite(interval.high)):
+            return MISSING
+        return f"{self.number(interval.low, sign)} to {self.number(interval.high, sign)}"
+
+    def estimate(self, gap: Interval | None) -> str:
+        """A signed difference, with its limits if it has any."""
+        text, limits = self.number(gap.mean if gap else None, "+"), self.limits(gap, "+")
+        return text if limits == MISSING else f"{text} ({limits})"
 
     def score(self, value: float | None) -> str:
         """For a sentence."""
         return self.number(value) + ("%" if self.is_percent else "")
 
+    def difference(self, value: float) -> str:
+        """The size of a difference, with the digits that it has in a table unless those show only zeros."""
+        text = self.number(abs(value))
+        return text if float(text) or not value else f"{abs(self.scaled(value)):.2g}"
+
     def gap(self, value: float) -> str:
-        """The size of a difference, for a sentence."""
-        size = abs(self.scaled(value))
-        text = f"{size:,.0f}" if 9.95 <= size < 1e6 else f"{size:#.2g}"
-        return text + (" points" if self.is_percent else "")
+        """The same with its unit, for a sentence."""
+        return self.difference(value) + (" points" if self.is_percent else "")
 
 
 def curve_split(analysis: Analysis) -> str:
     """What goes before the name of the metric in a held-out curve."""
-    return "" if analysis.study.has_one_score else f"{SPLITS[analysis.study.task.curve_split]} "
-
-
-def count(number: int, noun: str) -> str:
-    """Such as "1 repeat" or "2,000 runs"."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listing(items: Sequence[str], most: int | None = None) -> str:
-    """Such as "a, b and c", or "a, b and 7 others"."""
-    if most is not None and len(items) > most:
-        items = [*items[: most - 1], f"{len(items) - most + 1} others"]
-    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
+    return "" if analysis.has_one_score else f"{SPLITS[analysis.study.task.curve_split]} "
 
 
 def setting(value: Any) -> str:
@@ -97,16 +97,16 @@ def settings(values: dict[str, Any]) -> str:
     return ", ".join(f"{name}={setting(value)}" for name, value in values.items())
 
 
-def duration(seconds: float) -> str:
-    """In the largest unit that suits."""
-    return _in_units(seconds, {"h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6})
+def duration(seconds: float, digits: int = 3) -> str:
+    """A time, in the largest unit that suits."""
+    return _in_units(seconds, {"h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6}, digits)
 
 
 def memory(size: float) -> str:
     """A number of bytes, in the largest unit that suits."""
-    return _in_units(size, {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1})
+    return _in_units(size, {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}, 3)
 
 
-def _in_units(value: float, units: dict[str, float]) -> str:
+def _in_units(value: float, units: dict[str, float], digits: int) -> str:
     unit = next((name for name, size in units.items() if value >= size), list(units)[-1])
-    return f"{float(f'{value / units[unit]:.3g}'):g} {unit}"
+    return f"{float(f'{value / units[unit]:.{digits}g}'):g} {unit}"
