@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from steepest.errors import SteepestError
 from steepest.records import Outcome
 from steepest.runners.command.launching import Finished
-from steepest.runners.command.outcomes import account
+from steepest.runners.command.outcomes import account, why_unfinished
 from steepest.runners.command.remedies import BY_HAND, SEVERAL
-from steepest.runners.command.scores import likely_labels
+from steepest.runners.command.scores import agreed_series, counted_values, find_series, why_no_score
+from steepest.runners.command.scoring import Scoring
 
 NO_SEED = (
     "The seed has no effect on the script, so its repeats would all be the same run. Let a seed decide its initial "
@@ -31,7 +32,7 @@ def check_any_run(finished: Finished, replaces: bool) -> None:
     if len(ranks := [each["rank"] for each in finished.all("optimizer")]) > len(set(ranks)):
         places = [f"{each['factory']} ({each['place']})" for each in finished.all("optimizer")[:2]]
         raise SteepestError(SEVERAL.format(f"{' and '.join(places)}, in separate processes"))
-    if replaces and finished.status == 0 and not ranks:
+    if replaces and finished.status == 0 and not ranks and not why_unfinished(finished):
         if finished.all("python"):
             cause = (
                 "The script ended without a step of any torch.optim.Optimizer, so nothing was replaced. If it found "
@@ -40,21 +41,37 @@ def check_any_run(finished: Finished, replaces: bool) -> None:
             )
         else:
             cause = (
-                "Nothing was replaced, as the command started no Python 3.11 or later that kept its environment. Drop "
+                "Nothing was replaced, as the command started no Python 3.10 or later that kept its environment. Drop "
                 "Python's -E, -I or -S, and have a launcher add to PYTHONPATH: PYTHONPATH=.:$PYTHONPATH."
             )
         raise SteepestError(account(finished, f"{cause} {BY_HAND}"))
 
 
-def check_first_run(finished: Finished, outcome: Outcome, label: str) -> None:
-    if outcome.status == "failed" and finished.status == 0:
-        likely = " or ".join(map(repr, likely_labels(finished.output, label)))
-        remedy = f"Did you mean {likely}?" if likely else "Give as the score the text that stands just before it."
-        raise SteepestError(account(finished, f"The script printed no number after {label!r}. {remedy}"))
-    if outcome.status == "failed":
-        raise SteepestError(f"The first run failed. {outcome.error}")
-    if outcome.status == "ok" and outcome.curves.held_out_steps == [0]:
-        raise SteepestError(f"The script prints {label!r} only before its first step. Have it print that at its end.")
+def check_first_run(finished: Finished, outcome: Outcome, scoring: Scoring) -> str:
+    """Return a sentence that shows where the first run's score was read, or "" if it diverged.
+
+    Raises:
+        SteepestError: If the run failed, or gave no score that the options can use.
+    """
+    if outcome.status == "diverged":
+        return ""
+    if cause := why_unfinished(finished):
+        raise SteepestError(account(finished, f"The first run failed. {cause}"))
+    if not (found := find_series(finished, scoring)):
+        raise SteepestError(account(finished, why_no_score(finished, scoring)))
+    series = agreed_series(found, scoring)
+    count = len(counted_values(series, scoring))
+    if series.values[-1].step == 0:
+        raise SteepestError(f"The script gives {scoring.name!r} only before its first step. Have it do so at its end.")
+    if scoring.score_at != "end" and series.overwritten_at:
+        raise SteepestError(f"Only the last {series.where} is kept, so score_at must be end, not {scoring.score_at}.")
+    if count < scoring.values_needed:
+        raise SteepestError(
+            f"score_at is {scoring.score_at}, but the script gives {scoring.name!r} only {count} times."
+        )
+    part = {"end": "last", "best": "best"}.get(scoring.score_at, f"mean of the last {scoring.values_needed}")
+    how = f", the {part} of {count} values. The last is" if count > 1 else ","
+    return f"The first run's score is {outcome.val:g}{how} read from: {series.where}"
 
 
 def why_no_modes(progress: Mapping[str, Any]) -> str | None:

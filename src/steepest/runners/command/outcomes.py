@@ -1,69 +1,129 @@
-"""From what one start of the script showed to a run's outcome."""
+"""Decides whether a run finished, and turns what it left into its outcome."""
 
 import math
 import os
 import re
 import signal
-from bisect import bisect_left
 from pathlib import Path
+from typing import Any
 
 from steepest.errors import SteepestError
 from steepest.identity.readings import read_now
-from steepest.records import Curves, Outcome, Reading
+from steepest.records import Curves, Outcome, Planned, Reading
+from steepest.runners.command.inside.marks import OUTPUT
+from steepest.runners.command.inside.trackers import RunLabel
 from steepest.runners.command.launching import Finished
-from steepest.runners.command.scores import Printed, ending, find_scores
+from steepest.runners.command.printed import ending
+from steepest.runners.command.scores import agreed_series, find_series, score_of
+from steepest.runners.command.scoring import Scoring
+from steepest.runners.command.series import Series
+from steepest.runners.divergence import is_diverged_score
 from steepest.runners.scores import as_outcome
 
-MOST_POINTS = 200  # of a curve
+MOST_POINTS = 200  # A curve is thinned to so many.
 _SHELL_VARIABLE = re.compile(rb"\$\{?([A-Z][A-Z0-9_]*)")
 _VOLATILE = {"PWD", "OLDPWD", "SHLVL"}
 
 
-def outcome_of(finished: Finished, label: str) -> Outcome:
-    scores = find_scores(finished.output, label)
-    began, ended = finished.leading("optimizer"), finished.leading("weights")
-    if (began and ended and ended[-1]["not_finite"] > began[0]["not_finite"]) or (
-        scores and not math.isfinite(scores[-1].value)
-    ):
-        outcome = Outcome("diverged")  # even if the script then gave up
-    elif finished.status != 0 or not scores:
-        cause = f"It printed no {label!r}." if finished.status == 0 else None
-        outcome = Outcome("failed", error=account(finished, cause))
+def label_of(run: Planned, group: str, replaces: bool) -> RunLabel:
+    """Return what trackers are told about a run.
+
+    Args:
+        run: The run.
+        group: The name that the runs of its study share.
+        replaces: Whether the study replaces the script's optimizer, rather than naming one on its command line.
+    """
+    seed = run.seed % 2**31  # This is what `{seed}` is filled with.
+    shown = [
+        f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}" for key, value in run.settings.items()
+    ]
+    length = [f"length={run.length:.2g}"] if run.length < 1 else []
+    name = " ".join([run.name, *shown, *length, f"seed={seed}"])
+    facts = {"seed": seed, "stage": run.stage, "repeat": run.repeat, "length": run.length}
+    is_replaced = replaces and run.name not in ("yours", "untouched")
+    return RunLabel(run.name, dict(run.settings), is_replaced, group, name, facts)
+
+
+def outcome_of(finished: Finished, scoring: Scoring) -> Outcome:
+    """Return a run's outcome. Its `error` quotes nothing of the script's, as people share a study's results.
+
+    Raises:
+        SteepestError: If the score can be read in more than one way.
+    """
+    found = find_series(finished, scoring)
+    if finished.all("diverged") or (found and is_diverged_score(found[0].values[-1].number)):
+        outcome = Outcome("diverged")  # This holds even if the script then gave up.
+    elif (cause := why_unfinished(finished)) or not found:
+        log = Path(*finished.home.parts[-3:], OUTPUT)
+        outcome = Outcome("failed", error=f"{cause or 'The script gave no score.'} Its output is in {log}.")
     else:
-        outcome = as_outcome(scores[-1].value)
-    outcome.curves = _curves(finished, scores)
+        outcome = as_outcome(score_of(agreed_series(found, scoring), scoring).number)
+    outcome.curves = _curves(found[0]) if found else Curves()
     outcome.seconds = outcome.worker_seconds = finished.seconds
     return outcome
 
 
-def account(finished: Finished, cause: str | None = None) -> str:
-    """What went wrong, and the end of the output. The last line is the one that reports quote."""
-    status = finished.status or 0
-    exit = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+def why_unfinished(finished: Finished) -> str | None:
+    """Return why a run did not reach its end, whatever the score options are; or None if it did, or diverged."""
+    if finished.all("diverged") or finished.all("shortened"):
+        return None
     if finished.status is None:
-        exit = "hung: it printed nothing for far longer than its whole first run took, and was ended"
+        return "The script hung: it printed nothing for far longer than a whole run takes, and was ended."
+    if cause := _hidden_ending(finished):
+        return cause
+    if finished.status < 0:
+        return f"The script was ended by a signal ({signal.strsignal(-finished.status)})."
+    if finished.status > 0:
+        return f"The script exited with status {finished.status}."
+    if finished.all("old_checkpoint"):
+        return "After training, the script loaded a checkpoint from before the run, so its score is not this run's."
+    return None
+
+
+def _hidden_ending(finished: Finished) -> str | None:
+    """Return how the script's own Python ended, if badly. A pipe or a signal handler hides that from the status.
+
+    The processes that count are those that trained, or else the last that the command itself started. Another of its
+    scripts counts only if it crashed, since a shell may well test for something, or leave a server running.
+    """
+    began = {event["process"]: event for event in finished.all("began")}
+    endings: dict[int, Any] = {event["process"]: event for event in finished.all("ended")}
+    outermost = [process for process, event in began.items() if event["parent"] not in began]
+    main = [event["process"] for event in finished.all("training")] or outermost[-1:]
+    for process in *main, *(process for process in outermost if not began[process]["is_one_liner"]):
+        ended = endings.get(process)
+        if process in main and ended and ended["signals"]:
+            return f"The script was cut short by the signal {ended['signals'][0]}, as a pre-empted job is."
+        if ended and ended["error"]:
+            return f"The script crashed with {ended['error']}."
+        if process in main and finished.status == 0 and not ended:
+            return "The script was killed before its end, as happens when memory runs out."
+        if process in main and ended and ended["status"]:
+            return f"The script exited with status {ended['status']}."
+    return None
+
+
+def account(finished: Finished, cause: str | None = None) -> str:
+    """Return what went wrong, and the end of the output. It may hold secrets, so it is only for the user's terminal."""
+    cause = cause or why_unfinished(finished) or "The script ended."
     if not (end := ending(finished.output)):
-        return f"{cause or f'The script {exit}.'} It printed nothing."
-    place = f" (all of it is in {finished.file})" if finished.file.exists() else ""
-    return f"{cause or f'The script {exit}.'} Its output ends{place}:\n\n{end}"
+        return f"{cause} It printed nothing."
+    place = f" (all of it is in {log})" if (log := finished.home / OUTPUT).exists() else ""
+    gap = "\n\n" if "\n" in cause else " "
+    return f"{cause}{gap}Its output ends{place}:\n\n{end}"
 
 
-def _curves(finished: Finished, scores: list[Printed]) -> Curves:
-    """A score's step is how many the optimizer had taken when it was printed; where that is unknown, its number."""
-    marks = finished.leading("progress")
-    sizes = [mark["printed"] for mark in marks]
-    points: dict[int, tuple[float, float | None]] = {}
-    for number, (value, offset) in enumerate(scores, 1):
-        if not math.isfinite(value):
-            break
-        if (index := bisect_left(sizes, offset)) < len(marks):
-            points[marks[index]["steps"]] = value, marks[index]["seconds"]
-        else:
-            points[marks[-1]["steps"] + 1 if marks else number] = value, None
+def _curves(series: Series) -> Curves:
+    """A score's step is how many the optimizer had taken when it was given; where that is unknown, its number."""
+    finite = [value for value in series.values if math.isfinite(value.number)]
+    points = {number if value.step is None else value.step: value for number, value in enumerate(finite, 1)}
     steps = list(points)[:: -math.ceil(len(points) / MOST_POINTS) or -1][::-1]
-    seconds = [time for step in steps if (time := points[step][1]) is not None]
-    values = [points[step][0] for step in steps]
-    return Curves(held_out_steps=steps, held_out_metric=values, held_out_seconds=seconds * (len(seconds) == len(steps)))
+    seconds = [time for step in steps if (time := points[step].seconds) is not None]
+    return Curves(
+        held_out_steps=steps,
+        held_out_metric=[points[step].number for step in steps],
+        held_out_seconds=seconds if len(seconds) == len(steps) else [],
+    )
 
 
 def reading_of(finished: Finished, arguments: list[str], folder: Path, outputs: Path) -> Reading:

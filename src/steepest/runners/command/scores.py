@@ -1,55 +1,168 @@
-"""Finds the scores in what a script printed."""
+"""Reads a run's score from what it left in its folder, and asks where there is more than one reading."""
 
+import math
 import re
-from difflib import get_close_matches
-from typing import NamedTuple
+import shlex
+from collections.abc import Collection
+from difflib import SequenceMatcher
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
-_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
-_NUMBER = r"[-+−]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:nan|inf(?:inity)?)\b"
-_WRAPPED = re.compile(rb"(\w: *)\n(?= {20,}-?\d)")  # by Lightning's progress bar, between a name and its value
-# What may stand between a name and its value. Other words may not: "val loss has not fallen for 3 epochs".
-_BETWEEN = r"""(?:
-    [\s:=,'"|│┃*>→≈~()\[\]] | -+[\s>] | \.{2,}\s | \((?:%|[A-Za-z]+)\) | \b(?:is|was|of)\b
-    | [\w.]*(?:[Tt]ensor|[Aa]rray|float\d+)\(
-)*?"""
-_WORD = r"\b[A-Za-z][\w/@.-]{0,40}"
-_NAMED = re.compile(rf"({_WORD}(?:\ {_WORD})?)(?![\w@]){_BETWEEN}(?:{_NUMBER})", re.VERBOSE)
+from steepest.errors import SteepestError
+from steepest.runners.command.inside.marks import SCORE_SUFFIXES
+from steepest.runners.command.inside.trackers import TENSORBOARD, WANDB
+from steepest.runners.command.printed import find_by_label, find_by_pattern, likely_labels
+from steepest.runners.command.scoring import Scoring
+from steepest.runners.command.series import Series, Timeline, Timelines, Value
+from steepest.runners.command.written import TEXT_SUFFIXES, Columns, file_columns, logged_columns
 
+if TYPE_CHECKING:
+    from steepest.runners.command.launching import Finished
 
-class Printed(NamedTuple):
-    value: float
-    offset: int  # of the end of its line in the output
-
-
-def find_scores(output: bytes, label: str) -> list[Printed]:
-    """Each number that follows `label`. A progress bar that shows the same value over and over counts once."""
-    words = r"\s+".join(map(re.escape, label.split()))
-    # `loss` is neither `val_loss`, `val/loss` nor `loss2`.
-    before = r"(?<![A-Za-z_/])" if re.match(r"\w", label.strip()) else ""
-    after = r"(?![\w@])(?!-\w)" if re.search(r"\w$", label.strip()) else ""
-    pattern = re.compile(rf"{before}{words}{after}{_BETWEEN}({_NUMBER})", re.VERBOSE)
-    output = _WRAPPED.sub(rb"\1 ", output)
-    found: list[Printed] = []
-    for line in re.finditer(rb"(\r?)([^\r\n]+)(?=(\r(?!\n))?)", output):
-        is_redrawn = bool(line[1] or line[3]) or b"\x1b[2K" in line[2]
-        for number in pattern.findall(plain_text(line[2])):
-            value = float(number.replace(",", "").replace("−", "-"))
-            if not (is_redrawn and found and found[-1].value == value):
-                found.append(Printed(value, line.end()))
-    return found
+MOST_LISTED = 8  # An error lists so many readings, files, or keys of one file.
 
 
-def plain_text(output: bytes) -> str:
-    return _ESCAPE.sub("", output.decode(errors="replace"))
+def find_series(finished: "Finished", scoring: Scoring) -> list[Series]:
+    """Return every reading of the score that the options leave open, the one with the most values first."""
+    timelines, source = Timelines(finished), scoring.score_from
+    if source is None:
+        found = _in_text(finished.output, scoring, timelines.output)
+    elif source in (WANDB, TENSORBOARD):
+        found = _in_columns(logged_columns(finished.home, source), scoring.score, source)
+    else:
+        files, found = _score_files(finished), []
+        names = _matching_files(source, files)
+        for name in names:
+            timeline = timelines.of_file(name)
+            if scoring.score_pattern or name.endswith(TEXT_SUFFIXES):
+                in_file = _in_text(files[name].read_bytes(), scoring, timeline)
+            else:
+                in_file = _in_columns(file_columns(files[name], timeline), scoring.score, name)
+            for series in in_file:
+                if name.endswith(".json") and len(series.values) == 1:
+                    series.overwritten_at = [mark["steps"] for mark in timeline.marks[:-1] if mark["steps"] > 0]
+                if len(names) > 1:
+                    series.option = partial("--score-from {} {}".format, _file_option(name, files), series.option())
+            found += in_file
+    # What was given only before the first step, such as the script's settings, is not the score.
+    trained = [series for series in found if series.values[-1].step != 0]
+    return sorted(trained or found, key=lambda series: -len(series.values))
 
 
-def likely_labels(output: bytes, label: str) -> list[str]:
-    """The names that were printed before numbers, nearest to `label` first."""
-    names = {name.lower(): name for name in _NAMED.findall(plain_text(output[-100_000:]))}
-    return [names[name] for name in get_close_matches(label.lower(), names, n=3, cutoff=0.4)]
+def _in_text(text: bytes, scoring: Scoring, timeline: Timeline) -> list[Series]:
+    if scoring.score_pattern:
+        return find_by_pattern(text, scoring.score_pattern, timeline)
+    return find_by_label(text, scoring.score, timeline)
 
 
-def ending(output: bytes, lines: int = 25) -> str:
-    """The last lines, as a terminal would show them."""
-    shown = (line.rstrip("\r").rpartition("\r")[2] for line in plain_text(output[-20_000:]).rstrip().split("\n"))
-    return "\n".join(list(shown)[-lines:])
+def _in_columns(columns: Columns, score: str, source: str) -> list[Series]:
+    """A key matches whole, or else by its last parts; and as it is spelt, or else whatever its case and separators."""
+
+    def plain(key: str) -> str:
+        return re.sub(r"[\s_/.-]+", " ", key).strip().lower()
+
+    def endings(key: str) -> list[str]:
+        return [plain(key.split("/", count)[-1]) for count in range(key.count("/") + 1)]
+
+    keys = [score] if score in columns else [key for key in columns if plain(score) in endings(key)]
+    return [Series(f"{key} in {source}", partial("--score {}".format, shlex.quote(key)), columns[key]) for key in keys]
+
+
+def _score_files(finished: "Finished") -> dict[str, Path]:
+    return {name: file for name, file in finished.files.items() if name.endswith(SCORE_SUFFIXES)}
+
+
+def _matching_files(wanted: str, names: Collection[str]) -> list[str]:
+    """Return the file of that name, or else those whose paths end so. It may hold `*`, or be a full path."""
+    path = PurePosixPath(wanted.replace("\\", "/"))
+    if str(path) in names:
+        return [str(path)]
+    if path.is_absolute():
+        return sorted((name for name in names if str(path).endswith(f"/{name}")), key=len)[-1:]
+    return [name for name in names if path.parts and PurePosixPath(name).match(str(path))]
+
+
+def _file_option(name: str, names: Collection[str]) -> str:
+    """A date or a version in a path differs from run to run, so it becomes `*` where that picks the same file."""
+    general = re.sub(r"\d[\d_:.T-]*\d|\d", "*", name)
+    return shlex.quote(general if _matching_files(general, names) == [name] else name)
+
+
+def counted_values(series: Series, scoring: Scoring) -> list[Value]:
+    """Return the finite values that may make the score."""
+    values = [value for value in series.values if math.isfinite(value.number)]
+    by_step = {value.step: value for value in values}
+    if scoring.score_at == "best" and len(by_step) > 1:
+        # An evaluation may print running averages, of which the last counts, and a model before training is no result.
+        return [value for step, value in by_step.items() if step != 0]
+    return values
+
+
+def score_of(series: Series, scoring: Scoring) -> Value:
+    """Return the score by one reading, with its rounding. It is NaN or infinite if the last value is."""
+    if not math.isfinite(series.values[-1].number):
+        return series.values[-1]
+    values = counted_values(series, scoring)
+    score = scoring.pick([value.number for value in values])
+    return next((value for value in reversed(values) if value.number == score), values[-1]._replace(number=score))
+
+
+def agreed_series(found: list[Series], scoring: Scoring) -> Series:
+    """Return the most precise reading, if the others give its score but for their rounding.
+
+    Raises:
+        SteepestError: If they differ. It shows each with the option that picks it.
+    """
+    scores = [score_of(series, scoring) for series in found]
+    finest = min(scores, key=lambda score: score.rounding)
+    if len(found) == 1 or all(abs(score.number - finest.number) <= score.rounding * 1.01 for score in scores):
+        return found[scores.index(finest)]
+    choices = [
+        f"  {score.number:g}, from {series.where}\n      {series.option()}"
+        for series, score in zip(found[:MOST_LISTED], scores, strict=False)
+    ]
+    raise SteepestError(
+        f"{scoring.name!r} can be read in {len(found)} ways. Start again with the option for the one that you mean; "
+        "no finished run is trained again.\n\n" + "\n".join(choices)
+    )
+
+
+def scoring_steps(finished: "Finished", scoring: Scoring) -> list[int]:
+    """Return how many steps the optimizer had taken each time that the script gave its score, in order."""
+    for series in find_series(finished, scoring)[:1]:
+        return sorted({*series.overwritten_at, *(value.step for value in series.values if value.step is not None)})
+    return []
+
+
+def why_no_score(finished: "Finished", scoring: Scoring) -> str:
+    """Return a message that says what was looked for, and names the files and keys that the run did write."""
+    source, files, timelines = scoring.score_from, _score_files(finished), Timelines(finished)
+    if source not in (None, WANDB, TENSORBOARD) and not _matching_files(str(source), files):
+        lines = [f"The run wrote no {source}, or it does not end in one of {', '.join(SCORE_SUFFIXES)}."]
+    elif scoring.score_pattern:
+        lines = [f"The group of score_pattern captured no number in {source or 'the output'}."]
+    elif source is None:
+        lines = [f"The script printed no number after {scoring.score!r}."]
+    else:
+        lines = [f"The run gave no number for {scoring.score!r} in {source}."]
+    if likely := likely_labels(finished.output, scoring.score):
+        printed = " or ".join(map(repr, likely))
+        lines += [f"Did you mean {printed}?" if source is None else f"Without --score-from, it prints {printed}."]
+
+    def likeness(key: str) -> float:
+        return SequenceMatcher(None, key.lower(), scoring.score.lower()).ratio()
+
+    keys = {tracker: list(logged_columns(finished.home, tracker)) for tracker in (WANDB, TENSORBOARD)}
+    for name in sorted(files, key=lambda name: files[name].stat().st_size)[: 10 * MOST_LISTED]:
+        option = _file_option(name, files)
+        if name.endswith(TEXT_SUFFIXES):
+            keys[option] = likely_labels(files[name].read_bytes(), scoring.score)
+        else:
+            keys[option] = list(file_columns(files[name], timelines.of_file(name)))[:1000]
+    ranked = {place: sorted(found, key=likeness, reverse=True)[:MOST_LISTED] for place, found in keys.items() if found}
+    places = sorted(ranked, key=lambda place: -likeness(ranked[place][0]))[:MOST_LISTED]
+    if not places:
+        return " ".join(lines)
+    listed = [f"  --score-from {place}    has {', '.join(ranked[place])}" for place in places]
+    return "\n".join([" ".join([*lines, "Give --score one of the keys that the run did write:\n"]), *listed])

@@ -1,0 +1,174 @@
+"""Makes W&B and TensorBoard describe the run that is really trained, and records the numbers that they are given."""
+
+import inspect
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from steepest.runners.command.inside.marks import Marks, process_rank
+from steepest.runners.command.inside.patching import when_imported, wrap
+
+LOGGED = "logged.jsonl"  # In the run's folder.
+WANDB, TENSORBOARD = "wandb", "tensorboard"
+
+# The names under which scripts and libraries keep these in a W&B config.
+_OPTIMIZER_KEYS = {"optimizer", "optimizer_name", "optim", "opt"}
+_SETTING_KEYS = {"learning_rate": "lr"}
+
+
+@dataclass(frozen=True)
+class RunLabel:
+    """What a tracker is told about a run.
+
+    Args:
+        optimizer: The name of the optimizer that takes the steps.
+        settings: Its learning rate, and its other settings.
+        replaces_optimizer: Whether it is another one than the script believes it has.
+        group: The name that the runs of one study share.
+        name: The run's own name.
+        facts: More for the config, such as the run's seed, stage and length.
+    """
+
+    optimizer: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    replaces_optimizer: bool = False
+    group: str = ""
+    name: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def corrected(self, key: Any, value: Any) -> Any:
+        """Return what is true of this run, where the script's config holds `value` under `key`."""
+        if key == "steepest" or str(key).startswith("_"):
+            return value
+        if key in _OPTIMIZER_KEYS and self.replaces_optimizer:
+            return self.optimizer
+        if isinstance(value, dict):
+            return {name: self.corrected(name, each) for name, each in value.items()}
+        return self.settings.get(_SETTING_KEYS.get(key, key), value)
+
+
+class Trackers:
+    """Hooks into the trackers that the script imports.
+
+    Args:
+        label: The run's description, or None for a probe, which W&B never hears of.
+        home: The folder of a study's run. With None the run is the user's own, and only its W&B config is corrected.
+        marks: Knows how many steps the script has taken.
+    """
+
+    def __init__(self, label: RunLabel | None, home: str | None = None, marks: Marks | None = None) -> None:
+        self.label, self.home, self.marks = label, home, marks
+        self.wandb_runs: list[Any] = []
+        self.writers: list[Any] = []
+        self.event_folders: dict[str, str] = {}  # Where the events go, for each folder that the script named.
+        when_imported("wandb", self._hook_wandb)
+        if home is not None:
+            for variable in "WANDB_SWEEP_ID", "WANDB_RESUME_FROM", "WANDB_FORK_FROM":  # No argument overrules these.
+                os.environ.pop(variable, None)
+            for module in "torch.utils.tensorboard.writer", "tensorboardX.writer":
+                when_imported(module, self._hook_tensorboard)
+
+    def relabel(self, label: RunLabel) -> None:
+        """Describe the run anew, as when its learning rate is known only after its first steps."""
+        self.label = label
+        for run in self.wandb_runs:
+            self._publish_config(run)
+
+    def close(self) -> None:
+        """Write out what the trackers hold, before the script is stopped."""
+        for writer in self.writers:
+            with suppress(Exception):  # The script may have closed it.
+                writer.flush()
+        for run in self.wandb_runs:
+            run.finish()
+
+    def _record(self, source: str, numbers: Mapping[str, float], place: str = "") -> None:
+        if numbers and self.home is not None and self.marks is not None:
+            row = {"source": source, "place": place, "rank": process_rank(), **self.marks.now(), "numbers": numbers}
+            with open(os.path.join(self.home, LOGGED), "ab", buffering=0) as file:
+                file.write(json.dumps(row).encode() + b"\n")
+
+    def _hook_wandb(self, wandb: Any) -> None:
+        wrap(wandb, "init", self._init_wandb)
+        wrap(wandb.sdk.wandb_run.Run, "_config_callback", self._send_config)
+        if self.home is not None:
+            wrap(wandb.sdk.wandb_run.Run, "log", partial(self._log_wandb, ""))
+            wrap(wandb.sdk.wandb_summary.Summary, "update", partial(self._log_wandb, "summary"))
+
+    def _init_wandb(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        options = inspect.signature(original).bind(*args, **kwargs).arguments
+        if self.label is None:
+            options["mode"] = "disabled"
+        elif self.home is not None:
+            # With an id of its own, the run can neither resume nor overwrite one of the user's.
+            options |= {"id": uuid.uuid4().hex[:12], "resume": "never", "dir": self.home}
+            options |= {"name": self.label.name, "group": self.label.group, "job_type": self.label.facts.get("stage")}
+            for name in "resume_from", "fork_from":
+                options.pop(name, None)
+        run = original(**options)
+        self.wandb_runs.append(run)
+        self._publish_config(run)
+        return run
+
+    def _publish_config(self, run: Any) -> None:
+        if self.label is not None:
+            truth = {"optimizer": self.label.optimizer, **self.label.settings}
+            run._config_callback(data={**truth, **dict(run.config.items()), "steepest": truth | self.label.facts})
+
+    def _send_config(
+        self, original: Callable[..., None], run: Any, key: Any = None, val: Any = None, data: Any = None
+    ) -> None:
+        """Correct only what W&B stores. The script may read its learning rate from `wandb.config`, and needs its own."""
+        if self.label is not None:
+            val = self.label.corrected(key, val) if isinstance(key, str) else val
+            data = data and self.label.corrected("", data)
+        original(run, key=key, val=val, data=data)
+
+    def _log_wandb(self, place: str, original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(owner, *args, **kwargs)
+        self._record(WANDB, dict(_numbers_in(args[0] if args else kwargs.get("data", {}))), place)
+        return result
+
+    def _hook_tensorboard(self, module: Any) -> None:
+        wrap(module.FileWriter, "__init__", self._open_events)
+        wrap(module.FileWriter, "add_event", self._add_event)
+
+    def _open_events(self, original: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
+        assert self.home is not None
+        folder = str(args[0] if args else kwargs.pop("logdir", None) or kwargs.pop("log_dir"))
+        root = os.path.join(self.home, TENSORBOARD)
+        if not folder.startswith(root):  # `add_scalars` opens further writers inside the first one's folder.
+            if "://" not in folder:
+                os.makedirs(folder, exist_ok=True)  # The script may keep other files there.
+            place = os.path.join(root, os.path.basename(os.path.normpath(folder)))
+            if folder not in self.event_folders and place in self.event_folders.values():
+                place += f"-{len(self.event_folders)}"
+            folder = self.event_folders.setdefault(folder, place)
+        original(writer, folder, *args[1:], **kwargs)
+        self.writers.append(writer)
+
+    def _add_event(self, original: Callable[..., None], writer: Any, event: Any, *args: Any, **kwargs: Any) -> None:
+        assert self.home is not None
+        original(writer, event, *args, **kwargs)
+        numbers = {}
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                numbers[value.tag] = value.simple_value
+            elif value.metadata.plugin_data.plugin_name == "scalars":
+                numbers[value.tag] = (value.tensor.float_val or value.tensor.double_val)[0]
+        self._record(TENSORBOARD, numbers, os.path.relpath(writer.get_logdir(), os.path.join(self.home, TENSORBOARD)))
+
+
+def _numbers_in(logged: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yield the scalars among what was logged. W&B joins nested keys with dots."""
+    for key, value in logged.items():
+        if isinstance(value, Mapping):
+            yield from _numbers_in(value, f"{prefix}{key}.")
+        elif hasattr(value, "__float__"):
+            with suppress(TypeError, ValueError, RuntimeError):  # An array is no scalar.
+                yield f"{prefix}{key}", float(value.item() if hasattr(value, "item") else value)

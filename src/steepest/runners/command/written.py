@@ -1,0 +1,134 @@
+"""Reads the numbers in the tables that a run wrote, and in what it gave to trackers."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from steepest.runners.command.inside.trackers import LOGGED
+from steepest.runners.command.series import (
+    NUMBER,
+    WRAPPER,
+    Timeline,
+    Value,
+    json_lines,
+    parse_number,
+    read_if_there,
+)
+
+TEXT_SUFFIXES = (".log", ".txt")
+_CELL = re.compile(rf"(?:{WRAPPER})?\[?({NUMBER})(?:\s*%|\]?(?:,[^()]*)?\)|\])?")
+_KIND = re.compile(r"(?!(?i:true|false|yes|no|none|nan|inf)$)[A-Za-z][A-Za-z_/ -]{0,30}")
+
+Columns = dict[str, list[Value]]
+_Row = tuple[dict[str, Any], int]  # Its cells, and where it ends in its file.
+
+
+def logged_columns(home: Path, tracker: str) -> Columns:
+    """Return the scalars that the script gave to W&B or TensorBoard, by key."""
+    rows = [row for row, _ in json_lines(read_if_there(home / LOGGED)) if row["source"] == tracker]
+    has_steps = any(row["steps"] is not None for row in rows)
+    places: dict[str, set[str]] = {}
+    first_ranks: dict[str, int] = {}
+    for row in rows:
+        for key in row["numbers"]:
+            places.setdefault(key, set()).add(row["place"])
+            first_ranks[key] = min(row["rank"], first_ranks.get(key, row["rank"]))
+    columns: Columns = {}
+    steps = 0 if has_steps else None
+    for row in rows:
+        steps = steps if row["steps"] is None else row["steps"]
+        for key, number in row["numbers"].items():
+            if row["rank"] == first_ranks[key]:
+                name = f"{row['place']}/{key}" if len(places[key]) > 1 else key
+                columns.setdefault(name, []).append(Value(number, steps, row["seconds"]))
+    return columns
+
+
+def file_columns(file: Path, timeline: Timeline) -> Columns:
+    """Return the numbers in a table, a JSON file or a file of JSON lines, by column or key."""
+    content = file.read_bytes()
+    if file.suffix in (".csv", ".tsv"):
+        return _columns(_table_rows(content.decode("utf-8-sig", errors="replace")), timeline, "lines")
+    try:
+        document = json.loads(content) if file.suffix == ".json" and not timeline.old else None
+    except ValueError:  # Some libraries give a file of JSON lines the suffix .json.
+        document = None
+    if document is None:
+        rows = [(cells, end) for line, end in json_lines(content) for cells in _json_rows(line)]
+        return _columns(rows, timeline, "size")
+    # A document is written whole. If each writing added one value to a key, that tells the steps.
+    columns = _columns([(cells, 0) for cells in _json_rows(document)], Timeline(), "size")
+    for key, values in columns.items():
+        marks = timeline.marks if len(values) > 1 else timeline.marks[-1:]
+        if len(marks) == len(values):
+            pairs = zip(values, marks, strict=True)
+            columns[key] = [Value(value.number, mark["steps"], mark["seconds"]) for value, mark in pairs]
+    return columns
+
+
+def _table_rows(text: str) -> list[_Row]:
+    separator = max(",;\t", key=lambda each: (text.count(each) >= text.count("\n") and each != ",", text.count(each)))
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        rows = [([cell.strip() for cell in row], reader.line_num) for row in reader if any(row)]
+    except csv.Error:  # A field is too long for it to be a table of scores.
+        return []
+    rows = [(cells, line) for cells, line in rows if not cells[0].startswith("#")]
+    # A title has fewer cells than the table under it.
+    width = Counter(len(cells) for cells, _ in reversed(rows)).most_common(1)[0][0] if rows else 0
+    header = next((cells for cells, _ in rows if len(cells) >= width), [])
+    names = [f"{index + 1}/{name}" if header.count(name) > 1 else name for index, name in enumerate(header)]
+    if separator != ",":
+        rows = [([re.sub(r"^(-?\d+),(?=\d)", r"\1.", cell) for cell in cells], line) for cells, line in rows]
+    return [
+        (dict(zip(names, cells, strict=False)), line) for cells, line in rows if cells != header and len(cells) >= width
+    ]
+
+
+def _json_rows(node: Any, path: str = "") -> Iterator[dict[str, Any]]:
+    """Yield the plain values of each object, under keys that are joined by slashes. An epoch's number is no key."""
+    if isinstance(node, dict):
+        cells = {}
+        for key, value in node.items():
+            name = path if key.isdigit() else f"{path}/{key}".removeprefix("/")
+            if isinstance(value, dict | list) or key.isdigit():
+                yield from _json_rows(value, name)
+            else:
+                cells[name] = value
+        yield cells
+    elif isinstance(node, list):
+        for item in node:
+            if isinstance(item, list):  # Such as pairs of a step and a value.
+                yield {f"{index + 1}/{path}": value for index, value in enumerate(item)}
+            else:
+                yield from _json_rows(item, path)
+    else:
+        yield {path: node}
+
+
+def _columns(rows: list[_Row], timeline: Timeline, unit: str) -> Columns:
+    """A column of words, such as "train" and "val", splits the others: `loss` becomes `train/loss` and `val/loss`."""
+    by_kind: dict[str, dict[str, list[Value]]] = {}
+    for cells, end in rows:
+        kind = "/".join(cell for cell in cells.values() if isinstance(cell, str) and _KIND.fullmatch(cell))
+        for key, cell in cells.items():
+            if (number := _number_in(cell)) is not None and (value := timeline.value(number, end, unit)):
+                by_kind.setdefault(key, {}).setdefault(kind, []).append(value)
+    columns = {}
+    for key, kinds in by_kind.items():
+        shared = set.intersection(*(set(kind.split("/")) for kind in kinds))
+        for kind, values in kinds.items():
+            words = [word for word in kind.split("/") if word not in shared]
+            columns["/".join([*words, key])] = values
+    return columns
+
+
+def _number_in(cell: Any) -> float | None:
+    if isinstance(cell, str):
+        return parse_number(match[1])[0] if (match := _CELL.fullmatch(cell)) else None
+    return float(cell) if isinstance(cell, int | float) and not isinstance(cell, bool) else None
