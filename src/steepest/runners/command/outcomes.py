@@ -9,7 +9,8 @@ from typing import Any
 
 from steepest.errors import SteepestError
 from steepest.identity.readings import read_now
-from steepest.records import Curves, Outcome, Planned, Reading
+from steepest.records import UNTOUCHED, Curves, Outcome, Planned, Reading
+from steepest.runners.command.field import YOURS
 from steepest.runners.command.inside.marks import OUTPUT
 from steepest.runners.command.inside.trackers import RunLabel
 from steepest.runners.command.launching import Finished
@@ -40,7 +41,7 @@ def label_of(run: Planned, group: str, replaces: bool) -> RunLabel:
     length = [f"length={run.length:.2g}"] if run.length < 1 else []
     name = " ".join([run.name, *shown, *length, f"seed={seed}"])
     facts = {"seed": seed, "stage": run.stage, "repeat": run.repeat, "length": run.length}
-    is_replaced = replaces and run.name not in ("yours", "untouched")
+    is_replaced = replaces and run.name not in (YOURS, UNTOUCHED)
     return RunLabel(run.name, dict(run.settings), is_replaced, group, name, facts)
 
 

@@ -123,7 +123,7 @@ class Trackers:
     def _send_config(
         self, original: Callable[..., None], run: Any, key: Any = None, val: Any = None, data: Any = None
     ) -> None:
-        """Correct only what W&B stores. The script may read its learning rate from `wandb.config`, and needs its own."""
+        """Correct only what W&B stores, since the script may read its own learning rate from `wandb.config`."""
         if self.label is not None:
             val = self.label.corrected(key, val) if isinstance(key, str) else val
             data = data and self.label.corrected("", data)
