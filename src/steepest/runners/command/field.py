@@ -12,36 +12,49 @@ from steepest import optim
 from steepest.contenders import spaces
 from steepest.contenders.catalog import GROUPS, OPTIMIZERS
 from steepest.contenders.contender import Contender, gather
-from steepest.contenders.entrants import USUAL_RATE, Entrant, enter
-from steepest.contenders.knobs import DECOUPLING_FLAGS, Tuning
+from steepest.contenders.decay import has_own_decay
+from steepest.contenders.resolved import USUAL_RATE, ResolvedOptimizer, resolve
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
 from steepest.records import OWN_SCHEDULE, UNTOUCHED
 
 YOURS = "yours"
-_ADAPTIVE_BELOW = 0.01  # a larger rate is not on Adam's scale
 
 
 @dataclass(frozen=True)
 class ScriptFacts:
-    """The optimizer that the script builds."""
+    """The optimizer that the script builds. Of several, it is the one with the highest learning rate."""
 
     factory: str
     place: str  # such as "train.py, line 80"
     rate: float  # at its peak, in the fastest group
     decay: float  # the largest
-    decay_form: str  # see `inside.decay`
+    decay_form: str  # see `contenders.decay`
     momenta: dict[str, Any]  # its `betas` or `momentum`
     builder: str = ""  # the library that builds it, if the script itself does not
+    several: tuple[dict[str, Any], ...] = ()  # the "factory", "place" and "rate" of each, if several step together
+
+
+@dataclass(frozen=True)
+class ProbeFindings:
+    """What a probe found out about one contender on the script's model."""
+
+    is_only_adamw: bool = False  # whether it is a matrix optimizer that finds no hidden matrix
+    rate: float | None = None  # the learning rate that gives updates of the size of the script's own
+    scales: tuple[float, ...] = ()  # a further factor for each of several optimizers, to the same end
 
 
 def with_yours(optimizers: Any) -> list[Contender]:
+    """Return the contenders that the user named, after the script's own optimizer."""
     listed = [optimizers] if isinstance(optimizers, str) else optimizers
+    untouched = []
     if isinstance(listed, list | tuple):
+        untouched = [Contender(UNTOUCHED, optim.AdamW)] if UNTOUCHED in listed else []
         listed = [each for each in listed if each not in (YOURS, UNTOUCHED)]
     rivals = [] if listed == [] else gather(listed)
     if taken := {YOURS, UNTOUCHED} & {contender.name for contender in rivals}:
         raise SteepestError(f"{min(taken)!r} stands for the script's own optimizer. Give the contender another name.")
-    return [Contender(YOURS, optim.AdamW), *rivals, Contender(UNTOUCHED, optim.AdamW)]
+    return [Contender(YOURS, optim.AdamW), *rivals, *untouched]
 
 
 def as_named(optimizers: Any) -> list[Contender]:
@@ -61,19 +74,11 @@ def as_named(optimizers: Any) -> list[Contender]:
     return contenders
 
 
-class _Named(Entrant):
-    """All start from the same rate, so that their first runs show whether the name has an effect."""
-
-    @property
-    def rule(self) -> str:
-        return "named"
-
-
 def named_entrants(
     contenders: Sequence[Contender], tuning: Tuning, placeholders: Collection[str]
-) -> dict[str, Entrant]:
-    """They have only the settings that the command has a place for."""
-    entrants: dict[str, Entrant] = {}
+) -> dict[str, ResolvedOptimizer]:
+    """Resolve contenders that the script builds itself. They have only the settings that the command takes."""
+    entrants: dict[str, ResolvedOptimizer] = {}
     for contender in contenders:
         entrant = _enter(contender, tuning)
         asked = {*entrant.space, *(contender.fixed or ())} | (
@@ -85,16 +90,20 @@ def named_entrants(
         if start_rate is not None and start_rate < 1:
             start_rate = USUAL_RATE
         fixed = {name: value for name, value in entrant.fixed.items() if name in placeholders}
-        entrants[contender.name] = _Named(**vars(_the_scripts(entrant, contender.name, fixed, start_rate)))
+        # All start from the same learning rate, so that their first runs show whether the name has an effect.
+        entrants[contender.name] = replace(_the_scripts(entrant, contender.name, fixed, start_rate), rule="named")
     return entrants
 
 
 def replacing_entrants(
-    contenders: Sequence[Contender], tuning: Tuning, script: ScriptFacts | None, only_adamw: Collection[str] = ()
-) -> dict[str, Entrant]:
-    """Without `script`, before anything has run, they are good only for finding mistakes and counting runs.
+    contenders: Sequence[Contender],
+    tuning: Tuning,
+    script: ScriptFacts | None,
+    findings: Mapping[str, ProbeFindings] | None = None,
+) -> dict[str, ResolvedOptimizer]:
+    """Resolve contenders that step in place of the script's optimizer.
 
-    `only_adamw` names the matrix rules that find no hidden matrix in the script's model.
+    Without `script`, before anything has run, they are good only for finding mistakes and counting runs.
     """
     script = script or ScriptFacts("", "", USUAL_RATE, 0.0, "decoupled", {"betas": [0.9, 0.999]})
     entrants = {}
@@ -102,19 +111,13 @@ def replacing_entrants(
         if contender.name in (YOURS, UNTOUCHED):
             entrant = _own(contender.name, tuning if contender.name == YOURS else Tuning(searches=False), script)
         else:
-            entrant = _rival(contender, tuning, script, contender.name in only_adamw)
+            entrant = _rival(contender, tuning, script, (findings or {}).get(contender.name, ProbeFindings()))
         entrants[contender.name] = entrant
     return entrants
 
 
-def has_own_decay(contender: Contender) -> bool:
-    """Then it stays, in place of the script's."""
-    given = *(contender.fixed or ()), *(contender.space or ()), *getattr(contender.optimizer, "keywords", ())
-    return "weight_decay" in given
-
-
-def _own(name: str, tuning: Tuning, script: ScriptFacts) -> Entrant:
-    """It is searched as a rule of ours with the same knobs would be."""
+def _own(name: str, tuning: Tuning, script: ScriptFacts) -> ResolvedOptimizer:
+    """It is searched as an optimizer of ours with the same settings would be, from the script's learning rate."""
     momenta = {knob: tuple(value) if knob == "betas" else value for knob, value in script.momenta.items()}
 
     def alike(params: Any, **settings: Any) -> Any:
@@ -122,37 +125,33 @@ def _own(name: str, tuning: Tuning, script: ScriptFacts) -> Entrant:
 
     entrant = _enter(Contender(name, alike), tuning)
     fixed = entrant.fixed if "lr" in tuning.knobs else entrant.fixed | {"lr": script.rate}
-    entrant = _the_scripts(entrant, script.factory, fixed, entrant.start_rate)
+    entrant = _the_scripts(entrant, script.factory, fixed, entrant.start_rate and script.rate)
     defaults = {knob: value for knob, value in script.momenta.items() if knob not in entrant.space}
     return replace(entrant, facts=replace(entrant.facts, defaults=defaults, script=asdict(script) | {"is_own": True}))
 
 
-def _rival(contender: Contender, tuning: Tuning, script: ScriptFacts, is_adamw: bool) -> Entrant:
-    """Its search starts from the script's rate, where the two rules are of a kind."""
-    entrant = _enter(contender, tuning, partial(nn.LayerNorm, 2) if is_adamw else None)
-    start_rate, factory = entrant.start_rate, contender.spelled_out().optimizer
+def _rival(contender: Contender, tuning: Tuning, script: ScriptFacts, found: ProbeFindings) -> ResolvedOptimizer:
+    """Its search starts at the learning rate that gives updates of the size of the script's own."""
+    entrant = _enter(contender, tuning, partial(nn.LayerNorm, 2) if found.is_only_adamw else None)
+    start_rate, factory = entrant.start_rate and (found.rate or entrant.start_rate), contender.spelled_out().optimizer
     assert callable(factory)
-    if start_rate is not None and "dampening" in inspect.signature(factory).parameters:
-        start_rate = script.rate if "SGD" in script.factory else start_rate
-    elif start_rate is not None and "betas" in script.momenta and max(start_rate, script.rate) <= _ADAPTIVE_BELOW:
-        start_rate = spaces.rounded(start_rate * script.rate / USUAL_RATE)
-    about = asdict(script) | {"is_own": False, "has_own_decay": has_own_decay(contender)}
+    about = asdict(script) | {"is_own": False, "has_own_decay": has_own_decay(contender), "scales": found.scales}
     about["takes_decay"] = "weight_decay" in inspect.signature(factory).parameters
     facts = replace(entrant.facts, parameters="groups", script=about)
     facts.defaults.pop("weight_decay", None)
     shrinks = (script.decay and script.decay_form != "penalty") or "weight_decay" in (*entrant.space, *entrant.fixed)
-    if shrinks and not has_own_decay(contender):  # how to ask for that decay, in the lines that the report gives
-        decaying = enter(contender, Tuning(searches=False, weight_decay=0.1))
-        is_elementwise = isinstance(factory, type) and issubclass(factory, optim.ElementwiseOptimizer)
-        facts.decoupled = decaying.facts.decoupled or not (is_elementwise or facts.has_modes)
-        about["decoupling"] = {flag: True for flag in DECOUPLING_FLAGS if decaying.fixed.get(flag)}
-    return replace(entrant, recipe=replace(entrant.recipe, factory=factory), start_rate=start_rate, facts=facts)
+    if shrinks and not has_own_decay(contender):  # The report's lines must ask for that decay.
+        facts.decoupled, about["decoupling"] = entrant.exact_decay is None, entrant.exact_decay or {}
+    key = f"{entrant.key} {found.scales}" if found.scales else entrant.key
+    return replace(
+        entrant, recipe=replace(entrant.recipe, factory=factory), start_rate=start_rate, key=key, facts=facts
+    )
 
 
-def _enter(contender: Contender, tuning: Tuning, new_model: Any = None) -> Entrant:
+def _enter(contender: Contender, tuning: Tuning, new_model: Any = None) -> ResolvedOptimizer:
     if contender.groups is not None or contender.schedule is not None:
         raise SteepestError(f"{contender.name}: a script keeps its own groups and schedule, so give neither.")
-    entrant = enter(contender, replace(tuning, schedule="constant"), new_model)
+    entrant = resolve(contender, replace(tuning, schedule="constant"), new_model)
     if "warmup" in (*entrant.space, *entrant.fixed):
         raise SteepestError("A script keeps its own schedule, so its warm-up cannot be tuned.")
     fixed = dict(entrant.fixed)
@@ -164,7 +163,9 @@ def _enter(contender: Contender, tuning: Tuning, new_model: Any = None) -> Entra
     )
 
 
-def _the_scripts(entrant: Entrant, factory: str, fixed: Mapping[str, Any], start_rate: float | None) -> Entrant:
+def _the_scripts(
+    entrant: ResolvedOptimizer, factory: str, fixed: Mapping[str, Any], start_rate: float | None
+) -> ResolvedOptimizer:
     facts = replace(
         entrant.facts,
         factory=factory,

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from steepest.runners.command.inside.describing import parameters_of
 from steepest.runners.command.inside.patching import wrap
 
 
@@ -16,18 +17,19 @@ class Modes:
     The model counts as evaluated once most of what is trained is, so a frozen BatchNorm switches nothing.
     """
 
-    def __init__(self, optimizer: Optimizer, switch: Callable[[bool], None] | None) -> None:
-        self.optimizer, self.switch = optimizer, switch
+    def __init__(self, optimizers: list[Optimizer], switch: Callable[[bool], None] | None) -> None:
+        self.optimizers, self.switch = optimizers, switch
         self.resting: set[Tensor] = set()
-        self.evaluating, self.evaluations = False, 0
+        self.evaluating, self.evaluations, self.steps_while_evaluating = False, 0, 0
         self.busy = threading.local()
         self._around_outermost("train", self._train)
         if switch is not None:
             self._around_outermost("state_dict", self._state_dict)
             self._around_outermost("load_state_dict", self._load_state_dict)
 
-    def stepped(self) -> None:
+    def stepped(self, has_closure: bool) -> None:
         """A step goes back to training by itself: Lightning restores modes without a call."""
+        self.steps_while_evaluating += self.evaluating and not has_closure
         self.resting.clear()
         self.evaluating = False
 
@@ -44,7 +46,7 @@ class Modes:
         wrap(nn.Module, method, call)
 
     def _trained(self) -> set[Tensor]:
-        return {param for group in self.optimizer.param_groups for param in group["params"] if param.requires_grad}
+        return {param for param in parameters_of(*self.optimizers) if param.requires_grad}
 
     def _train(self, original: Callable[..., Any], module: nn.Module, mode: bool = True) -> Any:
         if not mode or self.resting:

@@ -1,40 +1,76 @@
 """What the driver tells a script's processes, and the journal in which they answer."""
 
 import json
-import math
 import os
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
+
+from steepest.runners.command.inside.trackers import RunLabel
 
 CHANNEL = "STEEPEST_CHANNEL"  # the environment variable that names the folder of these files
 ORDERS, JOURNAL, READS, HALT = "orders", "journal", "reads", "halt"
-TRYOUT_RATE = 1e-3  # stands for the script's rate in a probe, as a warm-up may start at zero
+ADVICE = "STEEPEST_ADVICE"  # the environment variable that holds an `Advice`, under `steepest run`
+
+# One optimizer's schedule: "steps", and for each of its "groups" the values of its scheduled options at those steps.
+RecordedSchedule = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ShortRun:
+    """A run that follows the whole run's schedule in fewer steps, and is then ended."""
+
+    steps: int
+    whole_steps: int
+    schedules: list[RecordedSchedule]  # one for each of the script's optimizers
+
+
+@dataclass(frozen=True)
+class Factory:
+    """What builds a contender. It stays pickled until the script has imported torch."""
+
+    pickled: bytes
+    python: tuple[int, int] | None = None  # the only version that can load it, if the pickle holds code
+    source: str | None = None  # where any other Python finds it, as "file.py:name"
 
 
 @dataclass(frozen=True)
 class Swap:
-    """What takes the script's steps. With no arguments, its own optimizer, untouched."""
+    """What takes the script's steps. With no arguments, it is the script's own optimizer, untouched."""
 
-    factory: bytes | None = None  # pickled, as it must not be loaded before torch; None: the script's own
-    settings: bytes | None = None  # pickled too
-    own_rate: float = 1.0  # the script's rate that `lr` stands for
+    factory: Factory | None = None  # None for the script's own optimizer
+    settings: bytes | None = None  # pickled, as they may hold torch's objects
+    own_rate: float = 1.0  # the script's learning rate that `lr` stands for
     has_own_decay: bool = False
+    scales: tuple[float, ...] = ()  # a further factor on the learning rates of each of several optimizers
+    short: ShortRun | None = None
 
 
 @dataclass(frozen=True)
-class Orders:
+class Advice:
+    """What `steepest run` tells a script's processes."""
+
+    name: str
+    swap: Swap
+    matches_update_size: bool = False  # whether to find the learning rate, as no study has tuned it
+
+
+@dataclass(frozen=True)
+class ChildConfig:
+    """What a study tells a script's processes."""
+
     seed: int  # for the generators that the script leaves unseeded
     shift: int  # added to the seeds that it sets
-    swap: Swap | None  # None: its optimizers are left alone
-    watches_modes: bool = False
-    tryouts: dict[str, Swap] | None = None  # for a probe, which tries these after one step, and halts
-    patience: float = math.inf  # the seconds without output after which it counts as hung
+    swap: Swap | None  # None if its optimizers are left alone
+    probe_steps: dict[str, Swap] | None = None  # for a probe, which tries these on its first gradients, and halts
     began: int = 0  # in nanoseconds
     output: str = ""  # the file that it prints to
-    fenced: str | None = None  # a folder that it must not write to
-    unfenced: list[str] = field(default_factory=list)  # but for these
+    home: str = ""  # the run's folder
+    label: RunLabel | None = None  # what trackers call the run
+
+
+Orders, TRYOUT_RATE = ChildConfig, 1e-3  # until the runner has been rewritten
 
 
 class Journal:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from steepest.contenders.decay import shrink
+from steepest.contenders.decay import decay_form, shrink
 from steepest.contenders.rescaling import ScaledSchedule
 from steepest.optim.base import Group, eager
-from steepest.runners.command.inside.decay import decayed_groups, form_of
+from steepest.runners.command.inside.decay import decayed_groups
 
 
 class Rescaled(ScaledSchedule):
@@ -30,7 +30,7 @@ class Rescaled(ScaledSchedule):
     def values(self, index: int, group: Group) -> Group:
         values = super().values(index, group) | self.others
         if index not in self.forms:
-            self.forms[index] = form_of(self.optimizer, group)
+            self.forms[index] = decay_form(self.optimizer, group)
         if group.get("weight_decay") and self.given_decay is not None:
             values["weight_decay"] = 0.0
         elif group.get("weight_decay") and self.forms[index] != "penalty":

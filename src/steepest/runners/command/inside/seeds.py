@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import operator
 import random
 import sys
@@ -11,9 +12,34 @@ from typing import Any
 
 from steepest.origins import is_library_file
 from steepest.runners.command.inside.patching import when_imported, wrap
+from steepest.seeds import derive
+
+_CHILDS_SEED = "steepest_seed"
 
 
-def seed_globals(seed: int) -> None:
+def seed_process(find_seed: Callable[[], int]) -> None:
+    """Seed this process, and each one that it spawns by the order in which it does so.
+
+    Spawned processes come up in no fixed order, so their seeds travel with what `multiprocessing` sends them.
+    """
+    seed, children = 0, itertools.count()
+
+    def send(original: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+        return original(*args) | {_CHILDS_SEED: derive(seed, "child", next(children))}
+
+    def receive(original: Callable[..., None], data: dict[str, Any]) -> None:
+        nonlocal seed
+        if _CHILDS_SEED in data:
+            _seed_globals(seed := data[_CHILDS_SEED])
+        original(data)
+
+    when_imported("multiprocessing.spawn", partial(wrap, name="get_preparation_data", around=send))
+    when_imported("multiprocessing.spawn", partial(wrap, name="prepare", around=receive))
+    if "--multiprocessing-fork" not in sys.orig_argv:
+        _seed_globals(seed := find_seed())
+
+
+def _seed_globals(seed: int) -> None:
     random.seed(seed)
     when_imported("numpy.random", lambda module: module.seed(seed))
     when_imported("torch", lambda torch: torch.manual_seed(seed))

@@ -11,13 +11,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from steepest.contenders.decay import shrink
+from steepest.contenders.decay import apply_decay, decay_form
 from steepest.contenders.recipe import has_modes
 from steepest.errors import SteepestError
-from steepest.optim import ElementwiseOptimizer
-from steepest.optim.base import Group, eager
-from steepest.runners.command.inside.decay import Decay, decayed_groups, form_of, penalise
-from steepest.torch_internals import has_step_hooks
+from steepest.optim.base import Group, eager, has_hooks
+from steepest.runners.command.inside.decay import Decay, decayed_groups, penalise
 
 SAVED = "steepest"  # the contender's key in the script's checkpoints
 _PASSED_ON = "param_names", "use_muon", "matrix_rule"
@@ -32,6 +30,8 @@ class _Link:
 
 
 class StandIn:
+    """Steps `factory(groups, **settings)` for `optimizer`. The setting `lr` stands for the script's `own_rate`."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -46,15 +46,14 @@ class StandIn:
         self.follows_momentum = not {"betas", "momentum"} & settings.keys()
         self.saved: dict[str, Any] = {}
         self._build()
-        optimizer.register_state_dict_post_hook(lambda _, saved: saved | {SAVED: self.contender.state_dict()})
+        optimizer.register_state_dict_post_hook(self._save)
         optimizer.register_load_state_dict_pre_hook(self._set_aside)
-        optimizer.register_load_state_dict_post_hook(self._load)
+        optimizer.register_load_state_dict_post_hook(lambda _: self.load(self.saved))
 
     def _build(self) -> None:
         groups = self.optimizer.param_groups
         self.contender = self.factory([_bare(group) for group in groups if group["params"]], **self.settings)
         self.has_modes = has_modes(self.contender)
-        self.decays_itself = decays_itself(self.contender)
         self.links: list[_Link] = []
         self.decays: list[Decay] = []
         self._link()
@@ -65,7 +64,7 @@ class StandIn:
     def _link(self) -> None:
         groups = self.optimizer.param_groups
         self.sizes = [len(group["params"]) for group in groups]
-        self.decays += [Decay(form_of(self.optimizer, group)) for group in groups[len(self.decays) :]]
+        self.decays += [Decay(decay_form(self.optimizer, group)) for group in groups[len(self.decays) :]]
         homes = {param: index for index, group in enumerate(groups) for param in group["params"]}
         decayed = decayed_groups(groups)
         for group in self.contender.param_groups[len(self.links) :]:
@@ -76,7 +75,7 @@ class StandIn:
                 group["weight_decay"] = 0.0
 
     def _take_new_parameters(self) -> None:
-        """As when fine-tuning thaws another layer."""
+        """Follow a change of the script's groups, as when fine-tuning thaws another layer."""
         known = {param for group in self.contender.param_groups for param in group["params"]}
         for group in self.optimizer.param_groups:
             if new := [param for param in group["params"] if param not in known]:
@@ -87,34 +86,27 @@ class StandIn:
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        if has_step_hooks(self.optimizer):
+        if has_hooks(self.optimizer):
             return Optimizer.profile_hook_step(lambda _, *args: self._step(*args))(self.optimizer, closure)
         return self._step(closure)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         if self.has_modes:
             self.contender.train()
-        losses = []
-        if closure is not None:
-            with torch.enable_grad():
-                losses.append(closure())
-        loss = losses[0] if losses else None
+        loss, arguments = call_early(closure)
         if not self._unscale():
             return loss
         if self.sizes != [len(group["params"]) for group in self.optimizer.param_groups]:
             self._take_new_parameters()
-        if self.optimizer.state is not self.contender.state:  # the script has reset it
+        if self.optimizer.state is not self.contender.state:  # The script has reset it.
             self.contender.state = self.optimizer.state
         self._follow()
-        if closure is None:
-            self.contender.step()
-        else:
-            self.contender.step(lambda: losses.pop() if losses else closure())
+        self.contender.step(*arguments)
         return loss
 
     @torch.no_grad()
     def _unscale(self) -> bool:
-        """A GradScaler leaves this to an optimizer with `fused=True`. False if the step is to be skipped."""
+        """Do what a GradScaler leaves to an optimizer with `fused=True`. Return False to skip the step."""
         own = vars(self.optimizer)
         if own.get("found_inf"):
             return False
@@ -129,21 +121,18 @@ class StandIn:
         """Give the contender this step's rates, decay and, where a schedule cycles it, momentum."""
         sources, decays = self.optimizer.param_groups, self._decays()
         for link, group in zip(self.links, self.contender.param_groups, strict=True):
-            source, factor = sources[link.source], link.factor or 1.0  # a rule may have no rate
+            source, factor = sources[link.source], link.factor or 1.0  # It may have no learning rate.
             rate = float(source["lr"]) * factor
             if link.factor:
                 group["lr"] = rate
             if not self.has_own_decay:
                 decay = decays[link.source] / (factor if self.given_decay is None else 1)
-                if self.decays_itself:
-                    group["weight_decay"], group["decoupled_weight_decay"] = decay, True
-                elif decay:
-                    shrink(group["params"], decay * rate)
+                apply_decay(self.contender, group, decay, rate)
             if "max_momentum" in source and self.follows_momentum and not self.has_modes:
                 _set_momentum(group, source["betas"][0] if "betas" in source else source["momentum"])
 
     def _decays(self) -> list[float]:
-        """The decoupled decay of each of the script's groups. A penalty joins the gradients instead."""
+        """Return the decoupled decay of each of the script's groups. A penalty joins the gradients instead."""
         sources = self.optimizer.param_groups
         if self.given_decay is not None or self.has_own_decay:
             return [(self.given_decay or 0.0) * decayed for decayed in decayed_groups(sources)]
@@ -152,24 +141,42 @@ class StandIn:
                 penalise(group)
         return [own.advance(group) for own, group in zip(self.decays, sources, strict=False)]
 
-    def _set_aside(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """The script's class must not be shown the state of another rule."""
-        self.saved = saved
-        return {"state": {}, "param_groups": saved["param_groups"]}
+    def _save(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        state = self.contender.state_dict()
+        for group in state["param_groups"]:
+            if "train_mode" in group:  # The weights that the script saves are the averaged ones.
+                group["train_mode"] = False
+        return saved | {SAVED: {"contender": state, "velocities": [decay.velocity for decay in self.decays]}}
 
-    def _load(self, _: Optimizer) -> None:
-        saved, self.saved = self.saved, {}
+    def _set_aside(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        self.saved = saved
+        return without_state(saved)
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """Take the contender's state from a checkpoint of the script's optimizer."""
+        self.saved = {}
         if SAVED in saved:
-            self.contender.load_state_dict(saved[SAVED])
-        else:  # from before the first step, or put together by hand
+            self.contender.load_state_dict(saved[SAVED]["contender"])
+            for decay, velocity in zip(self.decays, saved[SAVED]["velocities"], strict=True):
+                decay.velocity = velocity
+        else:  # It is from before the first step, or was put together by hand.
             self._build()
             self.contender.load_state_dict(self.contender.state_dict() | {"state": saved["state"]})
         self.optimizer.state = self.contender.state
 
 
-def decays_itself(contender: Any) -> bool:
-    """Whether its `weight_decay` can be trusted to shrink by lr × weight_decay. Other rules have it done for them."""
-    return isinstance(contender, ElementwiseOptimizer) or has_modes(contender)
+def without_state(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return what the script's class may load of a checkpoint. It must not be shown another optimizer's state."""
+    return {"state": {}, "param_groups": saved["param_groups"]}
+
+
+def call_early(closure: Callable[[], Any] | None) -> tuple[Any, tuple[Callable[[], Any], ...]]:
+    """Compute the gradients now. Return the loss, and arguments for a `step` that do not compute them again."""
+    if closure is None:
+        return None, ()
+    with torch.enable_grad():
+        losses = [closure()]
+    return losses[0], (lambda: losses.pop() if losses else closure(),)
 
 
 def _bare(group: Group) -> Group:

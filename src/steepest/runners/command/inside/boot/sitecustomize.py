@@ -8,8 +8,8 @@ import sys
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    if sys.version_info >= (3, 11):  # noqa: UP036  (a launcher may call any Python)
-        # By its place, so that the script's Python need not have steepest, and finds nothing else of ours.
+    if sys.version_info >= (3, 10):  # noqa: UP036  (A launcher may call any Python.)
+        # It is loaded by its path, so that the script's Python need not have it, and finds nothing else of ours.
         home = os.path.normpath(os.path.join(here, *[os.pardir] * 4))
         spec = importlib.util.spec_from_file_location("steepest", os.path.join(home, "__init__.py"))
         assert spec is not None
@@ -17,6 +17,8 @@ def _start() -> None:
         sys.modules["steepest"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["steepest"])
         importlib.import_module("steepest.runners.command.inside.start").start()
+    else:
+        sys.stderr.write("steepest: " + sys.executable + " is older than Python 3.10, so nothing in it is replaced.\n")
 
     ours = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):  # the user's own, which this one hides
