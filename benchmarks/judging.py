@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from steepest.imported.assessing import Options, find
-from steepest.imported.rows import Row
+from steepest.imported.assessing import VerdictOptions, assess
+from steepest.imported.lengths import Row
 from steepest.stats import judge
 
 PROMISES = ("regret", "winner", "shortlist", "gaps")
@@ -45,7 +45,7 @@ class World:
             )
             if random.random() >= self.missing:
                 name = seed if self.paired else next(unused)
-                rows.append(Row(str(optimizer), (setting,), name, "finished", float(score), 0, len(rows)))
+                rows.append(Row(str(optimizer), (setting,), name, "finished", float(score), len(rows)))
             return score
 
         for optimizer, seeds in enumerate(self.seeds):
@@ -96,15 +96,15 @@ def error_rates(world: World, studies: int) -> dict[str, float]:
     """
     random, counts = np.random.default_rng(0), Counter[str]()
     for _ in range(studies):
-        finding = find(world.draw(random), Options(True, baseline="0", resolution=0.0))
-        if (verdict := finding.verdict) is None:
+        assessment = assess(world.draw(random), VerdictOptions(True, baseline="0", resolution=0.0))
+        if (verdict := assessment.verdict) is None:
             continue
         names = sorted([verdict.leader, *verdict.leads])
-        shown = {name: world.means[int(name)][finding.choices[name].settings[0]] for name in names}
+        shown = {name: world.means[int(name)][assessment.choices[name].settings[0]] for name in names}
         peaks = {name: max(world.means[int(name)]) for name in names}
         counts.update(broken(verdict, shown) | broken(verdict, peaks))
         counts["found"] += verdict.winner == max(peaks, key=peaks.get)
-        runs = {name: finding.groups[name][finding.choices[name].settings].values() for name in names}
+        runs = {name: assessment.groups[name][assessment.choices[name].settings].values() for name in names}
         fewest = min(map(len, runs.values()))
         naive = judge({name: [same[0].score for same in each][:fewest] for name, each in runs.items()}, resolution=0)
         counts["naive"] += bool(broken(naive, shown))

@@ -19,7 +19,11 @@ def judged(tmp_path, monkeypatch):
 @pytest.fixture
 def scores():
     """The scores that each optimizer was judged by."""
-    return lambda results: {each.name: pytest.approx(each.scores) for each in results.analysis.ranked}
+    return lambda results: {
+        name: [round(score, 12) for score in each.scores.values()]
+        for name, each in results.study.summary.findings.items()
+        if each.scores
+    }
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def test_lucky_seeds_do_not_make_a_leader(judged):
     assert (results.verdict.winner, list(results.summary["repeats"])) == ("muon", [8, 5])
 
 
-def test_a_sweep_lists_the_runs_that_give_a_verdict(judged, words):
+def test_a_sweep_lists_the_runs_that_give_a_verdict(judged, scores, words):
     sweep = [HEADER, *(r for n in ("muon", "adam") for lr in (1, 2, 3) for r in runs(n, len(set(n)) + lr / 9, [0], lr))]
     results = judged(sweep)
     assert results.verdict is None
@@ -75,7 +75,7 @@ def test_a_sweep_lists_the_runs_that_give_a_verdict(judged, words):
     more = [run for e in results.needed for run in runs(e.optimizer, len(set(e.optimizer)), e.seeds, e.settings["lr"])]
     results = judged(sweep + more)
     assert (results.verdict.winner, results.needed) == ("adam", [])
-    assert results.analysis.ranked[0].scores == [run[-1] for run in more[:3]]  # without the run that picked it
+    assert scores(results)["adam"] == pytest.approx([run[-1] for run in more[:3]])  # without the run that picked it
 
 
 def test_a_single_run_withholds_the_verdict_only_if_it_leads(judged):
@@ -84,16 +84,16 @@ def test_a_single_run_withholds_the_verdict_only_if_it_leads(judged):
     assert [(each.optimizer, each.seeds) for each in ahead.needed] == [("soap", [1, 2])]
 
 
-def test_a_better_setting_with_too_few_seeds_is_in_the_answer(judged, words):
+def test_a_better_setting_with_too_few_seeds_is_pointed_out(judged, words):
     results = judged([*CLEAR, ("adam", 0.3, 0, 0.5)])
-    assert "beats every rival. Other settings of adam scored better" in words(results)
+    assert "Other settings of adam scored better" in words(results)
     assert [(each.settings, each.seeds) for each in results.needed] == [({"lr": 0.3}, [5, 6, 7])]
 
 
-def test_running_the_same_seed_again_is_no_replicate(judged):
+def test_running_the_same_seed_again_is_no_replicate(judged, scores):
     again = [(name, 0.1, 42, loss + n / 1e4) for name, loss in (("muon", 1), ("adam", 2)) for n in range(5)]
     results = judged([HEADER, *again])
-    assert (results.verdict, results.analysis.ranked[0].scores) == (None, [pytest.approx(1.0002)])
+    assert (results.verdict, scores(results)["muon"]) == (None, [pytest.approx(1.0002)])
     assert judged("optimizer,val_loss\n" + "muon,1.01\nadam,1.57\n" * 5).verdict is None
 
 
@@ -107,7 +107,9 @@ def test_diverging_counts_against_an_optimizer(judged, word):
 def test_a_blank_is_asked_about_only_where_it_matters(judged):
     assert judged([*CLEAR, ("adam", 0.1, 5, "")]).verdict.winner == "muon"
     table = [*CLEAR, *(("muon", 0.1, seed, "") for seed in (5, 6, 7)), *runs("adam", 1.2, (5, 6, 7))]
-    with pytest.raises(SteepestError, match=r"Line 12 of runs.csv has '' for the val_loss of muon.*--blank diverged"):
+    with pytest.raises(
+        SteepestError, match=r"Row 12 of runs.csv has '' for val_loss, in a run of muon.*--blank diverged"
+    ):
         judged(table)
     assert judged(table, blank="skip").verdict.winner == "muon"
     diverged = judged(table, blank="diverged").verdict
@@ -120,7 +122,7 @@ def test_a_blank_is_asked_about_only_where_it_matters(judged):
     [
         (CLEAR[1:6], "Only muon was scored"),
         ([*CLEAR[1:6], ("adam", 0.1, 0, "nan")], "Not judged: adam (its runs diverged)"),
-        ([("adam", 0.1, 0, "nan"), ("sgd", 0.1, 0, "crashed")], "no optimizer could be scored"),
+        ([("adam", 0.1, 0, "nan"), ("sgd", 0.1, 0, "crashed")], "Not judged: sgd (no run finished with a score)"),
     ],
 )
 def test_too_little_to_compare(judged, words, rows, answer):
@@ -128,16 +130,46 @@ def test_too_little_to_compare(judged, words, rows, answer):
     assert (results.verdict, answer in words(results)) == (None, True)
 
 
-def test_the_direction_is_never_guessed_for_a_table(judged):
-    with pytest.raises(SteepestError, match="--minimize or --maximize"):
+def test_a_failed_run_is_asked_about_where_it_matters(judged):
+    table = [(*HEADER, "state"), *((*run, "finished") for run in [*CLEAR[1:], *runs("adam", 1.2, (5, 6, 7))])]
+    table += [("muon", 0.1, seed, 9.0, "failed") for seed in (5, 6, 7)]
+    with pytest.raises(SteepestError, match="--failed diverged"):
+        judged(table, blank="skip")
+    assert (judged(table, failed="skip").verdict.winner, judged(table, failed="diverged").verdict.winner) == (
+        "muon",
+        None,
+    )
+
+
+def test_padding_in_a_frame_is_not_taken_for_divergence():
+    frame = pd.DataFrame({"muon": pd.Series([1.01, 1.02, 1.0]), "adam": pd.Series([1.21, 1.23, 1.19, 1.2, 1.22])})
+    with pytest.raises(SteepestError, match="--blank diverged"):
+        steepest.judge(frame, False)
+    assert steepest.judge(frame, False, blank="skip").verdict.winner == "muon"
+
+
+@pytest.mark.parametrize(
+    ("losses", "edges"), [((1.4, 1.2, 1.3), []), ((1.4, 1.3, 1.2), [("high", 3)]), ((1.2, 1.3), [("low", 1)])]
+)
+def test_a_rivals_best_learning_rate_at_the_edge(judged, words, losses, edges):
+    swept = [run for lr, loss in enumerate(losses, start=1) for run in runs("adam", loss, range(5), lr)]
+    results = judged([*CLEAR[:6], *swept])
+    assert [(edge.side, edge.bound) for edge in results.study.summary.findings["adam"].edges] == edges
+    assert ("end of the search for adam" in words(results)) == bool(edges)
+
+
+def test_the_direction_is_never_guessed(judged):
+    with pytest.raises(SteepestError, match="must be told higher_is_better"):
         judged(CLEAR, higher_is_better=None)
+    with pytest.raises(SteepestError, match="must be told higher_is_better"):
+        steepest.judge({"a": [1, 2, 3], "b": [2, 3, 4]})
     assert judged(CLEAR, higher_is_better=True).verdict.winner == "adam"
 
 
 def test_a_verdict_reads_as_words():
     scores = {"a": [0.941, 0.952, 0.933, 0.94], "b": [0.912, 0.93, 0.904, 0.918]}
-    assert str(steepest.judge(scores)) == "a is the winner: with 95% confidence it beats every rival."
-    tie = str(steepest.judge(scores | {"c": [0.95, 0.93, 0.94, 0.93]}, baseline="b"))
+    assert str(steepest.judge(scores, True)) == "a is the winner: with 95% confidence it beats every rival."
+    tie = str(steepest.judge(scores | {"c": [0.95, 0.93, 0.94, 0.93]}, True, baseline="b"))
     assert tie.startswith("a leads, but there is no clear winner. The shortlist: a, c")
     assert "a: +0.0255 (" in tie
 

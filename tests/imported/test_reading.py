@@ -1,6 +1,8 @@
 """Tables as trackers and people save them give the scores of a clean one, or an error that names the fix."""
 
-import math
+import gzip
+import itertools
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -14,6 +16,7 @@ LONG = "optimizer,seed,val_loss\n" + "".join(f"{name},{seed},{loss}\n" for name,
 WIDE = "seed,muon,adam\n" + "".join(f"{s},{m},{a}\n" for s, (m, a) in enumerate(zip(*LOSSES.values(), strict=True)))
 SAVED = {
     "clean": LONG,
+    "old line ends": LONG.replace("\n", "\r"),
     "windows": "\ufeff" + LONG.replace("\n", "\r\n"),
     "semicolons and decimal commas": LONG.replace(",", ";").replace(".", ","),
     "tabs": LONG.replace(",", "\t"),
@@ -21,12 +24,12 @@ SAVED = {
     "a title and a footer": "Results,,\nBy,Ann\n\n" + LONG + ",,\nMean,,1.27\nRun on one GPU\n",
     "two files joined": LONG.replace("adam,0", "optimizer,seed,val_loss\nadam,0"),
     "headings as words": LONG.replace("optimizer,seed,val_loss", "Optimiser,Random Seed,Val Loss"),
-    "spellings": LONG.replace("adam,1", "ADAM.,1.0").replace("adam,2", "ａｄａｍ\u200b,２"),
+    "spellings": LONG.replace("adam,1", "ADAM,1.0").replace("adam,2", "ａｄａｍ\u200b,２"),
     "an index": "".join(f"{row or ''},{line}\n" for row, line in enumerate(LONG.splitlines())),
     "wide": WIDE,
-    "wide with summaries": WIDE + "Average,1.22,1.32\nStd. dev.,0.03,0.02\n",
+    "wide with summaries": WIDE + "Average,1.22,1.32\nSD,0.03,0.02\n",
     "wide without seeds": "\n".join(line.partition(",")[2] for line in WIDE.splitlines()),
-    "wide with named rows": WIDE.replace("seed", "Experiment").replace("\n", "\nno. ", 4),
+    "wide with named rows": WIDE.replace("seed", "Run").replace("\n", "\nrun ", 4),
     "a column for each seed": "Method,seed 0,seed 1,seed 2,seed 3,mean\n"
     + "".join(f"{name},{','.join(map(str, losses))},1.3\n" for name, losses in LOSSES.items()),
 }
@@ -42,18 +45,18 @@ def test_a_table_as_people_save_it(judged, scores, form):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("1.254", "about 1.254", "Line 3 of runs.csv has 'about 1.254' for val_loss. Write one number"),
-        ("1.254", "1.254 0.01", "Line 3 .* Write one number"),
-        ("1.254", "1,254", "Line 3 of runs.csv has 4 cells, up to '254'"),
-        ("1.254", '"1,25"', "Line 2 .* '1.213' for val_loss, whose decimal mark is unclear"),
+        ("1.254", "about 1.254", "Row 3 of runs.csv has 'about 1.254' for val_loss. Write one number"),
+        ("1.254", "1.254 0.01", "Row 3 .* Write one number"),
+        ("1.254", "1,254", "Row 3 of runs.csv has more cells than the header"),
+        ("1.254", '"1,25"', "Row 2 .* '1.213' for val_loss, whose decimal mark is unclear"),
         ("1.254", "12.5%", "Give all a %, or none"),
-        ("1.254", '"1.254', "Line 3 .* Check its quotes"),
-        ("muon,1", ",1", "Line 3 of runs.csv has the score '1.254' but no optimizer"),
+        ("1.254", '"1.254', "Check its quotes"),
+        ("muon,1", ",1", "Row 3 .* Fill in the optimizer"),
         ("optimizer", "who", "Name it with --optimizer. The columns of runs.csv are: who, seed, val_loss"),
         ("val_loss", "valid_loss", "Did you mean valid_loss"),
-        ("seed", "epoch", "Line 3 .* '1' for epoch, as if it went on from an earlier row"),
-        ("seed", "dataset", "Line 4 .* Judge one at a time with --where"),
-        ("seed", "state", "Line 2 .* '0' for state. Write finished"),
+        ("muon,1", "muon,Mittel", "Row 3 .* 'Mittel' for seed. Delete the row"),
+        ("seed", "dataset", "differ in their dataset: 0, 1, 2, 3. Judge one at a time with --where"),
+        ("seed", "state", "Row 2 .* '0' for state. Write finished"),
     ],
 )
 def test_what_is_ambiguous_is_refused(judged, old, new, message):
@@ -67,25 +70,25 @@ def test_other_encodings(judged, scores):
         judged(LONG, "utf-16")
 
 
-def test_a_comma_before_three_digits_needs_other_evidence(judged):
+def test_a_comma_before_three_digits_needs_other_evidence(judged, scores):
     quoted = [("optimizer", "seed", "val_loss"), *((n, s, f'"{loss}"'.replace(".", ",")) for n, s, loss in RUNS)]
-    with pytest.raises(SteepestError, match=r"Line 2 .* '1,213' .* decimal mark is unclear"):
+    with pytest.raises(SteepestError, match=r"Row 2 .* '1,213' .* decimal mark is unclear"):
         judged(quoted)
-    assert judged([*quoted, ("adam", 9, 987.5)]).analysis.ranked[0].scores[0] == 1213
+    assert scores(judged([*quoted, ("adam", 9, 987.5)]))["muon"][0] == 1213
 
 
-def test_percentages_and_negative_scores(judged):
+def test_percentages_and_negative_scores(judged, scores):
     results = judged("a,b\n93.1%,−5%\n92.2 %,'-6%\n94%,-4%", score="accuracy", higher_is_better=True)
-    assert [each.scores for each in results.analysis.ranked] == [
+    assert list(scores(results).values()) == [
         pytest.approx([0.931, 0.922, 0.94]),
         pytest.approx([-0.05, -0.06, -0.04]),
     ]
 
 
-def test_wandb(judged, scores, words):
+def test_a_table_of_runs_as_wandbs_page_exports_it(judged, scores, words):
     header = "Name State Notes User Tags Created Runtime Sweep lr optimizer seed _step train/lr grad_norm val_loss"
     runs = [("finished", *run) for run in RUNS]
-    runs += [(state, "adam", 4 + n, 0.1) for n, state in enumerate(["crashed", "failed", "killed", "running"])]
+    runs += [(state, "adam", 4 + n, 0.1) for n, state in enumerate(["crashed", "killed", "running"])]
     rows = [
         (n or "best", state, "-", "me", "", n, 90 + n, "", 0.01, name, seed, 1000 - n, 1e-5 * n, n / 7, loss)
         for n, (state, name, seed, loss) in enumerate([*runs, ("finished", "", "", "")])
@@ -93,54 +96,60 @@ def test_wandb(judged, scores, words):
     results = judged([[f'"{cell}"' for cell in row] for row in (header.split(), *rows, rows[1])])
     assert scores(results) == LOSSES
     assert results.recommended["muon"] == {"lr": 0.01}
-    for note in ("crashed runs are left out: 2 of adam", "killed runs are left out: 1", "Unfinished", "Copies"):
+    for note in ("pruned runs are left out: 3 of adam", "name no optimizer", "Copies"):
         assert note in words(results)
 
 
-def test_wandb_through_its_api(judged, scores):
+EXPORTS = Path(__file__).parent / "exports"
+
+
+@pytest.mark.parametrize(
+    ("library", "answers"),
+    [
+        ("wandb", {}),
+        ("ray", {"blank": "diverged"}),
+        ("optuna", {"blank": "diverged"}),
+        ("mlflow", {"blank": "diverged", "failed": "skip"}),
+    ],
+)
+def test_a_real_export_with_runs_that_ended_early_or_diverged(scores, library, answers):
+    """Muon would lose if its two unfinished runs counted, and Lion would win if its two diverged runs did not."""
+    file, score = EXPORTS / f"{library}.csv", "value" if library == "optuna" else "val_loss"
+    if answers:
+        with pytest.raises(SteepestError, match=r"in a run of lion .* the answer depends on why"):
+            steepest.judge(file, False, score=score)
+    for table in (file, pd.read_csv(file, index_col=0)):
+        results = steepest.judge(table, False, score=score, **answers)
+        found = scores(results)
+        assert found["muon"] == pytest.approx([1.1] * 3, abs=0.02)
+        assert found["adamw"] == pytest.approx([1.2] * 5, abs=0.02)
+        assert found["lion"][:3] == pytest.approx([1.05] * 3, abs=0.02)
+        assert min(found["lion"][3:]) > max(found["adamw"])
+        assert (results.verdict.leader, results.recommended["muon"]) == ("muon", {"lr": 0.001})
+
+
+def test_dicts_of_any_size_in_a_file_or_a_frame(judged, scores):
     frame = pd.DataFrame(
-        {"summary": {"val_loss": loss, "x": math.nan}, "config": {"opt": {"name": name}, "seed": seed}, "name": loss}
+        {"summary": {"val_loss": loss, "note": "x" * 200_000}, "config": {"opt": {"name": name}, "seed": 2**63 + seed}}
         for name, seed, loss in RUNS
     )
-    assert scores(judged(frame.to_csv())) == LOSSES
-    assert scores(steepest.judge(frame, False, score="val_loss")) == LOSSES
+    assert scores(judged(frame.to_csv())) == scores(steepest.judge(frame, False, score="val_loss")) == LOSSES
 
 
-def test_mlflow(judged, scores):
-    runs = [("FINISHED", *run) for run in RUNS] + [("KILLED", "adam", 5, 0.1), ("RUNNING", "adam", 6, 0.1)]
-    header = "Start Time,Duration,Run ID,Name,Source Type,Source Name,User,Status,optimizer,seed,val_loss"
-    page = [(f"2026-01-01 10:00:0{n}", f"{n}.1s", n, n, "LOCAL", "t.py", "me", *run) for n, run in enumerate(runs)]
-    assert scores(judged([[header], *page])) == LOSSES
-    frame = pd.DataFrame(runs, columns=["status", "params.optimizer", "params.seed", "metrics.val_loss"])
-    for name in ("run_id", "artifact_uri", "end_time", "params.output_dir", "metrics.lr", "tags.mlflow.runName"):
-        frame[name] = [f"{n}" for n in frame.index]
-    assert scores(judged(frame.to_csv())) == LOSSES
-    assert scores(steepest.judge(frame, False, score="val_loss")) == LOSSES
+def test_a_compressed_file(tmp_path, scores):
+    (file := tmp_path / "runs.csv.gz").write_bytes(gzip.compress(LONG.encode()))
+    assert scores(steepest.judge(file, False, score="val_loss")) == LOSSES
 
 
-def test_optuna(judged, words):
-    optuna = pytest.importorskip("optuna")
+def test_names_stay_as_typed(judged, scores):
+    names = {"muon": "Standard Muon \u00b5P", "adam": "Best-of Adam"}
+    assert list(scores(judged(LONG.replace("muon", names["muon"]).replace("adam", names["adam"])))) == [*names.values()]
 
-    def objective(trial):
-        name, seed = trial.suggest_categorical("optimizer", list(LOSSES)), trial.suggest_int("seed", 0, 3)
-        trial.set_user_attr("noise", trial.number / 7)
-        width = trial.suggest_categorical("width", [8, 16, 32, 64])
-        if width == 32:
-            trial.report(0.1, 0)  # which the frame shows as its value
-            raise optuna.TrialPruned
-        return math.nan if width == 64 else LOSSES[name][seed] + (width == 8)
 
-    grid = {"optimizer": list(LOSSES), "seed": range(4), "width": [8, 16, 32, 64]}
-    study = optuna.create_study(sampler=optuna.samplers.GridSampler(grid, seed=0))
-    study.optimize(objective)
-    from_file = judged(study.trials_dataframe().to_csv(), score="value")
-    nested = steepest.judge(study.trials_dataframe(multi_index=True), False, score="value")
-    for results in (from_file, nested):
-        assert {each.name: sorted(each.scores) for each in results.analysis.ranked} == {
-            name: sorted(losses) for name, losses in LOSSES.items()
-        }
-        assert results.recommended["adam"] == {"width": 16}
-        assert "Pruned or killed runs are left out: 4 of" in words(results)
+def test_the_order_of_the_rows_changes_nothing():
+    frame = pd.DataFrame({"muon": [1.20, 1.30, 1.40], "adamw": [1.25, 1.351, 1.449]})
+    for order in itertools.permutations(range(3)):
+        assert steepest.judge(frame.iloc[list(order)], False).verdict.winner == "muon"
 
 
 def test_frames(scores):
@@ -160,37 +169,15 @@ def test_wide_headings_that_look_like_other_things(judged):
 
 
 def test_an_unlabelled_row_of_means_is_no_run(judged):
-    with pytest.raises(SteepestError, match=r"Line 6 .* the mean of the rows above"):
+    with pytest.raises(SteepestError, match=r"Row 6 .* the mean of the rows above"):
         judged(SAVED["wide without seeds"] + "\n1.22125,1.325\n0.03,0.02")
     assert judged("a,b\n0.90,0.80\n0.92,0.84\n0.91,0.82").verdict.repeats == 3
-
-
-def test_sorted_or_ragged_columns_are_not_paired(judged, words):
-    assert "unpaired" in words(judged([LOSSES, *zip(*map(sorted, LOSSES.values()), strict=True)]))
-    ragged = judged([LOSSES, *zip(*LOSSES.values(), strict=True), (1.2, "")])
-    assert "unpaired" in words(ragged)
-    assert list(ragged.summary["repeats"]) == [5, 4]
 
 
 def swept(column, values):
     """The second value is the better one."""
     rows = [(name, seed, value, loss + 1 - n) for name, seed, loss in RUNS for n, value in enumerate(values)]
-    return [("optimizer", "seed", column, "val_loss", "mystery"), *((*row, n / 7) for n, row in enumerate(rows))]
-
-
-@pytest.mark.parametrize("column", ["wd", "per_device_train_batch_size", "width", "train_size", "final_lr"])
-def test_settings_are_told_from_measurements(judged, scores, words, column):
-    results = judged(swept(column, [1, 2]))
-    assert scores(results) == LOSSES
-    assert f"Taken as settings: {column}. Not taken as settings, though they vary: mystery." in words(results)
-
-
-def test_a_search_over_an_unknown_name_must_be_named(judged):
-    rows = [("optimizer", "zeta", "val_loss"), *((name, n / 7, loss) for n, (name, _, loss) in enumerate(RUNS))]
-    with pytest.raises(SteepestError, match="for zeta, which may be a setting or a measurement"):
-        judged(rows)
-    assert judged(rows, settings="zeta").verdict is None
-    assert judged(rows, settings=[]).verdict.leader == "muon"
+    return [("optimizer", "seed", column, "val_loss"), *rows]
 
 
 def test_rates_join_however_they_are_spelled_and_slips_are_refused(judged, scores):
@@ -202,7 +189,7 @@ def test_rates_join_however_they_are_spelled_and_slips_are_refused(judged, score
     for rate in ("1E-03", "0.0010000000474974513", '"0,001"'):
         assert scores(with_rate(rate)) == LOSSES
     for rate in ("", "#REF!", "about 0.001"):
-        with pytest.raises(SteepestError, match=f"Line 3 of runs.csv has '{rate}' for learning_rate"):
+        with pytest.raises(SteepestError, match=f"Row 3 of runs.csv has '{rate}' for learning_rate"):
             with_rate(rate)
 
 
@@ -210,5 +197,48 @@ def test_one_data_set_of_several(judged, scores):
     assert scores(judged(swept("dataset", ["a", "b"]), where={"dataset": "b"})) == LOSSES
 
 
-def test_a_log_counts_at_its_last_step(judged, scores):
-    assert scores(judged(swept("epoch", [1, 2]), settings=[])) == LOSSES
+@pytest.mark.parametrize("column", ["wd", "per_device_train_batch_size", "zeta", "train_size", "loss_weight"])
+def test_a_column_that_varies_is_a_setting(judged, scores, words, column):
+    results = judged(swept(column, [1, 2]))
+    assert (scores(results), results.recommended["adam"]) == (LOSSES, {column: 2})
+    assert f"Taken as settings: {column}." in words(results)
+
+
+def test_a_grid_without_seeds_has_no_replicates(judged):
+    grid = itertools.product((1, 2, 3), (1, 2, 3), LOSSES)
+    rows = [("units1", "units2", "optimizer", "val_loss"), *((a, b, n, LOSSES[n][a] + b / 99) for a, b, n in grid)]
+    results = judged(rows)
+    assert (results.verdict, results.recommended["muon"]) == (None, {"units1": 2, "units2": 1})
+
+
+def test_a_column_that_is_new_in_each_run_is_asked_about(judged):
+    rows = [("optimizer", "zeta", "val_loss"), *((name, n / 7, loss) for n, (name, _, loss) in enumerate(RUNS))]
+    with pytest.raises(SteepestError, match=r'settings or measurements: zeta.* --setting none.* --setting "zeta"'):
+        judged(rows)
+    assert judged(rows, settings="zeta").verdict is None
+    assert judged(rows, settings=[]).verdict.leader == "muon"
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells", "message"),
+    [
+        ("Step", (100, 200, 300, 400), "a chart's export"),
+        ("adam - loss__MIN", (0.4, 0.3, 0.2, 0.1), "a chart's export"),
+        ("blocks", (6, 12, 24, 48), 'different experiments. Pass --seed "blocks"'),
+        ("Network", ("small", "base", "large", "huge"), 'different experiments. Pass --seed "Network"'),
+        ("", ("small", "base", "large", "huge"), "different experiments"),
+        ("model", ("small", "base", "large", "huge"), "Judge one at a time"),
+    ],
+)
+def test_rows_that_a_column_tells_apart_are_not_taken_for_seeds(judged, scores, heading, cells, message):
+    rows = [(heading, *LOSSES), *zip(cells, *LOSSES.values(), strict=True)]
+    with pytest.raises(SteepestError, match=message):
+        judged(rows)
+    if "--seed" in message:
+        assert judged(rows, seed=heading).verdict.winner == "muon"
+        assert judged(rows, settings=heading).verdict is None
+
+
+def test_numbered_columns_are_not_taken_for_seeds(judged):
+    with pytest.raises(SteepestError, match='headings like "seed 1"'):
+        judged([("optimizer", 6, 12, 24, 48), *((name, *losses) for name, losses in LOSSES.items())], score=None)

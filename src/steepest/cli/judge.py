@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
-from steepest.cli.options import Out, option, show
+from steepest.cli.options import Out, option
 from steepest.errors import SteepestError
 
 
@@ -14,7 +15,9 @@ def _column(help: str) -> Any:
 
 
 def judge(
-    file: Annotated[Path, typer.Argument(help="CSV from W&B, MLflow, Optuna or a spreadsheet.", metavar="FILE")],
+    file: Annotated[
+        Path, typer.Argument(help="CSV from W&B, MLflow, Optuna, Ray Tune or a spreadsheet.", metavar="FILE")
+    ],
     score: Annotated[str | None, option("The column of scores.", metavar="COLUMN")] = None,
     minimize: Annotated[bool, option("Lower scores are better.", "--minimize")] = False,
     maximize: Annotated[bool, option("Higher scores are better.", "--maximize")] = False,
@@ -23,28 +26,25 @@ def judge(
     setting: Annotated[list[str] | None, _column("A column of hyperparameters, or none. Repeat it.")] = None,
     where: Annotated[list[str] | None, option("Only these rows. Repeat it.", metavar="COLUMN=VALUE")] = None,
     blank: Annotated[str | None, option("What an empty score means: diverged or skip.")] = None,
+    failed: Annotated[str | None, option("What a failed run counts as: diverged or skip.")] = None,
+    shorter: Annotated[str | None, option("Runs with fewer steps than others: keep or skip.")] = None,
     baseline: Annotated[str | None, option("The optimizer to measure the others against.")] = None,
     sequential: Annotated[bool, option("For a table that grows until it has a winner.", "--sequential")] = False,
     out: Out = None,
 ) -> None:
     """Give the verdict and the report for runs that were made elsewhere."""
-    from steepest.imported.tables import judge_table
+    from steepest.imported.assessing import VerdictOptions
+    from steepest.imported.results import judge_table
+    from steepest.imported.runs import Columns
 
+    if maximize == minimize:
+        raise SteepestError("Say which way is better, with one of --minimize and --maximize.")
     if unclear := [each for each in where or () if "=" not in each]:
         raise SteepestError(f"--where takes COLUMN=VALUE, not {unclear[0]!r}.")
-    results = judge_table(
-        file,
-        None if maximize == minimize else maximize,
-        score=score,
-        optimizer=optimizer,
-        seed=seed,
-        settings=[] if setting == ["none"] else setting or None,
-        where=dict(each.split("=", 1) for each in where or ()),
-        blank=blank,
-        sequential=sequential,
-        baseline=baseline,
-        out=out,
-    )
-    if out is None:
-        results.save()
-    show(results)
+    settings = [] if setting == ["none"] else setting or None
+    columns = Columns(score, optimizer, seed, settings, dict(each.split("=", 1) for each in where or ()))
+    answers = {"blank": blank, "failed": failed, "shorter": shorter}
+    results = judge_table(file, columns, answers, VerdictOptions(maximize, sequential, baseline), out)
+    Console().print(results)  # The verdict comes first, as drawing the report takes longer than all the rest.
+    results.save()
+    print(f"\nReport: {results.folder / 'report.html'}")

@@ -7,9 +7,10 @@ from itertools import count, islice
 from statistics import fmean
 from typing import Any
 
-from steepest.analysis.confirming import worse_than_all
-from steepest.imported.rows import Row
+from steepest.analysis.scores import worse_than_all
+from steepest.imported.lengths import Row
 from steepest.stats import FEWEST_REPEATS
+from steepest.summary import Needed
 
 Settings = tuple[Any, ...]
 BySeed = dict[Hashable, list[Row]]  # several rows are the same run, made again
@@ -19,7 +20,7 @@ BySeed = dict[Hashable, list[Row]]  # several rows are the same run, made again
 class Unseeded:
     """Stands for the seed of a run that gives none. It pairs with no other."""
 
-    index: int
+    position: int
 
 
 @dataclass
@@ -40,6 +41,10 @@ class Choice:
     def rows(self) -> list[Row]:
         return [row for rows in self.runs.values() for row in rows]
 
+    @property
+    def diverged_seeds(self) -> list[Hashable]:
+        return [seed for seed, same in self.runs.items() if any(row.score is None for row in same)]
+
     def scores(self, floor: float) -> dict[Hashable, float]:
         return _scores(self.runs, floor)
 
@@ -48,26 +53,13 @@ class Choice:
         return self.scores(sign * min(sign * row.score for row in self.rows if row.score is not None))
 
 
-@dataclass(frozen=True)
-class Needed:
-    """Runs that a verdict needs."""
-
-    optimizer: str
-    settings: dict[str, Any]
-    seeds: list[Any]
-
-
 def by_setting(rows: Iterable[Row]) -> dict[str, dict[Settings, BySeed]]:
-    """The runs that ended, by optimizer, setting and seed. Of a run's rows at several steps, only the last count."""
+    """The runs that ended, by optimizer, setting and seed."""
     groups: dict[str, dict[Settings, BySeed]] = defaultdict(lambda: defaultdict(dict))
     for row in rows:
         if row.ending in ("finished", "diverged"):
-            seed = Unseeded(row.index) if row.seed is None else row.seed
-            same = groups[row.optimizer][row.settings].setdefault(seed, [])
-            if same and row.step > same[0].step and same[0].ending == "finished":
-                same.clear()
-            if not same or row.step >= same[0].step or row.ending == "diverged":
-                same.append(row)
+            seed = Unseeded(row.position) if row.seed is None else row.seed
+            groups[row.optimizer][row.settings].setdefault(seed, []).append(row)
     for settings in groups.values():
         for runs in settings.values():
             _merge_copies(runs)
@@ -86,13 +78,14 @@ def _merge_copies(runs: BySeed) -> None:
 
 def floor_of(rows: Iterable[Row], higher_is_better: bool) -> float:
     """What a diverged run counts as, beside these."""
-    return worse_than_all((row.score for row in rows if row.score is not None), higher_is_better) or 0.0
+    scores = [row.score for row in rows if row.ending == "finished" and row.score is not None]
+    return worse_than_all(scores, higher_is_better) or 0.0
 
 
 def choose_all(
     rows: list[Row], groups: dict[str, dict[Settings, BySeed]], floor: float, sign: int
 ) -> dict[str, Choice]:
-    begun = Counter(name for name, _ in {(row.optimizer, row.settings) for row in rows})  # pruned ones competed too
+    begun = Counter(name for name, _ in {(row.optimizer, row.settings) for row in rows})  # Pruned ones competed too.
     replicating = Counter(
         seed
         for tried in groups.values()

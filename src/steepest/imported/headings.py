@@ -1,4 +1,4 @@
-"""What a column's name says about it, in the spellings of W&B, MLflow, Optuna and people."""
+"""What a column's name says about it, in the spellings of W&B, MLflow, Optuna, Ray Tune and people."""
 
 import re
 from collections.abc import Iterable
@@ -7,50 +7,39 @@ from typing import Literal
 
 from steepest.errors import SteepestError, unknown
 
-# "unsure": mostly a measurement, as "train_loss" is, but "train_size" and "loss_function" are not.
-Role = Literal[
-    "optimizer", "seed", "state", "step", "identity", "problem", "setting", "record", "measure", "unsure", "unknown"
-]
+# A "problem", such as the data set, is what the optimizers are compared on. A "record" has no bearing on the score.
+Role = Literal["optimizer", "seed", "state", "length", "run", "problem", "setting", "record", "measure", "unknown"]
 
 _CHOSEN = re.compile(r"(params?|parameters|config|hparams|hyperparameters)[._/:]", re.IGNORECASE)
 _MEASURED = re.compile(r"(metrics|summary)[._/:]|values?_", re.IGNORECASE)
 _ATTACHED = re.compile(r"(tags|user_attrs|system_attrs)[._]", re.IGNORECASE)
-
-
-def _whole(names: str) -> re.Pattern[str]:
-    return re.compile(f"^({names})$")
-
-
-def _within(names: str) -> re.Pattern[str]:
-    return re.compile(rf"\b({names})\b")
-
-
-# The first that matches decides. They are matched against lower-case words with single spaces between them.
-_ROLES: list[tuple[Role, re.Pattern[str]]] = [
-    ("optimizer", _whole(r"(.* )?(optimi[sz]er|optim|opt)( (name|type|class|cls|target))?")),
-    ("seed", _whole(r"(.* )?(seed|random state)( (id|no|number|value))?|repeat|repetition|replicate|rep|fold")),
-    ("state", _whole(r"(run |trial )?(state|status)")),
-    ("step", _whole(r"(trainer |train )?(global )?(step|epoch|iter|iteration)")),
-    ("identity", _whole(r"(run |trial )?(id|uuid|number|no)|run|trial|created|start time|datetime start|timestamp")),
-    ("problem", _whole(r"(data ?set|task|benchmark|env|model|arch|architecture)( (name|id|name or path))?")),
-    ("record", _whole(r"|unnamed \d+|index|n|(run |display |experiment |exp |job )?name|group|job type|source \w+")),
-    ("record", _within(r"dir|path|file|uri|url|id|notes?|comments?|remarks?|description|tags?|user|sweep|agent|wandb")),
-    ("unsure", _within(r"best|final|last|current")),
-    ("setting", _within(r"lr|learning ?rate|step ?size|weight ?decay|wd|decay|momentum|nesterov|amsgrad|betas? ?\d?")),
-    ("setting", _within(r"eps|epsilon|batch ?size|bs|warm ?up|schedule|scheduler|dropout|clip|clipping|smoothing")),
-    ("measure", _within(r"runtime|duration|time|seconds?|elapsed|memory|mem|throughput|flops?|flos")),
-    ("setting", _within(r"epochs(?! to| trained| run)|max (steps|iters|grad norm)|accumulation|rho|alpha|gamma")),
-    ("record", _within(r"host|hostname|gpu|device|pid|port|commit|git|date|datetime|created|updated|mlflow|version")),
-    ("measure", _within(r"acc|accuracy|error|err|score|f1|auc|auroc|ppl|perplexity|bleu|rouge\w*|mse|rmse|mae")),
-    ("measure", _within(r"recall|top ?\d|wer|iou|map|r2|mean|average|avg|std|result|reward|value")),
-    ("unsure", _within(r"loss|metric|val|valid|validation|test|eval|train|norm|epochs")),
-]
 _LOGGED = re.compile(r"(train|val|valid|eval|test|system|gradients|charts)/|_|lr-", re.IGNORECASE)
-_RATE = _whole(r"((optimi[sz]er|optim|opt|train|training|base|peak|max|init|initial) )?(lr|learning ?rate)")
+_LEARNING_RATE = re.compile(
+    r"((optimi[sz]er|optim|opt|train|training|base|peak|max|init|initial) )?(lr|learning ?rate)"
+)
+_QUALIFIER = r"best|final|last|mean|average|avg|std|min|max|train|training|val|valid|validation|test|eval|top ?\d"
+
+# The first that matches the whole name decides. Names are matched as lower-case words, with one space between them.
+_ROLES: dict[Role, str] = {
+    "optimizer": r"(.* )?(optimi[sz]er|optim|opt)( (name|type|class|cls|target))?",
+    "seed": r"(.* )?(seed|random state)( (id|no|number|value))?|repeat|repetition|replicate|rep|fold",
+    "state": r"(run |trial )?(state|status)",
+    "length": r"(trainer |train |training )?(global )?(step|epoch|iter|iteration)( num)?",
+    "run": r"(run|trial)( (id|uuid|number|no|name))?|id|uuid|number|(display )?name",
+    "problem": r"(data ?set|task|benchmark|env|model|arch|architecture)( (name|id|name or path))?|metric|key|split",
+    "record": r"|unnamed \d+|index|no|done|group|job type|(experiment|exp|job) (name|id|tag)|source \w+|mlflow .*|"
+    r"notes?|comments?|remarks?|description|tags|user|sweep|agent|wandb.*|host ?(name)?|pid|git .*|commit|"
+    r"(.* )?(dir|logdir|uri|url|port|date|timestamp|created|updated|run name)|datetime.*|(out|output|save|log) path",
+    "setting": r"(.* )?(lr|learning ?rate|step ?size|wd|decay|momentum|nesterov|amsgrad|betas? ?\d?|eps|epsilon|bs|"
+    r"batch ?size|warm ?up|schedule|scheduler|dropout|clip|smoothing|epochs|steps|iters|depth|layers|width)",
+    "measure": r"((.* )?(loss|acc ?\d?|accuracy|error|err|score|f1|auc|auroc|ppl|perplexity|bleu|mse|rmse|mae|wer|"
+    r"reward|runtime|duration|time|seconds|memory|throughput|(?<!max )grad norm)|value|"
+    rf"{_QUALIFIER})( ({_QUALIFIER}|s|ms|mb|gb))*",
+}
 
 
 def bare(name: str) -> str:
-    """Without the prefix that a tracker gives it."""
+    """The name without the prefix that a tracker gives it."""
     prefix = _CHOSEN.match(name) or _MEASURED.match(name) or _ATTACHED.match(name)
     return name[prefix.end() :] if prefix else name
 
@@ -61,17 +50,26 @@ def words(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def role(name: str) -> Role:
-    found: Role = next((role for role, pattern in _ROLES if pattern.search(words(bare(name)))), "unknown")
+    text = words(bare(name))
+    found: Role = next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, text)), "unknown")
     if _CHOSEN.match(name):
-        return "setting" if found in ("measure", "unsure", "unknown", "step", "state") else found
-    if _MEASURED.match(name) or _LOGGED.match(name):  # such as the rate that a schedule ended at
-        return "step" if found == "step" else "measure"
+        return "setting" if found in ("measure", "unknown", "length", "state") or text in ("name", "id") else found
+    if _MEASURED.match(name) or _LOGGED.match(name):  # Such as the learning rate that a schedule ended at.
+        return "length" if found == "length" else "measure"
     is_attached_state = _ATTACHED.match(name) and found == "state"
-    return "record" if is_attached_state or name.startswith("system_attrs") else found
+    return "record" if is_attached_state or name.startswith(("system_attrs", "tags.mlflow.")) else found
 
 
-def is_rate(name: str) -> bool:
-    return bool(_RATE.match(words(bare(name))))
+def roles(names: list[str]) -> dict[str, Role]:
+    """Each column's role. Ray Tune gives a prefix to its settings alone, so its other columns are known too."""
+    found = {name: role(name) for name in names}
+    if "training_iteration" in names and any(name.startswith("config/") for name in names):
+        found |= {name: "measure" for name in names if found[name] in ("setting", "unknown") and bare(name) == name}
+    return found
+
+
+def is_learning_rate(name: str) -> bool:
+    return bool(_LEARNING_RATE.fullmatch(words(bare(name))))
 
 
 def matching(wanted: str, names: Iterable[str]) -> list[str]:

@@ -12,7 +12,7 @@ from steepest.errors import SteepestError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from steepest.imported.tables import ImportedResults
+    from steepest.imported.results import ImportedResults
 
 
 @overload
@@ -20,7 +20,7 @@ def judge(
     scores: "str | os.PathLike[str] | pd.DataFrame", higher_is_better: bool, **options: Any
 ) -> "ImportedResults": ...
 @overload
-def judge(scores: Mapping[str, ArrayLike], higher_is_better: bool = True, **options: Any) -> stats.Verdict: ...
+def judge(scores: Mapping[str, ArrayLike], higher_is_better: bool, **options: Any) -> stats.Verdict: ...
 def judge(  # type: ignore[misc]
     scores: Any,
     higher_is_better: bool | None = None,
@@ -35,14 +35,16 @@ def judge(  # type: ignore[misc]
     settings: Sequence[str] | None = None,
     where: Mapping[str, Any] | None = None,
     blank: str | None = None,
+    failed: str | None = None,
+    shorter: str | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> "stats.Verdict | ImportedResults":
-    """Judge runs that were made elsewhere.
+    """Say which optimizer is best, from runs that were made elsewhere.
 
     Args:
-        scores: A CSV file's path or a pandas frame, with a row for each run or a column for each optimizer. Or a dict
-            of three or more scores for each name, paired by position.
-        higher_is_better: False for a loss or an error. A table must say; a dict's default is True.
+        scores: A CSV file's path or a pandas frame, with a row for each run or for each of its epochs, or a column
+            for each optimizer. Or a dict of three or more scores for each name, paired by position.
+        higher_is_better: True for an accuracy, and False for a loss or an error. It must be given.
         sequential: Keep the promises however often the scores are judged as more arrive.
         baseline: The optimizer that `gaps` are measured from.
         resolution: The step between possible scores, such as 1/500. By default it is told from the scores.
@@ -53,23 +55,36 @@ def judge(  # type: ignore[misc]
         settings: The columns of hyperparameters, in place of those that are found.
         where: Judge only the rows with these values, such as `{"dataset": "mnist"}`.
         blank: What an empty score means, "diverged" or "skip". A frame's NaN has diverged by default.
+        failed: What a run that is marked as failed counts as, "diverged" or "skip".
+        shorter: Whether to "keep" or "skip" runs that made fewer steps than others. By default they are left out.
         out: A folder to save the report in. Without it nothing is written until `save()`.
 
     Returns:
         For a table `Results`, whose `verdict` is None until there are enough seeds. For a dict, the `Verdict`.
-    """
-    shared: dict[str, Any] = {
-        "sequential": sequential,
-        "baseline": baseline,
-        "resolution": resolution,
-        "negligible": negligible,
-    }
-    of_tables: dict[str, Any] = {"score": score, "optimizer": optimizer, "seed": seed, "settings": settings}
-    of_tables |= {"where": where, "blank": blank, "out": out}
-    if isinstance(scores, str | os.PathLike) or (hasattr(scores, "columns") and hasattr(scores, "index")):
-        from steepest.imported.tables import judge_table  # a dict does without the report's libraries
 
-        return judge_table(scores, higher_is_better, **of_tables, **shared)
-    if given := [name for name, value in of_tables.items() if value is not None]:
+    >>> judge({"muon": [1.21, 1.25, 1.19], "adamw": [1.32, 1.35, 1.29]}, higher_is_better=False).winner
+    'muon'
+    """
+    if higher_is_better not in (True, False):
+        raise SteepestError(
+            "judge must be told higher_is_better: True for an accuracy, or False for a loss or an error."
+        )
+    answers = {"blank": blank, "failed": failed, "shorter": shorter}
+    if isinstance(scores, str | os.PathLike) or (hasattr(scores, "columns") and hasattr(scores, "index")):
+        # A dict does without pandas and the report's libraries.
+        from steepest.imported.assessing import VerdictOptions
+        from steepest.imported.results import judge_table
+        from steepest.imported.runs import Columns
+
+        columns = Columns(score, optimizer, seed, [settings] if isinstance(settings, str) else settings, where or {})
+        options = VerdictOptions(bool(higher_is_better), sequential, baseline, resolution, negligible)
+        results = judge_table(scores, columns, answers, options, out)
+        if out:
+            results.save()
+        return results
+    of_tables = {"score": score, "optimizer": optimizer, "seed": seed, "settings": settings, "where": where, "out": out}
+    if given := [name for name, value in (of_tables | answers).items() if value is not None]:
         raise SteepestError(f"`{given[0]}` is for a path or a pandas frame, and this is a {type(scores).__name__}.")
-    return stats.judge(scores, True if higher_is_better is None else higher_is_better, **shared)
+    return stats.judge(
+        scores, higher_is_better, sequential=sequential, baseline=baseline, resolution=resolution, negligible=negligible
+    )

@@ -4,7 +4,7 @@ Choosing an optimizer's best setting flatters it. A lead of its own is therefore
 the number of settings that it was chosen from. A rival's flattered score only makes a lead harder to show.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -39,10 +39,14 @@ class _UnevenPairs(Pairs):
         return unbeaten if len(unbeaten) > 1 else doubtful
 
 
-def shared_seeds(some: Scores, others: Scores) -> list[Hashable]:
-    """The seeds on which two are compared pair by pair: none, if that would leave out most of the fewer scores."""
+def shared_seeds(some: Scores, others: Scores, diverged: Collection[Hashable] = ()) -> list[Hashable]:
+    """The seeds on which two are compared pair by pair.
+
+    There are none if that would leave out most of the fewer scores, or a seed on which either has `diverged`.
+    """
     shared = [seed for seed in some if seed in others]
-    return shared if len(shared) >= max(FEWEST_REPEATS, min(len(some), len(others)) / 2) else []
+    are_enough = len(shared) >= max(FEWEST_REPEATS, min(len(some), len(others)) / 2)
+    return shared if are_enough and set(diverged) <= set(shared) else []
 
 
 def judge_uneven(
@@ -51,6 +55,7 @@ def judge_uneven(
     higher_is_better: bool,
     step: float = 0.0,
     *,
+    diverged: Mapping[str, Collection[Hashable]] | None = None,
     sequential: bool = False,
     baseline: str | None = None,
     resolution: float | None = None,
@@ -59,13 +64,15 @@ def judge_uneven(
     """Judge three or more scores of each. With the same seeds for all and one choice each, this is `judge`.
 
     `step` is the one between possible scores: `resolution` if that was given, and else as told from the scores.
+    `diverged` gives each optimizer's seeds whose scores stand in for runs that diverged.
     """
     names, sign, size = list(scores), 1 if higher_is_better else -1, len(scores)
     means, spreads = np.transpose([mean_and_spread(np.array(list(each.values()))) for each in scores.values()])
     lead, parts, counts = np.zeros((size, size)), np.zeros((2, size, size)), np.full((2, size, size), FEWEST_REPEATS)
     for row, column in combinations(range(size), 2):
         some, others = scores[names[row]], scores[names[column]]
-        if seeds := shared_seeds(some, others):
+        failures = [seed for index in (row, column) for seed in (diverged or {}).get(names[index], ())]
+        if seeds := shared_seeds(some, others, failures):
             gap, spread = mean_and_spread(differences(*(np.array([each[s] for s in seeds]) for each in (some, others))))
             noise, sizes = np.array([max(float(spread), step), 0]), (len(seeds), len(seeds))
         else:

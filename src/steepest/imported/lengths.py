@@ -1,0 +1,90 @@
+"""Reduces a log to each run's end, and finds the runs that ended before the others."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Any, NamedTuple
+
+from steepest.imported.cells import Ending
+
+FULL_LENGTH = 0.99  # Counts of steps differ a little between runs that are alike.
+
+
+class Row(NamedTuple):
+    """One run, or in a log one point of a run."""
+
+    optimizer: str
+    settings: tuple[Any, ...]
+    seed: Any  # None if it is not known
+    ending: Ending
+    score: float | None
+    position: int  # in the table
+    run_id: tuple[str, ...] = ()
+    length: tuple[float, ...] = ()  # how far it has come, by each column that counts epochs or steps
+    is_declared: bool = False  # whether a column of states gives its ending
+
+
+def group(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())
+
+
+def changing_settings(rows: list[Row]) -> set[int] | None:
+    """The places of the settings that change in the course of a run, as a schedule's do. None if this is no log."""
+    alike = [each for each in group(rows, _identity) if len({row.length for row in each}) > 1]
+    starts = [min(row.length for row in each) for each in alike]
+    # The curves of a log begin together, where a table's runs that stopped early each have a length of their own.
+    if not alike or not (rows[0].run_id or 2 * max(Counter(starts).values()) > len(alike)):
+        return None
+    changing = set()
+    for each, start in zip(alike, starts, strict=True):
+        for place in range(len(each[0].settings)):
+            at_start = {row.settings[place] for row in each if row.length == start}
+            if any(row.settings[place] not in at_start for row in each):
+                changing.add(place)
+    return changing
+
+
+def ends_of_curves(rows: list[Row], changing: Collection[int]) -> list[Row] | None:
+    """Each run's last score, with the peak of each setting that changes. None if the runs cannot be told apart."""
+
+    def curve_of(row: Row) -> Hashable:
+        return _identity(row), *(value for place, value in enumerate(row.settings) if place not in changing)
+
+    horizon = max((row.length for row in rows if row.ending != "blank"), default=())
+    ends = []
+    for curve in group(rows, curve_of):
+        curve.sort(key=lambda row: (row.length, row.ending != "blank"))
+        scored = [row for row in curve if row.ending != "blank"]
+        if len({row.length for row in scored}) < len(scored) and not curve[0].run_id:
+            return None
+        # A run that went on to the end with empty scores has not stopped early: pandas saves a NaN as nothing.
+        end = scored[-1] if scored and not scored[-1].length < horizon <= curve[-1].length else curve[-1]
+        columns = zip(*(row.settings for row in curve), strict=True)
+        peaks = (max((v for v in column if isinstance(v, int | float)), default=column[0]) for column in columns)
+        ends.append(end._replace(settings=tuple(peaks)))
+    return ends
+
+
+def mark_short_runs(rows: list[Row], deciding: Collection[int]) -> tuple[list[Row], list[Row]]:
+    """Mark the runs that are shorter than others, unless a state says that they finished. Returns those last too.
+
+    Args:
+        rows: A row for each run.
+        deciding: The places of the settings that decide a run's length, such as the batch size.
+    """
+    short = {}
+    finished = [row for row in rows if row.ending == "finished" and row.length]
+    for alike in group(finished, lambda row: tuple(row.settings[place] for place in deciding)):
+        # A length of -1 is not known, and says nothing against a run.
+        ends = [max(column) for column in zip(*(row.length for row in alike), strict=True)]
+        for row in alike:
+            if any(0 <= length < FULL_LENGTH * end for length, end in zip(row.length, ends, strict=True)):
+                short[row.position] = row
+    marked = [row._replace(ending="short") if row.position in short and not row.is_declared else row for row in rows]
+    return marked, [row for row in short.values() if row.is_declared]
+
+
+def _identity(row: Row) -> Hashable:
+    return row.optimizer, row.seed, row.run_id

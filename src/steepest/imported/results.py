@@ -1,0 +1,82 @@
+"""Judges a file or a frame, and saves the report without replacing anything of the user's."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from steepest.errors import SteepestError, unknown
+from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE, safe_name, write_atomically
+from steepest.imported.assessing import QUESTIONS, VerdictOptions, settle
+from steepest.imported.runs import Columns, read_runs, spelling
+from steepest.imported.summarizing import to_record
+from steepest.imported.table import read_file, read_frame
+from steepest.records import StudyRecord
+from steepest.report.study import FIGURE_NAMES
+from steepest.results import EXPORTS, Results
+from steepest.stats.verdict import check_options
+
+_RECEIPT = ".steepest-judged"  # This holds the hash of each file that was written beside it.
+_WRITTEN = [*(name for name in EXPORTS if name != "figures"), *(f"figures/{name}.svg" for name in FIGURE_NAMES)]
+
+
+class ImportedResults(Results):
+    """The results of runs made elsewhere. Print it for the ranked table and the verdict."""
+
+    def __init__(self, record: StudyRecord, folder: Path, source: Path | None) -> None:
+        super().__init__(record, folder, _cannot_build)
+        self._source = source
+
+    def save(self) -> None:
+        """Write the report to `folder`, unless that would replace the table or anything that `judge` did not write."""
+        folder, fix = self.folder, "Choose another folder with --out."
+        if folder.exists() and not folder.is_dir():
+            raise SteepestError(f"{folder} is a file, not a folder. {fix}")
+        receipt, present = folder / _RECEIPT, _hashes(folder)
+        ours = receipt.read_text("ascii").split() if receipt.exists() else []
+        taken = [name for name in (STUDY_FILE, SUITE_FILE) if (folder / name).exists()]
+        if taken := taken or [name for name, digest in present.items() if digest not in ours and name not in ours]:
+            raise SteepestError(f"{folder} already holds {', '.join(taken)}, which judge did not write. {fix}")
+        if self._source and self._source.exists() and any(self._source.samefile(folder / name) for name in present):
+            raise SteepestError(f"The report in {folder} would replace {self._source}. {fix}")
+        write_atomically(receipt, "\n".join(_WRITTEN))  # If this process is killed, the files are ours by their names.
+        try:
+            super().save()
+        finally:
+            write_atomically(receipt, "\n".join(_hashes(folder).values()))
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    paths = {name: folder / name for name in _WRITTEN}
+    return {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in paths.items() if path.exists()}
+
+
+def _cannot_build(*_: Any) -> NoReturn:
+    raise SteepestError("These runs were made elsewhere, so steepest cannot build their optimizers. See `recommended`.")
+
+
+def judge_table(
+    table: Any,
+    columns: Columns,
+    answers: Mapping[str, str | None],
+    options: VerdictOptions,
+    out: str | os.PathLike[str] | None,
+) -> ImportedResults:
+    """Nothing is saved yet. `steepest.judge` describes the arguments."""
+    for option, counting in QUESTIONS.values():
+        if answers[option] not in (None, counting, "skip"):
+            raise unknown(f"value of {option}", str(answers[option]), (counting, "skip"))
+    source = Path(table).expanduser() if isinstance(table, str | os.PathLike) else None
+    runs = read_runs(read_file(source, columns.is_heading) if source else read_frame(table), columns)
+
+    names = {spelling(name): name for name in {row.optimizer for row in runs.rows}}
+    if options.baseline is not None:
+        options = replace(options, baseline=names.get(spelling(options.baseline), options.baseline))
+    check_options(sorted(names.values()), options.baseline, options.resolution, options.negligible)
+    record = to_record(*settle(runs, answers, options), options)
+    folder = (
+        Path(out).expanduser() if out else DEFAULT_FOLDER / safe_name(f"{source.stem if source else 'frame'}-judged")
+    )
+    return ImportedResults(record, folder, source and source.absolute())

@@ -1,0 +1,85 @@
+"""Logs count at each run's end, and runs that did not reach it never lose to those that did."""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import steepest
+from steepest import SteepestError
+
+CURVES = {"adamw": [1.5, 1.0, 1.2, 1.4], "sgd": [1.9, 1.5, 1.2, 1.1]}  # AdamW has the best epoch, and SGD the best end.
+ENDS = {name: pytest.approx([curve[-1] + seed / 97 for seed in range(4)]) for name, curve in CURVES.items()}
+GPT2 = Path(__file__).parents[3] / "shared" / "sweeps" / "gpt2-seeds.csv.gz"
+
+
+@pytest.fixture
+def log():
+    rows = [
+        (name, seed, epoch, 0.1 / 2**epoch, (seed + epoch) / 7, loss + seed / 97)
+        for name, curve in CURVES.items()
+        for seed in range(4)
+        for epoch, loss in enumerate(curve)
+    ]
+    return pd.DataFrame(rows, columns=["optimizer", "seed", "epoch", "lr", "mystery", "val_loss"])
+
+
+@pytest.mark.parametrize("options", [{}, {"settings": "lr"}])
+def test_a_log_counts_at_its_last_epoch_with_its_peak_learning_rate(judged, scores, log, options):
+    results = judged(log.sample(frac=1, random_state=0).to_csv(), **options)
+    assert (scores(results), results.recommended["sgd"]) == (ENDS, {"lr": 0.1})
+
+
+def test_a_log_of_several_learning_rates_must_tell_its_runs_apart(judged, scores, log):
+    both = pd.concat([log.assign(run=1), log.assign(run=2, lr=log.lr * 3, val_loss=log.val_loss + 1)])
+    assert scores(judged(both.to_csv())) == ENDS
+    with pytest.raises(SteepestError, match="add a column called run"):
+        judged(both.drop(columns="run").to_csv())
+    steady = both.assign(lr=both.run / 10).drop(columns="run")
+    assert scores(judged(steady.to_csv())) == ENDS
+
+
+def test_one_curve_for_each_optimizer_is_no_evidence(judged, log):
+    assert judged(log[log.seed == 0].drop(columns="seed").to_csv()).verdict is None
+
+
+def test_a_curve_that_ends_in_empty_scores_may_have_diverged(judged, log):
+    log.loc[(log.optimizer == "sgd") & (log.seed == 3) & (log.epoch > 1), "val_loss"] = None
+    with pytest.raises(SteepestError, match="--blank diverged"):
+        judged(log.to_csv())
+    assert steepest.judge(log, False, score="val_loss").verdict.winner is None
+
+
+def test_scores_at_only_some_epochs(judged, scores, log):
+    log.loc[log.epoch % 2 == 0, "val_loss"] = None
+    assert scores(judged(log.to_csv())) == ENDS
+
+
+def test_a_run_that_ended_before_its_replicates_is_left_out(judged, words, log):
+    results = judged(log[(log.optimizer == "adamw") | (log.seed > 0) | (log.epoch < 2)].to_csv())
+    assert results.verdict.winner == "sgd"
+    assert "left out as unfinished: 1 of sgd" in words(results)
+
+
+def test_an_optimizer_with_only_short_runs_is_asked_about(judged, words, log):
+    table = log[(log.optimizer == "adamw") | (log.epoch < 2)].to_csv()
+    with pytest.raises(SteepestError, match=r"'1' for epoch, where this run of sgd ends .* --shorter keep"):
+        judged(table)
+    assert judged(table, shorter="keep").verdict.winner == "adamw"
+    assert judged(table, shorter="skip").verdict is None
+
+
+def test_lengths_that_a_state_or_a_setting_explains(judged, scores, log):
+    ends = log[log.epoch == 3].drop(columns=["mystery", "epoch"])
+    assert scores(judged(ends.assign(epoch=10 + ends.seed, state="finished").to_csv())) == ENDS  # early stopping
+    sizes = ends.optimizer.map({"adamw": 32, "sgd": 128})
+    assert scores(judged(ends.assign(batch_size=sizes, step=12800 // sizes).to_csv())) == ENDS
+
+
+@pytest.mark.skipif(not GPT2.exists(), reason="needs recorded GPT-2 runs")
+def test_a_real_log_against_pandas(scores):
+    with pytest.raises(SteepestError, match="--shorter keep"):  # Each optimizer has a length of its own.
+        steepest.judge(GPT2, False, score="loss")
+    ends = pd.read_csv(GPT2).sort_values("step").groupby(["optimizer", "run"]).loss.last()
+    found = scores(steepest.judge(GPT2, False, score="loss", shorter="keep"))
+    assert found == {name: sorted(losses) for name, losses in ends.groupby("optimizer")}
