@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from steepest.comparison.axis import Axis
-from steepest.comparison.conduct import Callback
+from steepest.comparison.options import Callback, CallOptions
 from steepest.comparison.progress import Display
-from steepest.comparison.session import Session, check_folders
+from steepest.comparison.studies import check_folders, estimate_study, estimate_suite, run_study, run_suite
 from steepest.comparison.task_names import Trained, find_task
 from steepest.contenders.knobs import Tuning
 from steepest.contenders.schedules import Schedule
@@ -75,7 +75,8 @@ def compare(
             of them is a suite. By default, the demo.
         optimizers: Names, "papers", "all", "file.py:name", optimizer classes and `Contender`s. By default "adamw",
             "nesterov", "nadam", "schedulefree", "muon" and "soap".
-        runs: The budget, for tuning and confirming together; by default 15 for each optimizer.
+        runs: The budget, in whole runs, for tuning and confirming together. By default it depends on the number of
+            optimizers.
         time: A budget such as "8h". No round of runs starts that is not expected to end within it.
         shorten: Whether to find settings on short runs, which count as their share of a whole run. Only whole runs
             rank. By default runs of 1,000 steps or more are shortened, where that is possible.
@@ -102,7 +103,7 @@ def compare(
         keep_weights: For a `Task`: train the leader's best run once more, and save its `state_dict` as
             `results.weights`.
         dry_run: Check everything with a few probe steps, print the cost, and write nothing. With `time`, your own
-            loop trains once, to be timed.
+            loop trains once or twice, to be timed.
         out: The folder for the results; by default `steepest-runs/<task name>`.
         workers: Worker processes. By default a `Task` gets as many as cores and memory allow, and a GPU or your own
             loop one run at a time. With 0, train in this process.
@@ -114,9 +115,9 @@ def compare(
         cluster: A Dask scheduler's address, or a client, in place of local workers. With "slurm", each run of a
             `Command` is a job in the queue.
         slurm: The resources of each Slurm job, by sbatch's names, such as `{"partition": "gpu", "gres": "gpu:1"}`.
-        fast: False turns off every fast way, workers included.
+        fast: False turns off every speed-up, workers included.
         callbacks: Functions that are given each run as it ends: its `optimizer`, `hyperparameters`, `stage`, `repeat`,
-            `trial` and `outcome`.
+            `trial`, `length` and `outcome`.
         progress: Whether to show progress on standard error.
 
     Returns:
@@ -134,9 +135,8 @@ def compare(
     tuning = Tuning(trials != 0, lr, schedule, tune, weight_decay)
     if task is None:
         task, optimizers = DEMO, ["default", "papers"] if optimizers is None else optimizers
-    queue: dict[str, Any] = {} if slurm is None else {"slurm": slurm}
-    with closing(open_site(workers, threads, device, precision, cluster, fast, compile, **queue)) as site:
-        session = Session(
+    with closing(open_site(workers, threads, device, precision, cluster, fast, compile, slurm)) as site:
+        options = CallOptions(
             optimizers,
             tuning,
             plan,
@@ -145,8 +145,7 @@ def compare(
             seconds,
             callbacks,
             started=started,
-            options=(epochs, model, precision, score_at, compile, equal, scale, axis and axis.name),
-            axis=axis,
+            variant=(epochs, model, precision, score_at, compile, equal, scale, axis and axis.name),
             keeps_weights=keep_weights,
             arguments=arguments,
         )
@@ -158,7 +157,7 @@ def compare(
         folder = Path(out).expanduser() if out else DEFAULT_FOLDER / safe_name(title)
         check_folders(folder, names)
         if isinstance(found, Trained):
-            return session.cost(found) if dry_run else session.study(found, folder)
+            return estimate_study(found, options) if dry_run else run_study(found, folder, options)
         if reproduction_class(suite_tasks(folder)):
             raise SteepestError(f"{folder} holds the reproduction of a paper. Choose another folder.")
-        return session.costs(found) if dry_run else session.suite(found, folder)
+        return estimate_suite(found, options, axis) if dry_run else run_suite(found, folder, options, axis)

@@ -99,9 +99,9 @@ class Planned:
         return self.stage not in ("pilot", "tune", "timing")
 
 
-def count_trained(runs: Iterable[Planned]) -> int:
-    """Scoring the untrained model counts as no run."""
-    return sum(run.name != UNTRAINED for run in runs)
+def count_whole_runs(runs: Iterable[Planned]) -> float:
+    """What these runs cost of a budget. A short run costs its length, and scoring the untrained model nothing."""
+    return sum(run.length for run in runs if run.name != UNTRAINED)
 
 
 @dataclass(slots=True)

@@ -133,11 +133,10 @@ def compare(
     (print if dry_run else show)(results)
 
 
-def _key_and_value(text: str) -> tuple[str, str]:
+def _key_and_value(text: str) -> tuple[str, str | bool]:
+    """A key alone is a flag, such as "exclusive"."""
     key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise SteepestError(f"--slurm takes KEY=VALUE, such as partition=gpu, not {text!r}.")
-    return key, value
+    return key, value if equals else True
 
 
 def _number_or_text(word: str) -> Any:

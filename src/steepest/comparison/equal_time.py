@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 from steepest.errors import SteepestError
 from steepest.identity.fingerprint import fingerprint
@@ -26,22 +24,21 @@ class _UntimedError(SteepestError):
     """A run did not train to its end."""
 
 
-def measured_lengths(runner: Runner, baseline: str, folder: Path, say: Callable[[str], None]) -> dict[str, int]:
+def measured_lengths(runner: Runner, baseline: str, store: Store, say: Callable[[str], None]) -> dict[str, int]:
     """Each is kept in the folder while what its runs read holds, since a second measurement would make other runs."""
     subject = runner.subject
     keys = {name: fingerprint((each.key, each.fixed)) for name, each in subject.entrants.items()}
     memos = {name: f"steps of {keys[name]} in the time of {keys[baseline]}" for name in _rivals(subject, baseline)}
-    with closing(Store(folder, write=True)) as store:
-        kept = {name: found for name, memo in memos.items() if (found := store.recall(subject.key, memo))}
-        lengths = {name: n for name, (n, read, digest) in kept.items() if still_holds(Reading(tuple(read), digest))}
-        if due := [name for name in memos if name not in lengths]:
-            say("Timing the optimizers, which takes about one run of each.")
-            timed = _time(runner, [baseline, *due])
-            for name in due:
-                lengths[name] = _fitting(timed, name, baseline, subject.facts.steps or 1)
-                reading = timed[name, max(steps for _, steps in timed)][-1].reading
-                store.remember(subject.key, memos[name], [lengths[name], reading.names, reading.digest])
-        return lengths
+    kept = {name: found for name, memo in memos.items() if (found := store.recall(subject.key, memo))}
+    lengths = {name: n for name, (n, read, digest) in kept.items() if still_holds(Reading(tuple(read), digest))}
+    if due := [name for name in memos if name not in lengths]:
+        say("Timing the optimizers, which takes about one run of each.")
+        timed = _time(runner, [baseline, *due])
+        for name in due:
+            lengths[name] = _fitting(timed, name, baseline, subject.facts.steps or 1)
+            reading = timed[name, max(steps for _, steps in timed)][-1].reading
+            store.remember(subject.key, memos[name], [lengths[name], reading.names, reading.digest])
+    return lengths
 
 
 def foretold_lengths(runner: Runner, baseline: str) -> dict[str, int]:

@@ -67,27 +67,28 @@ def reproduce(
 
 
 def _run(paper: Paper, columns: Any, names: list[str], repeats: int, folder: Path, options: dict[str, Any]) -> Any:
+    from steepest.comparison.options import CallOptions
     from steepest.comparison.progress import Display
-    from steepest.comparison.session import Session, check_folders
+    from steepest.comparison.studies import check_folders, estimate_suite, run_suite
     from steepest.contenders.knobs import Tuning
     from steepest.execution.site import open_site
     from steepest.papers import training
-    from steepest.papers.cells import ColumnStudy
     from steepest.papers.reproduction import Reproduction
     from steepest.study.designs.choice import Plan, parse_time
 
-    opener = partial(ColumnStudy.of_picks, [contender.name for contender in training.contenders(paper, names)])
-    plan = Plan(repeats=repeats, trials=0, seed=options.get("seed", 0), baseline=options.get("baseline"))
+    picks = tuple(contender.name for contender in training.contenders(paper, names))
+    plan = Plan(repeats=repeats, trials=0, seed=options.get("seed", 0), baseline=options.get("baseline"), picks=picks)
     seconds = math.inf if options.get("time") is None else parse_time(options["time"])
     tuning, display = Tuning(searches=False, schedule="constant"), Display(options.get("progress", True))
     with closing(open_site(**{name: options[name] for name in _SITE_OPTIONS if name in options})) as site:
         tasks: dict[str, Any] = training.tasks(columns)
         check_folders(folder, list(tasks))
+        # All the paper's optimizers are entered, since only an entered one's finished runs are recognised.
         everyone = training.contenders(paper, ())
-        session = Session(everyone, tuning, plan, site, display, seconds, options.get("callbacks", ()), opener)
+        call = CallOptions(everyone, tuning, plan, site, display, seconds, options.get("callbacks", ()))
         if options.get("dry_run"):
-            return session.costs(tasks)
-        return session.suite(tasks, folder, partial(Reproduction, paper), adds_up=True)
+            return estimate_suite(tasks, call)
+        return run_suite(tasks, folder, call, make=partial(Reproduction, paper))
 
 
 def _listed(choice: Any) -> list[Any]:

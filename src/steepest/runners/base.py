@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from steepest.contenders.contender import Contender
 from steepest.contenders.entrants import Entrant
 from steepest.contenders.knobs import Tuning
-from steepest.execution.site import Site
 from steepest.records import Outcome, Planned, TaskFacts
+
+if TYPE_CHECKING:
+    from steepest.execution.site import Site
 
 # Takes runs that ended together, and their outcomes.
 Finish = Callable[[Sequence[Planned], Sequence[Outcome]], None]
@@ -80,7 +82,7 @@ class Trainable(ABC):
     steps: int | None
 
     @abstractmethod
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext) -> Runner:
+    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: "Site", context: StudyContext) -> Runner:
         """Check all that can be checked before the first run."""
 
     def field(self, optimizers: Any) -> Any:

@@ -3,23 +3,38 @@
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
+from steepest.records import Activity
 from steepest.results import Results, Suite
 from steepest.study.building import Builder
 from steepest.study.storage.assembly import assemble
-from steepest.study.storage.folders import suite_tasks
+from steepest.study.storage.folders import is_claimed, suite_tasks
 from steepest.study.storage.store import NotBegunError, Store
+
+if TYPE_CHECKING:
+    from steepest.contenders.entrants import Entrant
 
 # Makes a suite from its studies, its folder, and why each task that is left out could not be read.
 SuiteMaker = Callable[[dict[str, Results], Path, dict[str, str]], Suite]
 
 
+def read_results(
+    store: Store, folder: Path | None, entrants: Mapping[str, "Entrant"], note_look: bool = False
+) -> Results:
+    """The study that the store shows. It can build the user's own optimizers only if they are among `entrants`."""
+    record, ahead = assemble(store, note_look)
+    return Results(record, folder, Builder(entrants), ahead)
+
+
 def load_study(folder: Path) -> Results:
     with closing(Store(folder)) as store:
-        record, ahead = assemble(store)
-    return Results(record, folder, Builder({}), ahead)
+        results = read_results(store, folder, {})
+        if (activity := store.recall("", "activity")) and is_claimed(folder):
+            results.study.activity = Activity(**activity)
+    return results
 
 
 def of_latest_command(studies: dict[str, Results], folder: Path, unreadable: dict[str, str]) -> Suite:

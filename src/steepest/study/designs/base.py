@@ -1,6 +1,6 @@
 """What a design is given, and what it must do."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,8 +8,6 @@ from steepest.records import Outcome, Planned, StudyRecord
 
 # Every run that a study has had, in the order in which they were planned, each with its outcome.
 History = Sequence[tuple[Planned, Outcome]]
-# Yields a round, and is sent its outcomes in the same order. A study is resumed by replaying it from the start.
-Rounds = Generator[list[Planned], list[Outcome], None]
 
 
 @dataclass(frozen=True)
@@ -27,11 +25,11 @@ class Search:
 
 class Design(Protocol):
     @property
-    def expected(self) -> dict[str, int]:
-        """About how many runs each optimizer gets in all, if the study does not end early."""
+    def expected(self) -> Mapping[str, float]:
+        """About how many whole runs each optimizer gets in all, if the study does not end early."""
 
-    def rounds(self) -> Rounds:
-        """The same outcomes always lead to the same rounds."""
+    def next_round(self, history: History) -> list[Planned]:
+        """The runs to train next, or none at the end. The same history always gives the same round."""
 
-    def describe(self, record: StudyRecord) -> StudyRecord:
-        """The record, with what the rounds so far have settled: `design`, each contender's `space` and `trials`."""
+    def describe(self, record: StudyRecord, history: History) -> StudyRecord:
+        """The record, with what these runs have settled: its `design` and `summary`, and each contender's `space`."""

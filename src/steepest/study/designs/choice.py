@@ -1,17 +1,19 @@
-"""How large a study is to be, and the design that follows from that."""
+"""How large a study is to be, and of which design."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steepest.errors import SteepestError, require_count
-from steepest.records import TaskFacts, usual_baseline
-from steepest.study.designs.base import Design, Search
-from steepest.study.designs.budgeted import RUNS_EACH, Budgeted, detectable_gap
-from steepest.study.designs.grid import Grid
+from steepest.records import UNTRAINED, Planned, usual_baseline
+from steepest.study.designs.adaptive import default_budget, smallest_budget
+from steepest.study.designs.base import Search
+
+if TYPE_CHECKING:
+    from steepest.contenders.entrants import Entrant
 
 MAX_RUNS = 1_000_000
 GRID_REPEATS, GRID_TRIALS = 10, 8
@@ -37,6 +39,7 @@ class Plan:
     axis: str | None = None
     value: Any = None  # on that axis
     start: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # the settings found at the point before
+    picks: tuple[str, ...] = ()  # for a paper's table: the optimizers to train; the others' finished runs are kept
 
     def __post_init__(self) -> None:
         for name, least in ("runs", 1), ("repeats", 1), ("trials", 0), ("seed", 0):
@@ -45,19 +48,36 @@ class Plan:
                 object.__setattr__(self, name, int(value))  # NumPy's integers hash and print differently
         if self.runs is not None and self.is_grid:
             raise SteepestError("Give either runs, for a budget, or repeats and trials, for the grid.")
+        if self.shorten not in (None, True, False):
+            raise SteepestError(f"shorten must be True or False, not {self.shorten!r}.")
+        if self.shorten and self.is_grid:
+            raise SteepestError("The grid has only whole runs. To shorten, give runs in place of repeats and trials.")
         for name, known in ("equal", ("steps", "time")), ("scale", ("linear", "log")):
             if getattr(self, name) not in known:
                 raise SteepestError(f"{name} must be {' or '.join(map(repr, known))}, not {getattr(self, name)!r}.")
         floor = 0 if self.scale == "log" else -math.inf
         if self.target is not None and not (isinstance(self.target, Real) and floor < self.target < math.inf):
-            raise SteepestError(f"target must be a score{' above 0' * (floor == 0)}, not {self.target!r}.")
+            wanted = "a score above 0" if self.scale == "log" else "a score"
+            raise SteepestError(f"target must be {wanted}, not {self.target!r}.")
 
     @property
     def is_grid(self) -> bool:
         return self.repeats is not None or self.trials is not None
 
-    def budget(self, optimizers: int) -> int:
-        return self.runs or RUNS_EACH * optimizers
+    def budget(self, searches: Sequence[Search]) -> float:
+        """The most whole runs to spend, which on the grid is no limit. Refuses a budget that could give no verdict."""
+        if self.is_grid:
+            return math.inf
+        if self.runs is not None and self.runs < (least := smallest_budget(searches)):
+            names = ", ".join(search.name for search in searches)
+            raise SteepestError(
+                f"A budget of {self.runs} is too small for {names}. The smallest that works is {least} runs."
+            )
+        return self.runs or default_budget(searches)
+
+    def wants(self, run: Planned) -> bool:
+        """Whether this call would train the run. Only a paper's table holds runs that it would not."""
+        return not self.picks or (run.name in (*self.picks, UNTRAINED) and run.repeat < self.grid_size()[0])
 
     def baseline_of(self, names: Sequence[str], offered: str | None) -> str | None:
         """The user's, the one that the runner offers or, where the study needs one, the usual one."""
@@ -71,7 +91,7 @@ class Plan:
     def check(self, names: Sequence[str]) -> str | None:
         """Refuse what can be refused before any task is read, and return the baseline as it is spelt in `names`."""
         repeats, trials = self.grid_size()
-        if (runs := len(names) * repeats * max(1, trials) if self.is_grid else self.budget(len(names))) > MAX_RUNS:
+        if (runs := len(names) * repeats * max(1, trials) if self.is_grid else self.runs or 0) > MAX_RUNS:
             raise SteepestError(f"That is {runs:,} runs, and a study holds at most {MAX_RUNS:,}.")
         if self.baseline is None or self.baseline in names:
             return self.baseline
@@ -80,32 +100,9 @@ class Plan:
         raise SteepestError(f"The baseline {self.baseline!r} is not one of the optimizers: {', '.join(names)}.")
 
 
-def grid(plan: Plan, searches: Sequence[Search], facts: TaskFacts, untrained: bool) -> Grid:
-    return Grid(searches, *plan.grid_size(), facts.higher_is_better, plan.seed, untrained, plan.round_runs)
-
-
-def choose(plan: Plan, searches: Sequence[Search], facts: TaskFacts, untrained: bool, budgets: Sequence[int]) -> Design:
-    """`budgets` are all that the study has had, rising."""
-    if plan.is_grid:
-        return grid(plan, searches, facts, untrained)
-    return Budgeted(
-        list(searches),
-        budgets,
-        higher_is_better=facts.higher_is_better,
-        seed=plan.seed,
-        baseline=plan.baseline,
-        untrained=untrained,
-        resolution=facts.known_resolution,
-        test_examples=facts.examples.get("test"),
-    )
-
-
-def outlook(plan: Plan, searches: Sequence[Search]) -> str:
-    """What a budget can show, before any run."""
-    if plan.is_grid or len(searches) < 2:
-        return ""
-    gap = detectable_gap(searches, plan.budget(len(searches)))
-    return f"This budget can detect a gap of about {gap:.2g} times the standard deviation between seeds."
+def searches_of(entrants: Mapping[str, "Entrant"]) -> list[Search]:
+    """What is open about each optimizer."""
+    return [Search(name, each.space, each.fixed, each.start_rate, each.rule) for name, each in entrants.items()]
 
 
 def parse_time(time: str | float) -> float:

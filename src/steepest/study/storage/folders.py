@@ -1,8 +1,9 @@
 """Taking charge of an output folder without harming what others keep there."""
 
 import json
+import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -24,12 +25,16 @@ def check_free(folder: Path, marker: str, exports: Collection[str]) -> None:
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Be the folder's only driver. The system lets go of the lock however the process ends."""
+def claim(folder: Path, patience: float = 1.0) -> Iterator[None]:
+    """Be the folder's only writer, after waiting at most `patience` seconds for another.
+
+    The system lets go of the lock however the process ends. A folder that was made for nothing is removed again.
+    """
     lock = FileLock(folder / LOCK_FILE)
+    made = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=patience)
     except Timeout as error:
         raise SteepestError(f"Another study is running in {folder}. Wait for it, or choose another folder.") from error
     except OSError as error:
@@ -38,6 +43,22 @@ def claim(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+        with suppress(OSError):
+            if made and set(os.listdir(folder)) <= {LOCK_FILE}:
+                (folder / LOCK_FILE).unlink(missing_ok=True)
+                for each in made:
+                    each.rmdir()
+
+
+def is_claimed(folder: Path) -> bool:
+    """Whether a study is at work in the folder now."""
+    try:
+        if (folder / LOCK_FILE).exists():
+            with FileLock(folder / LOCK_FILE, timeout=0):
+                pass
+    except OSError as error:  # A reader may not be allowed to open the lock.
+        return isinstance(error, Timeout)
+    return False
 
 
 def suite_tasks(folder: Path) -> dict[str, Path]:

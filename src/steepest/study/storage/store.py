@@ -6,17 +6,18 @@ It holds JSON and plain values only, so reading one runs no code.
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
-from steepest.records import ContenderFacts, Curves, Dimension, Outcome, Planned, Reading, Run, StudyRecord, TaskFacts
+from steepest.records import Curves, Outcome, Planned, Reading, Run, StudyRecord
 from steepest.study.storage import schema
+from steepest.study.storage.encoding import from_json, to_json
 from steepest.study.storage.schema import checksum
 
 
@@ -40,30 +41,32 @@ class Store:
 
     def __init__(self, folder: Path | None, write: bool = False) -> None:
         self.path = Path(STUDY_FILE) if folder is None else folder / STUDY_FILE
+        self.is_on_disk = folder is not None
         with self._errors():
             # A reader too opens it writable if it may: SQLite must roll back what a killed driver left half done.
             self.database = sqlite3.connect(self.path if folder else ":memory:", timeout=60, check_same_thread=False)
             try:
                 self._open(write)
+                self._version = self._pragma("data_version")
             except BaseException:
                 self.close()
                 raise
 
-    def _open(self, write: bool) -> None:
-        def pragma(name: str) -> Any:
-            return self.database.execute(f"PRAGMA {name}").fetchone()[0]
+    def _pragma(self, name: str) -> Any:
+        return self.database.execute(f"PRAGMA {name}").fetchone()[0]
 
-        if not pragma("page_count"):
+    def _open(self, write: bool) -> None:
+        if not self._pragma("page_count"):
             if not write:
                 raise NotBegunError(self.path)
             schema.create(self.database)
-        if pragma("application_id") != schema.APPLICATION_ID:
+        if self._pragma("application_id") != schema.APPLICATION_ID:
             raise SteepestError(f"{self.path} is not a steepest study. Choose another folder.")
-        if (found := pragma("user_version")) > schema.FORMAT:
+        if (found := self._pragma("user_version")) > schema.FORMAT:
             raise SteepestError(
                 f"{self.path} has format {found}, and this steepest reads up to {schema.FORMAT}. Upgrade steepest."
             )
-        if (finding := pragma("quick_check(1)")) != "ok":
+        if (finding := self._pragma("quick_check(1)")) != "ok":
             raise self._damaged(finding)
         tables = {name for (name,) in self.database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
         if missing := schema.tables(found) - tables:
@@ -76,8 +79,24 @@ class Store:
         if found < schema.FORMAT:
             schema.migrate(self.database)
 
-    def close(self) -> None:
+    def close(self, discard_if_empty: bool = False) -> None:
+        is_useless = discard_if_empty and not any(map(self._has_rows, ("outcomes", "memos", "study")))
         self.database.close()
+        if is_useless and self.is_on_disk:
+            self.path.unlink()
+
+    def has_plan(self) -> bool:
+        return self._has_rows("study")
+
+    def _has_rows(self, table: str) -> bool:
+        with self._errors():
+            return self.database.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() is not None
+
+    def was_changed_elsewhere(self) -> bool:
+        """Whether another connection has written to it since this was last asked."""
+        with self._errors():
+            earlier, self._version = self._version, self._pragma("data_version")
+        return bool(earlier != self._version)
 
     def outcomes(self) -> dict[str, list[Outcome]]:
         """By key, the latest first. All are checked: damage is better found now than after hours of training."""
@@ -94,10 +113,11 @@ class Store:
                 found[key][-1].reading = readings[reading] if reading else Reading()
         return found
 
-    def add(self, ended: Iterable[tuple[str, Outcome]]) -> None:
+    def add(self, attempts: Iterable[tuple[str, Outcome, bool]]) -> None:
+        """Store each key's outcome. The plan shows it only if the run has ended, as the flag says."""
         run = self.database.execute
         with self._transaction():
-            for key, outcome in ended:
+            for key, outcome, has_ended in attempts:
                 reading, text = outcome.reading.digest, _encode(outcome)
                 if reading and not run("SELECT 1 FROM readings WHERE digest = ?", (reading,)).fetchone():
                     run("INSERT INTO readings VALUES (?, ?)", (reading, json.dumps(outcome.reading.names)))
@@ -105,20 +125,20 @@ class Store:
                 for name, content in outcome.artifacts.items():
                     row = key, reading, name, content, checksum(key, name, content)
                     run("INSERT OR REPLACE INTO artifacts VALUES (?, ?, ?, ?, ?)", row)
-                run("UPDATE plan SET reading = ? WHERE key = ?", (reading, key))
+                run("UPDATE plan SET reading = ? WHERE key = ?", (reading if has_ended else None, key))
 
-    def show(
-        self, scope: str, record: StudyRecord, plan: Iterable[tuple[Planned, str, Outcome | None]], anew: bool
+    def save_plan(
+        self, scope: str, record: StudyRecord, plan: Iterable[tuple[Planned, str, Outcome | None]] | None
     ) -> None:
-        """Make this the folder's study, with these runs and their keys added to its plan, or in place of it."""
+        """Make this the folder's study, with these runs, keys and outcomes. With None its runs stay as they are."""
         rows = [
             (*_signed(_encode_run(run), key), None if outcome is None else outcome.reading.digest)
-            for run, key, outcome in plan
+            for run, key, outcome in plan or ()
         ]
         with self._transaction():
             self.database.execute("DELETE FROM study")
-            self.database.execute("INSERT INTO study VALUES (?, ?, ?)", _signed(scope, json.dumps(asdict(record))))
-            if anew:
+            self.database.execute("INSERT INTO study VALUES (?, ?, ?)", _signed(scope, to_json(record)))
+            if plan is not None:
                 self.database.execute("DELETE FROM plan")
             self.database.executemany("INSERT INTO plan VALUES (?, ?, ?, ?)", rows)
 
@@ -140,9 +160,9 @@ class Store:
                 artifacts[key][name] = content
             runs = []
             for text, key in plan:
-                name, repeat, trial, settings, stage = json.loads(text)
+                name, repeat, trial, settings, stage, *length = json.loads(text)
                 outcome: Any = _decode(texts[key], artifacts.get(key)) if key in texts else None
-                runs.append(Run(name, repeat, trial, settings, outcome, stage))
+                runs.append(Run(name, repeat, trial, settings, outcome, stage, *length))
             if head:
                 return Shown(head[0][0], _decode_record(head[0][1]), runs)
         raise NotBegunError(self.path)
@@ -153,9 +173,13 @@ class Store:
             return json.loads(rows[0][2]) if rows else default
 
     def remember(self, scope: str, name: str, value: Any) -> None:
+        self.remember_all(name, {scope: value})
+
+    def remember_all(self, name: str, values: Mapping[str, Any]) -> None:
+        """Keep a value of this name in each of several scopes, all or none."""
+        rows = [_signed(scope, name, to_json(value)) for scope, value in values.items()]
         with self._transaction():
-            row = _signed(scope, name, json.dumps(value))
-            self.database.execute("INSERT OR REPLACE INTO memos VALUES (?, ?, ?, ?)", row)
+            self.database.executemany("INSERT OR REPLACE INTO memos VALUES (?, ?, ?, ?)", rows)
 
     def _checked(self, selection: str, *arguments: Any) -> list[list[Any]]:
         """Rows whose last column is the checksum of the others, without it."""
@@ -217,7 +241,7 @@ def _signed(*values: Any) -> tuple[Any, ...]:
 
 
 def _encode_run(run: Planned) -> str:
-    return json.dumps([run.name, run.repeat, run.trial, as_json(run.settings), run.stage])
+    return to_json([run.name, run.repeat, run.trial, as_json(run.settings), run.stage, run.length])
 
 
 def _encode(outcome: Outcome) -> str:
@@ -234,8 +258,4 @@ def _decode(text: str, artifacts: dict[str, bytes] | None = None) -> Outcome:
 def _decode_record(text: str) -> StudyRecord:
     values = json.loads(text)
     with _decoding():
-        contenders = [
-            ContenderFacts(**facts | {"space": {name: Dimension(**each) for name, each in facts["space"].items()}})
-            for facts in values["contenders"]
-        ]
-        return StudyRecord(**values | {"task": TaskFacts(**values["task"]), "contenders": contenders})
+        return from_json(StudyRecord, values)

@@ -1,0 +1,131 @@
+"""What is settled about a study before its first run: its searches, its budget, its lengths and its design."""
+
+import logging
+import math
+from dataclasses import replace
+from typing import Any
+
+from steepest.contenders import spaces
+from steepest.errors import SteepestError
+from steepest.identity.fingerprint import fingerprint
+from steepest.records import SHORTEN_FROM_STEPS, UNTRAINED, Planned, StudyRecord
+from steepest.runners.base import Subject
+from steepest.study.designs import warm
+from steepest.study.designs.adaptive import Adaptive
+from steepest.study.designs.base import Design
+from steepest.study.designs.choice import Plan, searches_of
+from steepest.study.designs.grid import Grid
+from steepest.study.designs.paper_cells import PaperCells
+from steepest.study.storage import log_scale
+from steepest.study.storage.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+class StudySetup:
+    """Settles the user's `plan` for this `subject`. `command` is a hash that the studies of one suite share."""
+
+    def __init__(self, subject: Subject, plan: Plan, store: Store, command: str = "") -> None:
+        if plan.target is not None and subject.facts.known_resolution and plan.target > 1:
+            raise SteepestError(f"An accuracy is a fraction, so give the target as one, not as {plan.target:g}.")
+        if plan.scale == "log":
+            subject = replace(subject, facts=replace(subject.facts, metric=log_scale.PREFIX + subject.facts.metric))
+        self.subject, self._store, self._command = subject, store, command
+        self.plan = replace(plan, baseline=plan.baseline_of(list(subject.entrants), subject.baseline))
+        self.searches = searches_of(subject.entrants)
+        self.scope = f"{subject.key} {plan.seed}"
+        # What each optimizer's tuning is stored under. It does not depend on the other optimizers.
+        self.scopes = {search.name: self._scope_of(search.name) for search in self.searches}
+        if plan.axis is not None:
+            self._start_from_neighbour()
+        self.budget = self.plan.budget(self.searches)
+        is_shortened = (subject.facts.steps or 0) >= SHORTEN_FROM_STEPS if plan.shorten is None else plan.shorten
+        is_shortened = is_shortened and not plan.is_grid
+        self.short_length = subject.short_length if is_shortened else None
+        self.why_whole = subject.why_whole if is_shortened and self.short_length is None else ""
+        self.design = self._design()
+        logger.info("Settings are found on %s runs.", "short" if self.short_length else "whole")
+
+    @property
+    def size(self) -> float:
+        """The most whole runs that the study can have."""
+        return sum(self.design.expected.values()) if self.plan.is_grid else self.budget
+
+    def stop_shortening(self) -> None:
+        """Go on with whole runs, as the user's code has ignored a short length."""
+        self.short_length = None
+        self.why_whole = (
+            f"{self.subject.facts.name} trained for its whole length when it was asked for a short run, so settings "
+            "were found on whole runs."
+        )
+        self.design = self._design()
+
+    def with_steps(self, run: Planned) -> Planned:
+        """Set a run's steps only where they matter: a runner refuses code that ignores a whole length that is set."""
+        if run.name == UNTRAINED:
+            return run
+        steps = self.subject.entrants[run.name].facts.steps or (self.plan.value if self.plan.axis == "steps" else None)
+        if run.length < 1 and (whole := steps or self.subject.facts.steps):
+            steps = max(1, round(run.length * whole))
+        return run if steps is None else replace(run, steps=steps)
+
+    def record(self) -> StudyRecord:
+        """The study with no runs, for the design to complete."""
+        subject, plan = self.subject, self.plan
+        ways = self._store.recall(self.scope, "ways", {})
+        if ways != (ways := ways | subject.facts.ways):
+            self._store.remember(self.scope, "ways", ways)
+        notes = [*subject.facts.notes, self.why_whole] if self.why_whole else subject.facts.notes
+        target = None if plan.target is None else float(plan.target)
+        return StudyRecord(
+            task=replace(subject.facts, ways=ways, notes=notes),
+            contenders=[entrant.facts for entrant in subject.entrants.values()],
+            planned_repeats=0,
+            trials=0,
+            seed=plan.seed,
+            baseline=plan.baseline,
+            environment=subject.environment,
+            command=self._command,
+            target=math.log10(target) if target and plan.scale == "log" else target,
+            equal=plan.equal,
+            scale=plan.scale,
+            axis=plan.axis,
+            value=plan.value,
+            is_warm=bool(plan.start),
+        )
+
+    def _scope_of(self, name: str) -> str:
+        entrant = self.subject.entrants[name]
+        search = name, spaces.descriptions(entrant.space), entrant.fixed, entrant.start_rate
+        judged = self.plan.scale, self.subject.facts.higher_is_better
+        return fingerprint((self.scope, judged, entrant.key, entrant.facts.steps, search))
+
+    def _start_from_neighbour(self) -> None:
+        """Its settings are kept as they first were, or a longer study there would make other runs here."""
+        start: dict[str, Any] = {}
+        for name, scope in self.scopes.items():
+            settings = self._store.recall(scope, "start", self.plan.start.get(name))
+            self._store.remember(scope, "start", settings)
+            if settings is not None:
+                start[name] = settings
+        self.searches = [warm.started(each, start.get(each.name), self.plan.is_grid) for each in self.searches]
+        trials = warm.fewer(self.plan.grid_size()[1]) if start and self.plan.is_grid else self.plan.trials
+        self.plan = replace(self.plan, start=start, trials=trials)
+
+    def _design(self) -> Design:
+        plan, subject, facts = self.plan, self.subject, self.subject.facts
+        if plan.is_grid:
+            size = plan.grid_size()
+            grid = Grid(self.searches, *size, facts.higher_is_better, plan.seed, subject.scores_untrained, plan.round_runs)
+            return PaperCells(grid, plan.picks) if plan.picks else grid
+        return Adaptive(
+            self.searches,
+            int(self.budget),
+            higher_is_better=facts.higher_is_better,
+            seed=plan.seed,
+            baseline=plan.baseline,
+            resolution=facts.known_resolution,
+            test_examples=facts.examples.get("test"),
+            short_length=self.short_length,
+            first_run=subject.first_run,
+        )
