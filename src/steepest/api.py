@@ -15,8 +15,8 @@ from steepest.comparison.options import Callback, CallOptions
 from steepest.comparison.progress import Display
 from steepest.comparison.studies import check_folders, estimate_study, estimate_suite, run_study, run_suite
 from steepest.comparison.task_names import Trained, find_task
-from steepest.contenders.knobs import Tuning
 from steepest.contenders.schedules import Schedule
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
 from steepest.execution.site import open_site
 from steepest.files import DEFAULT_FOLDER, safe_name

@@ -15,12 +15,13 @@ from steepest.comparison.progress import Reporter
 from steepest.comparison.runners import make_runner
 from steepest.comparison.task_names import Trained
 from steepest.comparison.weights import keep_weights
-from steepest.contenders.entrants import Entrant
+from steepest.contenders.resolved import ResolvedOptimizer
 from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
 from steepest.records import UNTRAINED, Outcome, Planned, Run
 from steepest.results import Results
 from steepest.runners.base import Extent, StudyContext, Subject
+from steepest.runners.command.command import Command
 from steepest.runners.task.runner import TaskRunner
 from steepest.study.designs.adaptive import smallest_budget
 from steepest.study.designs.choice import MAX_RUNS, Plan, searches_of
@@ -51,6 +52,7 @@ class Driver:
         self.folder, self.store, self.options, self.display = folder, store, options, options.display
         self.results: Results | None = None  # set even if the study is interrupted
         self.has_trained = False
+        self._names_changes = isinstance(task, Command)  # Its runner says what has changed.
         self._remarks: list[str] = []  # what a dry run would have said
         self._say = self._remarks.append if folder is None else self.display.say
         context = StudyContext(
@@ -87,7 +89,7 @@ class Driver:
             elif allowed < math.inf:
                 plan = replace(plan, runs=min(self._runs_in_time(subject, plan), plan.runs or MAX_RUNS))
             self._open(subject, plan)
-            if self.state.reuses_nothing:
+            if self.state.reuses_nothing and not self._names_changes:
                 self._say("The runs already in the folder are of other code, data or settings, so none is reused.")
             if self.state.setup.why_whole:
                 self._say(self.state.setup.why_whole)
@@ -162,7 +164,7 @@ class Driver:
         self._reporter.update(state, due)
         self.runner.train(whole_round, due, Extent(math.ceil(state.setup.size), math.ceil(state.left)), finish)
 
-    def _check_budget(self, entrants: Mapping[str, Entrant]) -> None:
+    def _check_budget(self, entrants: Mapping[str, ResolvedOptimizer]) -> None:
         self.options.plan.budget(searches_of(entrants))
 
     def _subject(self, plan: Plan) -> Subject:

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from steepest.comparison.progress import Display
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
 from steepest.execution.devices import unusable_gpu
 from steepest.execution.site import Site

@@ -33,7 +33,9 @@ class _TimeLeft(ProgressColumn):
 
 
 def _state(done: float, total: float, seconds: float | None) -> str:
-    return f"{round(done, 1):,g} of {round(total, 1):,g} runs" + ("" if seconds is None else f", about {format_time(seconds)} left")
+    return f"{round(done, 1):,g} of {round(total, 1):,g} runs" + (
+        "" if seconds is None else f", about {format_time(seconds)} left"
+    )
 
 
 class Display:
@@ -118,7 +120,9 @@ def _label(state: StudyState, run: Planned) -> str:
     """Such as "muon (lr=0.02, short)". It leaves out the settings that all the optimizer's runs share."""
     fixed = state.setup.subject.entrants[run.name].fixed
     settings = {name: value for name, value in as_json(run.settings).items() if name not in fixed}
-    parts = [f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}" for name, value in settings.items()]
+    parts = [
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}" for name, value in settings.items()
+    ]
     if run.length < 1:
         parts.append("short")
     if run.is_tested:

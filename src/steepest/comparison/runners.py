@@ -4,8 +4,8 @@ from steepest.comparison.options import CallOptions
 from steepest.comparison.task_names import Trained
 from steepest.contenders import spaces
 from steepest.contenders.contender import Contender, gather
-from steepest.contenders.entrants import code_digest
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.traits import code_digest
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
 from steepest.execution.site import Site
 from steepest.identity.fingerprint import fingerprint

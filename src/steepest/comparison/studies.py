@@ -75,7 +75,9 @@ def run_suite(
     return suite
 
 
-def estimate_study(task: Lazy, options: CallOptions, share: float = 1, axis: Axis | None = None, point: str = "") -> Cost:
+def estimate_study(
+    task: Lazy, options: CallOptions, share: float = 1, axis: Axis | None = None, point: str = ""
+) -> Cost:
     """What a study would cost from scratch, given this share of the call's time. Nothing is written."""
     allowed = options.seconds * share
     deadline = (options.started if share == 1 else time.monotonic()) + allowed

@@ -70,7 +70,7 @@ def _run(paper: Paper, columns: Any, names: list[str], repeats: int, folder: Pat
     from steepest.comparison.options import CallOptions
     from steepest.comparison.progress import Display
     from steepest.comparison.studies import check_folders, estimate_suite, run_suite
-    from steepest.contenders.knobs import Tuning
+    from steepest.contenders.tuning import Tuning
     from steepest.execution.site import open_site
     from steepest.papers import training
     from steepest.papers.reproduction import Reproduction

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Entrant
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.resolved import ResolvedOptimizer
+from steepest.contenders.tuning import Tuning
 from steepest.records import Outcome, Planned, TaskFacts
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Subject:
 
     facts: TaskFacts  # the runner keeps its `ways` up to date
     key: str  # a hash of all that decides a run's result, but its optimizer, its seed and what it goes on to read
-    entrants: Mapping[str, Entrant]
+    entrants: Mapping[str, ResolvedOptimizer]
     environment: dict[str, str]
     scores_untrained: bool = False  # whether it can do a run named UNTRAINED
     baseline: str | None = None  # unless the user names one
@@ -63,7 +63,7 @@ class StudyContext:
     folder: Path | None  # it exists, and no other study can use it meanwhile; None in a dry run
     seed: int
     say: Callable[[str], None]  # shows a line to the user
-    check: Callable[[Mapping[str, Entrant]], None]  # refuses a budget that is too small for these optimizers
+    check: Callable[[Mapping[str, ResolvedOptimizer]], None]  # refuses a budget that is too small for these optimizers
     # These two keep JSON values by name in study.db, or in memory in a dry run. `recall` gives None for a new name.
     # People share study.db, so it must get no raw output, command line or environment values.
     recall: Callable[[str], Any]

@@ -12,13 +12,13 @@ from steepest.errors import SteepestError
 from steepest.records import OWN_SCHEDULE, USERS_SCHEDULE, ContenderFacts
 
 if TYPE_CHECKING:
-    from steepest.contenders.entrants import Entrant
+    from steepest.contenders.resolved import ResolvedOptimizer
 
 
 class Builder:
     """Makes an optimizer and its scheduler as tuned. The user's own code is at hand only straight after `compare`."""
 
-    def __init__(self, entrants: Mapping[str, "Entrant"]) -> None:
+    def __init__(self, entrants: Mapping[str, "ResolvedOptimizer"]) -> None:
         self.entrants = entrants
 
     def __call__(

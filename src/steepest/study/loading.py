@@ -15,14 +15,14 @@ from steepest.study.storage.folders import is_claimed, suite_tasks
 from steepest.study.storage.store import NotBegunError, Store
 
 if TYPE_CHECKING:
-    from steepest.contenders.entrants import Entrant
+    from steepest.contenders.resolved import ResolvedOptimizer
 
 # Makes a suite from its studies, its folder, and why each task that is left out could not be read.
 SuiteMaker = Callable[[dict[str, Results], Path, dict[str, str]], Suite]
 
 
 def read_results(
-    store: Store, folder: Path | None, entrants: Mapping[str, "Entrant"], note_look: bool = False
+    store: Store, folder: Path | None, entrants: Mapping[str, "ResolvedOptimizer"], note_look: bool = False
 ) -> Results:
     """The study that the store shows. It can build the user's own optimizers only if they are among `entrants`."""
     record, ahead = assemble(store, note_look)

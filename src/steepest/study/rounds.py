@@ -25,7 +25,9 @@ class RoundLog:
 
     def load(self) -> dict[int, list[Planned]]:
         """The rounds by their numbers, in order."""
-        rows = [(*row, name) for name, scope in self._scopes.items() for row in self._store.recall(scope, self._name, [])]
+        rows = [
+            (*row, name) for name, scope in self._scopes.items() for row in self._store.recall(scope, self._name, [])
+        ]
         rounds = defaultdict(list)
         for number, _, fields, settings, name in sorted(rows, key=lambda row: row[:2]):
             search = self._searches[name]

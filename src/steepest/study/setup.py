@@ -60,6 +60,15 @@ class StudySetup:
         )
         self.design = self._design()
 
+    def note_end(self) -> None:
+        """Remember that this budget gave a verdict. Going on with another is a second chance for a lucky winner."""
+        if not self.plan.is_grid:
+            budgets = sorted({*self._ended_budgets(), self.budget})
+            self._store.remember_all("budgets", dict.fromkeys(self.scopes.values(), budgets))
+
+    def _ended_budgets(self) -> set[float]:
+        return {budget for scope in self.scopes.values() for budget in self._store.recall(scope, "budgets", [])}
+
     def with_steps(self, run: Planned) -> Planned:
         """Set a run's steps only where they matter: a runner refuses code that ignores a whole length that is set."""
         if run.name == UNTRAINED:
@@ -116,7 +125,9 @@ class StudySetup:
         plan, subject, facts = self.plan, self.subject, self.subject.facts
         if plan.is_grid:
             size = plan.grid_size()
-            grid = Grid(self.searches, *size, facts.higher_is_better, plan.seed, subject.scores_untrained, plan.round_runs)
+            grid = Grid(
+                self.searches, *size, facts.higher_is_better, plan.seed, subject.scores_untrained, plan.round_runs
+            )
             return PaperCells(grid, plan.picks) if plan.picks else grid
         return Adaptive(
             self.searches,
@@ -128,4 +139,5 @@ class StudySetup:
             test_examples=facts.examples.get("test"),
             short_length=self.short_length,
             first_run=subject.first_run,
+            extensions=len(self._ended_budgets() - {self.budget}),
         )

@@ -98,7 +98,10 @@ class StudyState:
         if rounds_changed or self._retries.is_flaky != was_flaky:
             self._is_saved = False
             self._find_due()
+        had_ended = self._has_ended
         self._advance()
+        if self._has_ended and not had_ended:
+            self.setup.note_end()
         return recorded
 
     @property
@@ -248,7 +251,9 @@ class StudyState:
         for number, runs in self._rounds.items():
             if short in runs:
                 self._dropped += [run for run in runs if run is not short and self._due.get(self._keys[run]) is run]
-                self._rounds[number] = [whole if run is short else run for run in runs if run is short or self._ended(run)]
+                self._rounds[number] = [
+                    whole if run is short else run for run in runs if run is short or self._ended(run)
+                ]
         return whole
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from steepest.contenders.contender import gather
-from steepest.contenders.entrants import enter_own_loop
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.resolved import resolve_for_own_loop
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError, describe
 from steepest.files import STUDY_FILE
 from steepest.records import SHORT_LENGTH, Outcome, Planned, TaskFacts
@@ -75,7 +75,7 @@ class Study:
                 "higher_is_better=False for a loss or an error."
             )
         tuning = Tuning(searches=trials != 0, lr=lr, tune=tune, weight_decay=weight_decay)
-        entrants = {contender.name: enter_own_loop(contender, tuning) for contender in gather(optimizers)}
+        entrants = {contender.name: resolve_for_own_loop(contender, tuning) for contender in gather(optimizers)}
         facts = TaskFacts.of_own_loop(name, metric, higher_is_better)
         self._subject = Subject(facts, f"told {name}", entrants, {}, short_length=SHORT_LENGTH)
         self._plan = Plan(runs, repeats, trials, seed, baseline, shorten=shorten)

@@ -13,7 +13,7 @@ from steepest.study.designs.adaptive import default_budget, smallest_budget
 from steepest.study.designs.base import Search
 
 if TYPE_CHECKING:
-    from steepest.contenders.entrants import Entrant
+    from steepest.contenders.resolved import ResolvedOptimizer
 
 MAX_RUNS = 1_000_000
 GRID_REPEATS, GRID_TRIALS = 10, 8
@@ -100,7 +100,7 @@ class Plan:
         raise SteepestError(f"The baseline {self.baseline!r} is not one of the optimizers: {', '.join(names)}.")
 
 
-def searches_of(entrants: Mapping[str, "Entrant"]) -> list[Search]:
+def searches_of(entrants: Mapping[str, "ResolvedOptimizer"]) -> list[Search]:
     """What is open about each optimizer."""
     return [Search(name, each.space, each.fixed, each.start_rate, each.rule) for name, each in entrants.items()]
 

@@ -114,7 +114,9 @@ def _trials(space: Mapping[str, Any], points: np.ndarray) -> Iterator[dict[str, 
             rotated = (itertools.chain(range(at, n), range(at)) for at, n in zip(indices, sizes.values(), strict=True))
             indices = next(each for each in itertools.product(*rotated) if each not in tried)
         tried.add(indices)
-        chosen = {name: spaces.value(space[name], (at + 0.5) / sizes[name]) for name, at in zip(sizes, indices, strict=True)}
+        chosen = {
+            name: spaces.value(space[name], (at + 0.5) / sizes[name]) for name, at in zip(sizes, indices, strict=True)
+        }
         yield spaces.point(space, point) | chosen
 
 
