@@ -1,5 +1,6 @@
 """The error for anything that a user can put right."""
 
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,13 +10,16 @@ from pathlib import Path
 
 from steepest.origins import is_library_file
 
+_COMMAND_LINE = re.compile(r"Command '.*?'(?= (returned non-zero|died with|timed out after))", re.DOTALL)
+
 
 class SteepestError(ValueError):
     """Bad input or surroundings. The message names the cause; the command line shows it with no traceback."""
 
 
 def describe(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))
+    """The traceback, fit to be shared. A failed subprocess's command line is left out, as it may hold a token."""
+    return _COMMAND_LINE.sub("The command", "".join(traceback.format_exception(error)))
 
 
 def is_our_bug(error: BaseException) -> bool:

@@ -19,9 +19,9 @@ import steepest
 from steepest import papers
 from steepest.errors import SteepestError
 from steepest.papers import tables, training
-from steepest.papers.cells import ColumnStudy
 from steepest.papers.protocols import SOYDANER
 from steepest.records import Outcome
+from steepest.study.state import StudyState
 from steepest.tasks.builtin import datasets
 from steepest.tasks.catalog import builtin_task
 
@@ -91,7 +91,7 @@ def test_tato_with_repeats_has_a_verdict_and_test_curves(monkeypatch):
 @pytest.fixture
 def pick(monkeypatch):
     """Reproduce cells of Table 3's first column in two steps each, with no charts, noting who was trained."""
-    whole, add = training.image_task, ColumnStudy.tell_together
+    whole, add = training.image_task, StudyState.tell
     monkeypatch.setattr(training, "image_task", lambda *given: replace(whole(*given), epochs=2))
     monkeypatch.setattr("steepest.results.Results.save", lambda self: None)
     monkeypatch.setattr("steepest.report.blocks.to_svg", lambda spec: "<svg></svg>")
@@ -102,10 +102,10 @@ def pick(monkeypatch):
                 raise KeyboardInterrupt
             reproduce.trained += [run.name for run in runs if run.name in SOYDANER.optimizers]
             failing = (runs[0].name, runs[0].repeat) in fail
-            add(self, runs, [Outcome("failed", error="no memory")] if failing else outcomes)
+            return add(self, runs, [Outcome("failed", error="no memory")] if failing else outcomes)
 
         reproduce.trained = []
-        monkeypatch.setattr(ColumnStudy, "tell_together", noting)
+        monkeypatch.setattr(StudyState, "tell", noting)
         options = {"tables": 3, "models": "cnn1", "out": "out"} | HERE | options
         return papers.reproduce("soydaner2020", optimizers=optimizers, **options)
 
@@ -130,7 +130,7 @@ def test_a_time_stops_between_repeats_and_hides_no_finished_cell(pick, monkeypat
     pick("sgd", repeats=6)
     ended = []
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * len(ended))
-    monkeypatch.setattr("steepest.comparison.conduct.time", clock)
+    monkeypatch.setattr("steepest.comparison.driver.time", clock)
     cut = pick("adam", repeats=6, time="1h", callbacks=ended.append)
     assert (len(ended), repeats_shown(cut.folder)) == (4, {"sgd": 6, "adam": 4})
     whole = pick("adam", repeats=6)

@@ -231,7 +231,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(Assignment, "do", slow)
     monkeypatch.setattr(TaskRunner, "seconds", lambda _, runs: 5.0 * sum(bool(run.name) for run in runs))
-    monkeypatch.setattr("steepest.comparison.conduct.time", clock)
+    monkeypatch.setattr("steepest.comparison.driver.time", clock)
     monkeypatch.setattr("steepest.api.monotonic", clock.monotonic)
     return clock
 

@@ -76,7 +76,7 @@ def cut_short(folder):
         ),
         (partial(execute, statement="UPDATE plan SET run = replace(run, '0.001', '0.002')"), "checksum"),
         (partial(execute, statement="DELETE FROM outcomes WHERE rowid = 1"), "missing"),
-        (partial(execute, statement="PRAGMA user_version = 3"), "Upgrade steepest"),
+        (partial(execute, statement="PRAGMA user_version = 4"), "Upgrade steepest"),
         (partial(execute, statement="PRAGMA application_id = 0"), "not a steepest study"),
     ],
 )

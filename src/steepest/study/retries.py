@@ -1,4 +1,4 @@
-"""When a run that failed is tried again. A crash says nothing about a setting, so only a failure that repeats counts."""
+"""When a failed run is tried again. A crash says nothing about a setting, so only a failure that repeats counts."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Retries:
         return outcome.status != "failed" or outcome.attempts >= (ATTEMPTS_IF_FLAKY if self.is_flaky else ATTEMPTS)
 
     def select_due(self, outcomes: Mapping[str, Outcome | None]) -> list[str]:
-        """The keys of the runs to train: those that have not ended, and once in each call those that ended by failing."""
+        """The keys of the runs to train: those that have not ended, and once in each call those that failed."""
         unended = {key for key, outcome in outcomes.items() if outcome is None or not self.has_ended(outcome)}
         failed = {key for key, o in outcomes.items() if o and o.status == "failed" and o.attempts < MOST_ATTEMPTS}
         self.last_chances = failed - unended - self._tried

@@ -96,7 +96,7 @@ class Study:
         They can be trained side by side. A run is returned again until it has been told a score.
 
         Returns:
-            Runs, each with the optimizer's `name`, its `settings`, a `seed`, and a `length` that is 1.0 for a whole run.
+            Runs, each with the optimizer's `name`, its `settings`, a `seed`, and a `length`: 1.0 for a whole run.
         """
         with self._current_state() as state:
             _, due = state.ask()

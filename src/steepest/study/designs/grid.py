@@ -86,7 +86,7 @@ class Grid:
         ]
 
     def _spaces(self, history: History) -> dict[str, dict[str, Any]]:
-        """Learning rates lie around the pilot's best. A tie goes to the nearest to the default; no score, to the least."""
+        """Learning rates lie around the pilot's best. A tie goes to the one nearest the optimizer's default."""
         sign = -1 if self.higher_is_better else 1
         pilot = [(run, outcome) for run, outcome in history if run.stage == "pilot"]
         searched = {each.name: dict(each.space) for each in self.searches}
