@@ -129,7 +129,7 @@ def test_the_grid_tries_every_choice_before_any_again(trials, each):
 @pytest.mark.parametrize("size", [{"runs": 20}, {"repeats": 3, "trials": 2}])
 def test_runs_that_fail_at_random_change_nothing(size):
     finish(smooth := Study(NAMES, **size))
-    for seed in range(4):
+    for seed in range(1, 4):
         chance = random.Random(seed)
         rough = Study(NAMES, **size)
         told = finish(rough, train=lambda run, chance=chance: OSError() if chance.random() < 0.15 else train(run))

@@ -15,7 +15,7 @@ from steepest.records import UNTRAINED, Outcome, Planned, Run, StudyRecord, coun
 from steepest.runners.base import Subject
 from steepest.study.designs.base import History
 from steepest.study.designs.choice import Plan
-from steepest.study.retries import Retries
+from steepest.study.retries import ATTEMPTS, Retries
 from steepest.study.rounds import RoundLog
 from steepest.study.setup import StudySetup
 from steepest.study.storage import log_scale
@@ -80,7 +80,7 @@ class StudyState:
             earlier = self._outcomes.get(self._keys[run])
             if earlier is not None and earlier.status == "failed":
                 outcome = replace(outcome, attempts=earlier.attempts + 1)
-                if outcome.status != "failed" and self._retries.has_ended(earlier):
+                if outcome.status != "failed" and earlier.attempts >= ATTEMPTS:
                     rounds_changed |= self._drop_rounds_after(run)
             if outcome.ignored_length and run.length < 1:
                 run, rounds_changed = self._record_as_whole(run), True
