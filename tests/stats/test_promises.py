@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from steepest.stats.boundaries import Boundaries
+from steepest.study.storage.release_0_2.boundaries import Boundaries
 
 simulation = SimpleNamespace(**run_path(str(Path(__file__).parents[2] / "benchmarks" / "verdict.py")))
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from steepest.analysis.budgeted import summarize_budgeted
 from steepest.analysis.grid import summarize_grid
 from steepest.analysis.speedups import Speedups, along_curves
 from steepest.analysis.standing import Standing, by_optimizer
@@ -71,7 +70,7 @@ class Analysis:
 def analyse(study: StudyRecord, ahead: Sequence[Run] = ()) -> Analysis:
     """Rank a study's optimizers, in time linear in its runs. Of the runs `ahead` of it, only failures count."""
     # A grid's verdict depends on how often it has been looked at, so its summary is made on reading.
-    summary = study.summary or (summarize_budgeted(study) if "shares" in study.design else summarize_grid(study, ahead))
+    summary = study.summary or summarize_grid(study, ahead)
     failed = [run for run in ahead if run.outcome.status == "failed"]
     pilots, runs = by_optimizer(study.pilot), by_optimizer(study.runs + failed)
     standings = [

@@ -107,7 +107,9 @@ def compare(
 ) -> None:
     """Tune each optimizer on a task, confirm it, and say which to use. The same command again resumes."""
     options = dict(locals())
-    script = {name: options.pop(name) for name in ("score", "score_from", "score_pattern", "steps", "reads")}
+    script: dict[str, Any] = {
+        name: options.pop(name) for name in ("score", "score_from", "score_pattern", "steps", "reads")
+    }
     script = {name: value for name, value in script.items() if value is not None}
     for name in "tasks", "optimizer", "plain", "command", "maximize", "verbose":
         del options[name]
@@ -128,7 +130,8 @@ def compare(
             script.setdefault("steps", 1)  # Each value of the axis replaces it.
     named: Any = tasks[0] if tasks and len(tasks) == 1 else tasks or None
     if command is not None:
-        named = Command(command, higher_is_better=bool(maximize), **{"score": ""} | script)
+        script.setdefault("score", "")
+        named = Command(command, higher_is_better=bool(maximize), **script)
     results = api.compare(named, optimizer or None, fast=not plain, progress=not dry_run, **options)
     (print if dry_run else show)(results)
 

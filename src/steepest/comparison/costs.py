@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from steepest.analysis.words import count
 from steepest.records import UNTRAINED, Planned, count_whole_runs
-from steepest.report.units import count
 from steepest.runners.base import Runner
 from steepest.study.designs.base import History
 

@@ -47,7 +47,7 @@ def time_figure(column: Column, cells: Sequence[Standing]) -> Iterator[Figure]:
     rows = [
         {"name": keyed(place, each.name), "seconds": fmean(seconds)}
         for place, each in enumerate(cells)
-        if (seconds := [run.outcome.seconds for run in each.kept if run.outcome.seconds is not None])
+        if (seconds := [run.outcome.seconds for run in each.timed if run.outcome.seconds is not None])
     ]
     spec = {
         "title": "Training time",

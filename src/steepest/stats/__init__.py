@@ -3,7 +3,6 @@
 from steepest.stats.intervals import FEWEST_REPEATS, Interval, mean_interval
 from steepest.stats.ranks import judge_ranks, mean_ranks
 from steepest.stats.resolution import resolution_of
-from steepest.stats.staged import StagedTest
 from steepest.stats.uneven import judge_uneven
 from steepest.stats.verdict import MOST_FORECAST_REPEATS, Verdict, judge
 
@@ -11,7 +10,6 @@ __all__ = [
     "FEWEST_REPEATS",
     "MOST_FORECAST_REPEATS",
     "Interval",
-    "StagedTest",
     "Verdict",
     "judge",
     "judge_ranks",

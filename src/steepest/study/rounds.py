@@ -25,9 +25,9 @@ class RoundLog:
 
     def load(self) -> dict[int, list[Planned]]:
         """The rounds by their numbers, in order."""
-        rows = [
-            (*row, name) for name, scope in self._scopes.items() for row in self._store.recall(scope, self._name, [])
-        ]
+        rows: list[Any] = []
+        for name, scope in self._scopes.items():
+            rows += [(*row, name) for row in self._store.recall(scope, self._name, [])]
         rounds = defaultdict(list)
         for number, _, fields, settings, name in sorted(rows, key=lambda row: row[:2]):
             search = self._searches[name]
@@ -46,6 +46,11 @@ class RoundLog:
                 settings = {key: _encode(self._searches[run.name], key, value) for key, value in run.settings.items()}
                 rows[self._scopes[run.name]].append([number, position, fields, settings])
         self._store.remember_all(self._name, rows)
+
+
+def restore_settings(search: Search, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that are shown as this JSON."""
+    return {name: _decode(search, name, *_encode(search, name, value)) for name, value in settings.items()}
 
 
 def _encode(search: Search, name: str, value: Any) -> tuple[Any, int | None]:

@@ -50,7 +50,7 @@ class StudyState:
         self._outcomes: dict[str, Outcome] = {}  # by key, the latest attempt's
         self._due: dict[str, Planned] = {}  # by key, in the order of the rounds
         self._dropped: list[Planned] = []  # they left the study while due, but may still be training
-        self._is_saved = self._is_asked = self._has_published = False
+        self._is_saved = self._is_asked = self._has_published = self._has_ended = False
         self._resume()
         self.reuses_nothing = bool(self._stored) and not self._outcomes
 
@@ -103,6 +103,12 @@ class StudyState:
         if self._has_ended and not had_ended:
             self.setup.note_end()
         return recorded
+
+    def adopt(self, history: History) -> None:
+        """Store finished runs as the study's first round. A state that is opened afterwards builds on them."""
+        runs = self._look_up([run for run, _ in history])
+        self.store.add((self._keys[run], outcome, True) for run, (_, outcome) in zip(runs, history, strict=True))
+        self._log.save({1: runs})
 
     @property
     def spent(self) -> float:

@@ -19,10 +19,12 @@ from steepest.records import SHORT_LENGTH, Outcome, Planned, TaskFacts
 from steepest.results import EXPORTS, Results
 from steepest.runners.base import Subject
 from steepest.runners.scores import as_outcome
+from steepest.study.adoption import earlier_runs
 from steepest.study.designs.choice import Plan, searches_of
 from steepest.study.loading import read_results
 from steepest.study.state import StudyState
 from steepest.study.storage import folders
+from steepest.study.storage.schema import IS_MIGRATED
 from steepest.study.storage.store import Store
 
 PATIENCE = 30  # seconds to wait for the folder, while another `Study` is writing to it
@@ -89,6 +91,10 @@ class Study:
         with self._claim():
             self._store = Store(self.folder, write=True)
             self._state = StudyState(self._subject, self._plan, self._store)
+            if runs_of_release_0_2 := earlier_runs(self._store, self._state.setup):
+                self._state.adopt(runs_of_release_0_2)
+                self._store.remember(self._state.setup.scope, IS_MIGRATED, False)
+                self._state = StudyState(self._subject, self._plan, self._store)
 
     def ask(self) -> list[Planned]:
         """Return the runs to train next, or an empty list when the study has ended.

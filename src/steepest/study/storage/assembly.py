@@ -9,6 +9,7 @@ from itertools import count
 from steepest.records import PILOT, UNTRAINED, Run, StudyRecord
 from steepest.stats.verdict import FEWEST_REPEATS
 from steepest.study.storage.log_scale import logged
+from steepest.study.storage.release_0_2.summary import summarize_budgeted
 from steepest.study.storage.store import NotBegunError, Shown, Store
 
 
@@ -24,6 +25,8 @@ def assemble(store: Store, note_look: bool = False) -> tuple[StudyRecord, list[R
     if not _is_grid(record):
         record.untrained = [run.outcome for run in ended if run.optimizer == UNTRAINED]
         record.runs = [run for run in ended if run.optimizer != UNTRAINED]
+        if record.design["kind"] == "budgeted":
+            record.summary = summarize_budgeted(record)
         return record, []
     extent, ahead = _Extent.of(shown), []
     complete, planned = extent.complete, extent.shared(extent.goal) or record.planned_repeats

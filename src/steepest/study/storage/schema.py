@@ -1,12 +1,14 @@
 """The tables of study.db, and the way to them from each earlier format."""
 
+import json
 import re
 import sqlite3
 import zlib
 from typing import Any
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"stpt")
+IS_MIGRATED = "is migrated"  # the name of a memo, in the scope of a study that an earlier release stored
 
 # A run's `key` is a hash of what decides its result beforehand. It has an outcome for each state of what it then read,
 # and the plan names the one that holds now. Outcomes that no plan names are kept, for when an edit is undone.
@@ -34,6 +36,12 @@ _FROM_FORMAT_1 = """
             CASE WHEN repeat < 0 THEN 'pilot' ELSE 'grid' END) AS run FROM old_plan ORDER BY rowid
     ) AS listed;
 """
+# Format 3 has the tables of format 2. Its plan gives each run's length, and it holds none of a script's output.
+_FROM_FORMAT_2 = f"""
+    UPDATE outcomes SET outcome = without_output(outcome), checksum = checksum(key, reading, without_output(outcome))
+        WHERE outcome LIKE '%Its output ends%' AND checksum = checksum(key, reading, outcome);
+    INSERT INTO memos SELECT scope, '{IS_MIGRATED}', 'true', checksum(scope, '{IS_MIGRATED}', 'true') FROM study;
+"""
 
 
 def checksum(*values: Any) -> int:
@@ -51,9 +59,19 @@ def create(database: sqlite3.Connection) -> None:
     database.executescript(f"BEGIN; {_VERSION} {_TABLES} COMMIT;")
 
 
-def migrate(database: sqlite3.Connection) -> None:
-    """From format 1, in one transaction. Its records lack only fields that have defaults."""
+def migrate(database: sqlite3.Connection, found: int) -> None:
+    """From the format that was found, in one transaction. Its records lack only fields that have defaults."""
     database.create_function("checksum", -1, checksum)
+    database.create_function("without_output", 1, _without_output)
     aside = "".join(f"ALTER TABLE {table} RENAME TO old_{table};" for table in _FORMAT_1)
     dropped = "".join(f"DROP TABLE old_{table};" for table in _FORMAT_1)
-    database.executescript(f"BEGIN; {aside} {_TABLES} {_FROM_FORMAT_1} {dropped} {_VERSION} COMMIT;")
+    to_format_2 = f"{aside} {_TABLES} {_FROM_FORMAT_1} {dropped}" if found == 1 else ""
+    database.executescript(f"PRAGMA secure_delete = ON; BEGIN; {to_format_2} {_FROM_FORMAT_2} {_VERSION} COMMIT;")
+
+
+def _without_output(text: str) -> str:
+    """A script's failed run quoted the end of its output, which may hold a secret. It is still in the run's folder."""
+    outcome = json.loads(text)
+    if error := outcome.get("error"):
+        outcome["error"] = error.partition(" Its output ends")[0]
+    return json.dumps(outcome)

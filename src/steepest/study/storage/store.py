@@ -77,7 +77,7 @@ class Store:
                 file.backup(self.database)
         self.database.execute("PRAGMA trusted_schema = OFF")
         if found < schema.FORMAT:
-            schema.migrate(self.database)
+            schema.migrate(self.database, found)
 
     def close(self, discard_if_empty: bool = False) -> None:
         is_useless = discard_if_empty and not any(map(self._has_rows, ("outcomes", "memos", "study")))

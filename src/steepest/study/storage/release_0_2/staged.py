@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import special
 
-from steepest.stats.boundaries import RESERVE, Boundaries
 from steepest.stats.intervals import ERROR_RATE, Interval, mean_and_spread
 from steepest.stats.verdict import MOST_FORECAST_REPEATS, Lead, Verdict, differences, too_small_to_matter
+from steepest.study.storage.release_0_2.boundaries import RESERVE, Boundaries
 
 
 class StagedTest:
