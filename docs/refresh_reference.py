@@ -8,13 +8,13 @@ from pathlib import Path
 import steepest
 from steepest import papers
 from steepest.results import Results, Suite
-from steepest.runners.run import Run
+from steepest.runners.run import FunctionRun
 
 PAGE = Path(__file__).with_name("reference.md")
 FUNCTIONS = ["compare", "Command", "Function", "Task", "Contender", "Study", "judge", "load", "schedule", "decoupled"]
 MEMBERS = {
     "Study": (steepest.Study, ["ask", "tell", "results"]),
-    "run": (Run, ["name", "settings", "seed", "optimizer", "log"]),
+    "run": (FunctionRun, ["steps", "length", "name", "settings", "seed", "optimizer", "log"]),
     "Results": (Results, None),
     "Suite": (Suite, None),
 }

@@ -47,11 +47,6 @@ def process_hooks() -> list[Any]:
     return [hook for table in process_hook_tables() for hook in table.values() if callable(hook)]
 
 
-def takes_step_hooks(optimizer: Any) -> bool:
-    """Some wrappers never call torch's constructor."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")
-
-
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
@@ -62,7 +57,7 @@ def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def is_compiled(layer: nn.Module) -> bool:
-    return "_orig_mod" in layer._modules or layer._compiled_call_impl is not None
+    return "_orig_mod" in layer._modules or getattr(layer, "_compiled_call_impl", None) is not None
 
 
 def version(tensor: Tensor) -> int:

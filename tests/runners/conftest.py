@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from steepest.contenders.contender import gather
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.tuning import Tuning
 from steepest.execution.site import open_site
 from steepest.execution.torch_settings import torch_settings
 from steepest.runners.task.checks.preflight import preflight

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional
 
 from steepest import Command, Contender, Function, SteepestError, Study
-from steepest.identity.watcher import Watcher
+from steepest.identity.recorder import Recorder
 
 INPUTS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
 TARGETS = INPUTS[:, :1] * INPUTS[:, 1:2]
@@ -270,7 +270,7 @@ def test_what_a_tracker_reads_of_its_own_does_not_count(count, tmp_path, monkeyp
     (libraries / "its_backend.py").write_text("from pathlib import Path\nread = lambda: Path('runs').read_text()")
     (libraries / "tracker.py").write_text("import its_backend\ndef init(): its_backend.read()")
     monkeypatch.syspath_prepend(libraries)
-    monkeypatch.setattr("steepest.identity.watcher._TRACKERS", ("tracker.",))
+    monkeypatch.setattr("steepest.identity.recorder._TRACKERS", ("tracker.",))
     for runs, trained in ("1", 2), ("12", 0):
         Path("runs").write_text(runs)
         assert count(lambda run: importlib.import_module("tracker").init() or train(run)) == trained
@@ -278,10 +278,10 @@ def test_what_a_tracker_reads_of_its_own_does_not_count(count, tmp_path, monkeyp
 
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_only_a_checkpoint_that_runs_would_share_rules_workers_out(tmp_path, is_shared):
-    with Watcher() as watcher, tempfile.TemporaryDirectory() as own:
+    with Recorder() as recorder, tempfile.TemporaryDirectory() as own:
         torch.save(1, path := Path(tmp_path if is_shared else own, "best.pt"))
         torch.load(path)
-    assert (watcher.rereads, watcher.reading.names) == (is_shared, ())
+    assert (recorder.inputs.rereads, recorder.inputs.reading.names) == (is_shared, ())
 
 
 def test_a_device_that_a_run_has_broken_is_named_with_the_remedy(count):

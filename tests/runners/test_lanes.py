@@ -9,20 +9,20 @@ from torch import nn
 
 from steepest import Contender
 from steepest.execution.site import Site
-from steepest.runners.task.fast import ways
+from steepest.runners.task.speedups import choice
 
 FIELD = [Contender(name, name, fixed={"lr": 0.01}) for name in ("adamw", "muon", "schedulefree", "soap")]
 
 
 @pytest.fixture
 def study(study, device, monkeypatch):
-    fit = ways.fit
+    fit = choice.fit
 
     def with_lanes(*given):
         found = fit(*given)
-        return replace(found, obstacles={ways.STACKS: "not here", ways.LANES: ""}, lanes=1 if given[3] else 3)
+        return replace(found, obstacles={choice.STACKS: "not here", choice.LANES: ""}, lanes=1 if given[3] else 3)
 
-    monkeypatch.setattr(ways, "fit", with_lanes)
+    monkeypatch.setattr(choice, "fit", with_lanes)
     return partial(study, optimizers=FIELD, repeats=3, device=device)
 
 
@@ -87,7 +87,7 @@ def test_the_audit_runs_on_a_cluster_whose_device_this_machine_lacks(study, smal
         study(small_task(model=convolutional), fast=False, out=tmp_path / "a"),
     )
     monkeypatch.setattr(Site, "can_train_here", False)
-    monkeypatch.setattr("steepest.runners.task.assignment.Assignment.do", None)
+    monkeypatch.setattr("steepest.runners.task.assignment.TaskAssignment.do", None)
     settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, silence_logs=50, **settings) as cluster:
         remote = study(task, cluster=cluster.scheduler_address, workers=None)
@@ -99,7 +99,7 @@ def test_the_count_follows_the_memory_where_the_runs_train():
     def fit(gigabytes):
         environment = {"device": "cuda", "memory": "81920 MiB"}
         site = Site(torch.device("cpu"), 1, "fp32", True, None, True, environment, True, True, True, False)
-        return ways.fit(convolutional(), ways.Footprint(0, gigabytes * 2**30, True), site, False, False)
+        return choice.fit(convolutional(), choice.Footprint(0, gigabytes * 2**30, True), site, False, False)
 
     assert [(fit(size).lanes, fit(size).obstacles["lanes"]) for size in (1, 5, 15)] == [
         (8, ""),

@@ -13,11 +13,11 @@ import steepest
 from steepest import optim
 from steepest.contenders.recipe import PLAIN, Recipe
 from steepest.runners.task import loop
-from steepest.runners.task.fast.ways import STACKS
+from steepest.runners.task.speedups.choice import STACKS
 
 
 def train(repeat, settings):
-    return loop.train(repeat, settings, ways={STACKS} if len(settings) > 1 else ())
+    return loop.train(repeat, settings, speedups={STACKS} if len(settings) > 1 else ())
 
 
 def setting(factory, schedule="constant", **hyperparameters):

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from steepest import Contender, SteepestError
 from steepest.contenders.contender import gather
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.tuning import Tuning
 from steepest.execution.site import open_site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.runners.task.checks.preflight import preflight

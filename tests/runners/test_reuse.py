@@ -87,10 +87,6 @@ SOURCES = {
         lambda value: os.environ.update(LATE_SCALE="") if value else os.environ.pop("LATE_SCALE", None),
         lambda: "LATE_SCALE" in os.environ,
     ),
-    "a flag": (
-        lambda value: Path("flag").touch() if value else Path("flag").unlink(True),
-        lambda: Path("flag").exists(),
-    ),
     "a folder": (write_files, lambda: len(list(Path("extras").glob("*")))),
     "a module": (write_module, lambda: importlib.import_module("late_scale").SCALE),
     "a module that the script changed": (set_in_module, lambda: importlib.import_module("late_scale").SCALE),

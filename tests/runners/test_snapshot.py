@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from steepest.isolation.snapshot import Snapshot
+from steepest.isolation.snapshot import StateSnapshot
 
 
 class Open:
@@ -103,7 +103,7 @@ def test_a_graph_comes_back(brief):
             change(draw.choice(nodes), draw.choice(nodes), draw)
         held = {number for node in nodes if isinstance(node, list | deque) for number in look(node)}
         roots = [node for node in nodes if id(node) not in held or isinstance(node, list | deque)]
-        before, snapshot = list(map(look, nodes)), Snapshot(*roots, brief=brief)
+        before, snapshot = list(map(look, nodes)), StateSnapshot(*roots, brief=brief)
         for _ in range(2):
             with snapshot:
                 for _ in range(40):
@@ -115,7 +115,10 @@ def test_a_graph_comes_back(brief):
 def test_iterators_come_back_to_their_place():
     layers = [
         *(enumerate, itertools.cycle, lambda inner: map(str, inner), lambda inner: zip(inner, itertools.count())),
-        *(lambda inner: itertools.chain("ab", inner), lambda inner: itertools.islice(inner, 1, None, 2)),
+        *(
+            lambda inner: itertools.chain("ab", inner),
+            lambda inner: zip(itertools.repeat(1, 30), inner, itertools.count(0.5, 2)),
+        ),
     ]
 
     def nest(seed):
@@ -130,7 +133,7 @@ def test_iterators_come_back_to_their_place():
         return list(itertools.islice(iterator, count))
 
     for seed in range(200):
-        snapshot = Snapshot(holder := [first := nest(seed)])
+        snapshot = StateSnapshot(holder := [first := nest(seed)])
         snapshot.restore()
         assert holder[0] is first
         for count in 3, 20, 1, 20:

@@ -15,7 +15,7 @@ from torch import nn
 import steepest
 from steepest import Contender, SteepestError
 from steepest.contenders.catalog import OPTIMIZERS
-from steepest.runners.task.assignment import Assignment
+from steepest.runners.task.assignment import TaskAssignment as Assignment
 from steepest.runners.task.runner import TaskRunner
 
 

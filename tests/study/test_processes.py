@@ -178,7 +178,7 @@ def test_the_study_outlives_a_worker_that_crashes_hangs_or_runs_out_of_memory(st
 
 def test_a_run_that_kills_workers_in_a_fast_way_is_tried_without_it():
     def do(job):
-        if job.ways:
+        if job.speedups:
             raise WorkerLostError
         return Ended([Outcome("ok")])
 

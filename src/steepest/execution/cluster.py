@@ -11,7 +11,7 @@ import torch
 from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
 from steepest.errors import SteepestError, blame
-from steepest.execution import pulse, shipping
+from steepest.execution import watchdog, shipping
 from steepest.execution.devices import best_device, environment
 from steepest.execution.jobs import Assignment, Ended, Job, WorkerLostError
 from steepest.execution.workers import do_in_worker, keep_freed_memory
@@ -37,7 +37,7 @@ def _do(parcel_name: str, job: Job, device: torch.device) -> Ended:
             keep_freed_memory()
             parcel.assignment = shipping.unpack(parcel.parts).arrive(device)
     can_restart = get_worker().nanny is not None  # otherwise the process may be the user's own
-    with pulse.watched(job.patience if can_restart else None, sys.__stderr__ or sys.stderr):
+    with watchdog.watched(job.patience if can_restart else None, sys.__stderr__ or sys.stderr):
         return do_in_worker(parcel.assignment, job, device)
 
 

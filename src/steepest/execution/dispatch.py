@@ -39,8 +39,8 @@ def dispatch(
                         jobs.appendleft(job)
                     elif len(job.runs) > 1:
                         jobs.extendleft(replace(job, runs=(run,)) for run in job.runs)
-                    elif job.ways and not job.is_audited and not isinstance(error, HungError):
-                        jobs.appendleft(replace(job, ways=frozenset()))
+                    elif job.speedups and not job.is_audited and not isinstance(error, HungError):
+                        jobs.appendleft(replace(job, speedups=frozenset()))
                     else:
                         lose(job, Ended([Outcome("failed", error=_cause(job, error))]))
                 else:

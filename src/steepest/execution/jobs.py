@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from steepest.identity.recorder import Inputs
 from steepest.records import Outcome, Planned
 
 if TYPE_CHECKING:
@@ -15,8 +16,8 @@ class Job:
     """Runs of one seed that train together, and are stored together or not at all."""
 
     runs: tuple[Planned, ...]
-    ways: frozenset[str] = frozenset()  # the fast ways to take
-    is_audited: bool = False  # plainly, to hold a worker to; or with `ways`, to hold those to the plain loop
+    speedups: frozenset[str] = frozenset()
+    is_audited: bool = False  # plainly, to hold a worker to; or with `speedups`, to hold those to the plain loop
     keeps_weights: bool = False
     patience: float | None = None  # the seconds without a step after which a worker is ended
 
@@ -27,8 +28,8 @@ class Ended:
 
     outcomes: list[Outcome]
     trace: list[float] = field(default_factory=list)  # losses, in the order in which they came
-    rereads: bool = False  # it read a file that it had written, as would a run beside it
-    objection: str | None = None  # to the job's fast ways
+    inputs: Inputs = field(default_factory=Inputs)  # what it read and wrote
+    objection: str | None = None  # to the job's speed-ups
 
 
 class Assignment(Protocol):

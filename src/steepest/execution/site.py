@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from steepest.execution.slurm import SlurmQueue
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
-_DECISIVE = "steepest", "torch", "device", "precision", "threads"
+_DECISIVE = "steepest", "torch", "device", "precision"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class Site:
     @property
     def identity(self) -> list[str]:
         """What of the environment decides a run's result."""
-        return [self.environment[key] for key in _DECISIVE] + (["compiled"] if self.compile else [])
+        # The default threads follow the workers and the machine, which do not count. They change only the rounding.
+        keys = _DECISIVE if self.has_default_threads else (*_DECISIVE, "threads")
+        return [self.environment[key] for key in keys] + (["compiled"] if self.compile else [])
 
     @property
     def can_train_here(self) -> bool:
@@ -60,7 +62,8 @@ class Site:
 
     def one_at_a_time(self) -> "Site":
         """For a runner that uses workers only if asked: a run by itself may have all of torch's threads."""
-        if self.is_asked_for or not self.has_default_threads:
+        is_alone = not self.is_asked_for or (isinstance(self.executor, LocalWorkers) and self.executor.workers == 1)
+        if not (is_alone and self.has_default_threads):
             return self
         threads = torch.get_num_threads()
         return replace(self, threads=threads, environment=self.environment | {"threads": str(threads)})

@@ -46,19 +46,24 @@ class Arithmetic(NamedTuple):
 
     default_dtype: torch.dtype
     deterministic: bool
+    warn_only: bool
     precisions: tuple[str, ...]
 
     @classmethod
     def current(cls) -> "Arithmetic":
         precisions = tuple(backend.fp32_precision for backend in _backends())
-        return cls(torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), precisions)
+        determinism = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        return cls(torch.get_default_dtype(), *determinism, precisions)
 
     def adopt(self) -> None:
         if self == (present := Arithmetic.current()):
             return
         torch.set_default_dtype(self.default_dtype)
-        if self.deterministic != present.deterministic:
-            torch.use_deterministic_algorithms(self.deterministic)
+        if (self.deterministic, self.warn_only) != (present.deterministic, present.warn_only):
+            torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
         # The older switches first: reading one raises unless it agrees with the newer ones.
         on_gpu, on_cpu, convolutions = self.precisions[:3]
         torch.set_float32_matmul_precision("medium" if on_cpu == "bf16" else "high" if on_gpu == "tf32" else "highest")

@@ -20,7 +20,7 @@ import loky
 import psutil
 import torch
 
-from steepest.execution import pulse, shipping
+from steepest.execution import shipping, watchdog
 from steepest.execution.devices import default_workers, environment
 from steepest.execution.jobs import Assignment, Ended, HungError, Job, WorkerLostError
 
@@ -159,5 +159,5 @@ def _assignment(path: Path, spans: tuple[tuple[int, int], ...], device: torch.de
 
 def _do(path: Path, spans: tuple[tuple[int, int], ...], job: Job, device: torch.device, last_words: Path) -> Ended:
     assignment = _assignment(path, spans, device)
-    with last_words.open("wb") as file, pulse.watched(job.patience, file):
+    with last_words.open("wb") as file, watchdog.watched(job.patience, file):
         return do_in_worker(assignment, job, device)

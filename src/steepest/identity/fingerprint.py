@@ -1,9 +1,10 @@
 """A hash of a value and of all the user's code that it can reach, the same in every process.
 
 Code counts by what it does: comments, line numbers and the rest of its file are left out, so adding an optimizer to a
-script keeps the script's task as it was. Installed libraries count by name, version and source file.
+script keeps the script's task as it was. Installed packages count by their code and versions.
 """
 
+import gc
 import hashlib
 import io
 import os
@@ -13,37 +14,40 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
+from importlib import import_module
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from steepest.identity import reach
+from steepest.identity.iterators import blueprint
+from steepest.identity.packages import module_stamp, package_stamp
 from steepest.origins import is_library_file, is_users
-from steepest.torch_internals import gradient_hooks
 
-_ATOMS = reach.ATOMS | {torch.dtype, torch.device}
 # `from random import uniform` is a method of one of these. Training seeds them, so their state now is of no account.
-_GLOBAL_GENERATORS = vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator
+_GLOBAL_GENERATORS = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
+
+
+class Survey(NamedTuple):
+    """A value's fingerprint, and what its code names in text."""
+
+    digest: str
+    modules: list[ModuleType]  # the user's, which it may import by name
+    files: list[str]  # that exist
 
 
 def fingerprint(value: Any, code_only: bool = False) -> str:
-    """With `code_only`, arrays and the state of objects are left out."""
-    walker = _Walker(code_only)
-    walker.feed(value)
-    return walker.hash.hexdigest()
+    """Return the hash of a value. With `code_only`, arrays and the state of objects are left out."""
+    return _Walker(code_only).digest_of(value)
 
 
-@cache
-def _library_stamp(module_name: str) -> str:
-    version = getattr(sys.modules.get(module_name.partition(".")[0]), "__version__", "")
-    file = Path(getattr(sys.modules.get(module_name), "__file__", None) or "")
-    source = file.read_bytes() if file.suffix == ".py" and file.is_file() else b""
-    return f"{module_name} {version} {hashlib.sha256(source).hexdigest()}"
+def survey(value: Any) -> Survey:
+    """Return the fingerprint of a value, with the modules and files that it names."""
+    walker = _Walker(code_only=False)
+    digest = walker.digest_of(value)
+    return Survey(digest, walker.modules, sorted(filter(os.path.isfile, walker.texts)))
 
 
 class _Walker:
@@ -51,33 +55,50 @@ class _Walker:
         self.code_only = code_only
         self.hash = hashlib.sha256()
         self.seen: dict[Any, tuple[int, Any]] = {}  # holds each value, so that its id is not given out again
+        self.texts: set[str] = set()  # that the user's functions mention
+        self.module_names: list[str] = []  # any text that begins with the name of a loaded module
+        self.imports_by_name = False
+        self.modules: list[ModuleType] = []
+        # A value can hold torch's objects only if something has imported torch.
+        self.tensors: Any = import_module("steepest.identity.tensors") if "torch" in sys.modules else None
+
+    def digest_of(self, value: Any) -> str:
+        self.feed(value)
+        for name in self.module_names:  # it grows meanwhile
+            if (self.imports_by_name or "." in name) and (found := reach.named_in_module(name)):
+                self.modules.append(found[0])
+                self.feed(found[1])
+        return self.hash.hexdigest()
 
     def write(self, *atoms: Any) -> None:
         self.hash.update(ascii(atoms).encode())
 
     def feed(self, value: Any) -> None:
-        if type(value) in _ATOMS:
+        if type(value) in reach.ATOMS:
             self.write(value)
+            if type(value) is str and value.partition(".")[0] in sys.modules and value not in self.module_names:
+                self.module_names.append(value)
         elif type(value) is tuple:  # whether equal tuples are one object is up to the compiler
             self.write("tuple", len(value))
             for part in value:
                 self.feed(part)
-        elif isinstance(value, bytes | bytearray):
+        elif isinstance(value, bytes | bytearray | memoryview):
             self.write("bytes", len(value))
             self.hash.update(value)
         elif isinstance(value, CodeType):
             self.feed(reach.outline(value))
         elif isinstance(value, set | frozenset):
             self.write("set", sorted(self._apart(member) for member in value))
+        elif self.tensors and type(value) in self.tensors.CONSTANTS:
+            self.write(value)
         elif self._is_new(id(value), value):
             self._feed_once(value)
 
     def _apart(self, value: Any) -> str:
         """A hash that does not depend on the order in which a set's members come."""
         walker = _Walker(self.code_only)
-        walker.seen = self.seen if type(value) in _ATOMS else dict(self.seen)
-        walker.feed(value)
-        return walker.hash.hexdigest()
+        walker.seen = self.seen if type(value) in reach.ATOMS else dict(self.seen)
+        return walker.digest_of(value)
 
     def _is_new(self, key: Any, value: Any) -> bool:
         if key in self.seen:
@@ -106,31 +127,22 @@ class _Walker:
         elif isinstance(value, type):
             self._feed_class(value)
         elif isinstance(value, ModuleType):
-            self.feed(_members(value) if is_users(value) else _library_stamp(value.__name__))
+            self.feed(_members(value) if is_users(value) else module_stamp(value.__name__))
         elif self.code_only:
             self.feed(type(value))
+        elif self.tensors and isinstance(value, self.tensors.TYPES):
+            self.feed(tuple(self.tensors.state_of(value)))
         elif (opened := _opened(value)) is not None:
             self.write(opened)
         elif _is_incidental(value):
             self.feed((type(value), *reach.guarded(value)))
-        elif isinstance(value, Tensor | np.ndarray):
+        elif isinstance(value, np.ndarray):
             self._feed_array(value)
         else:
             self.feed((type(value), _state(value)))
 
-    def _feed_array(self, array: Tensor | np.ndarray) -> None:
-        if isinstance(array, Tensor):
-            if nn.parameter.is_lazy(array) or array.is_meta:
-                return
-            self.write(array.dtype, tuple(array.shape), array.requires_grad)
-            if array.requires_grad and any(hooks := gradient_hooks(array)):
-                self.feed(hooks)
-            if array.is_sparse:
-                self.feed(((whole := array.detach().coalesce()).indices(), whole.values()))
-            else:
-                dense = array.dequantize() if array.is_quantized else array.detach().to_dense().resolve_conj()
-                self.hash.update(dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        elif array.dtype.hasobject:
+    def _feed_array(self, array: np.ndarray) -> None:
+        if array.dtype.hasobject:
             self.feed(array.tolist())
         elif isinstance(array, np.memmap) and array.filename is not None:  # it may be far larger than memory
             self.write(array.shape, str(array.dtype), Path(array.filename).stat().st_mtime_ns)
@@ -141,7 +153,7 @@ class _Walker:
     def _feed_class(self, kind: type) -> None:
         self.write(kind.__name__)
         if not is_users(sys.modules.get(kind.__module__)):
-            self.write(_library_stamp(kind.__module__))
+            self.write(module_stamp(kind.__module__))
             return
         self.feed((kind.__bases__, _members(kind)))
 
@@ -149,11 +161,14 @@ class _Walker:
         code = function.__code__
         if is_library_file(code.co_filename):
             # Not `__module__` or `__qualname__`: a decorator's wrapper has those of the user's function.
-            self.write(code.co_qualname, _library_stamp(function.__globals__.get("__name__", "")))
+            self.write(code.co_qualname, module_stamp(function.__globals__.get("__name__", "")))
             self.feed(getattr(function, "__wrapped__", tuple(reach.cells(function).values())))
         else:
             own = code, function.__defaults__, function.__kwdefaults__, *vars(function).items()
-            self.feed((*own, *reach.reached(function)))
+            reached = list(reach.reached(function))
+            self.texts.update(reach.texts(code, reached, function.__defaults__ or ()))
+            self.imports_by_name |= reach.imports_by_name(code)
+            self.feed((*own, *reached, *map(package_stamp, reach.imported_names(code))))
 
 
 def _opened(value: Any) -> list[Any] | None:
@@ -194,11 +209,6 @@ def _unwrapped(member: Any) -> Any:
 
 def _state(value: Any) -> Any:
     """What pickle would keep of an object."""
-    if isinstance(value, nn.Module):  # hooks are filed under numbers from a process-wide counter
-        return tuple(
-            (name, tuple(part.values()) if "_hooks" in name and isinstance(part, dict) else part)
-            for name, part in vars(value).items()
-        )
     if isinstance(value, GeneratorType):  # such as a schedule that is read with `next`
         frame = value.gi_frame
         return value.gi_code, frame and (frame.f_lasti, dict(frame.f_locals))
@@ -209,6 +219,8 @@ def _state(value: Any) -> Any:
         return value.__wrapped__, *reach.cached_values(value)
     if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
         return value.__wrapped__
+    if type(value).__module__ == "itertools":  # which Python 3.14 cannot pickle
+        return blueprint(value) or gc.get_referents(value)
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:  # locks, files and the like

@@ -2,14 +2,17 @@
 
 import dis
 import gc
+import sys
 import threading
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cache, lru_cache
-from itertools import takewhile
+from importlib.util import resolve_name
+from itertools import chain, takewhile
 from multiprocessing.sharedctypes import SynchronizedBase
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -92,11 +95,45 @@ def global_names(function: FunctionType) -> list[str]:
 
 
 def imports(function: FunctionType) -> Iterator[tuple[ModuleType, tuple[str, ...]]]:
-    """The modules that it imports, each with the names that it takes."""
+    """The user's modules that it imports and that are loaded already, each with the names that it takes.
+
+    Nothing is imported here, as the statement may be in a branch that never runs. A module that a run is the first to
+    import counts by its file.
+    """
     for each in mentions(function.__code__):
         if each.kind == "import":
-            with suppress(ImportError):  # it may be in a branch that never runs
-                yield __import__(each.name, function.__globals__, None, each.attributes, each.level), each.attributes
+            with suppress(ImportError):  # it is relative, outside a package
+                name = resolve_name("." * each.level + each.name, function.__globals__.get("__package__"))
+                module = sys.modules.get(name if each.attributes else name.partition(".")[0])
+                if module is not None and is_users(module):
+                    yield module, each.attributes
+
+
+def imported_names(code: CodeType) -> list[str]:
+    """The top-level names in its import statements."""
+    return [each.name.partition(".")[0] for each in mentions(code) if each.kind == "import" and not each.level]
+
+
+def imports_by_name(code: CodeType) -> bool:
+    return not {"import_module", "__import__"}.isdisjoint(code.co_names)
+
+
+def named_in_module(text: str) -> tuple[ModuleType, Any] | None:
+    """The user's loaded module, and the part of it, that a text such as "models.resnet" or "models." names."""
+    name, *attributes = text.rstrip(".").split(".")
+    module = sys.modules.get(name)
+    if module is None or name == "__main__" or not is_users(module) or not vars(module).keys() >= {*attributes[:1]}:
+        return None
+    return module, _narrowed(module, tuple(attributes))
+
+
+def texts(code: CodeType, *values: Iterable[Any]) -> Iterator[str]:
+    """The strings and paths among its constants and these values."""
+    for value in chain(code.co_consts, *values):
+        if isinstance(value, CodeType):
+            yield from texts(value)
+        elif isinstance(value, str | PurePath):
+            yield str(value)
 
 
 def reached(function: FunctionType) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""What a file, folder, variable or module holds now, and whether that is still what a run read."""
+"""What a file, a folder, a variable or the command line holds now, and whether that is still what a run read."""
 
 import hashlib
 import os
@@ -16,7 +16,8 @@ HASHED_BYTES = 2**28  # a larger file counts by its size and its time of change
 
 def still_holds(reading: Reading) -> bool:
     """Whether a run would find the same now."""
-    return read_now(reading.names) == reading
+    is_known = all(name.partition(":")[0] in STATES for name in reading.names)  # release 0.2 had further kinds
+    return is_known and read_now(reading.names) == reading
 
 
 def read_now(names: Iterable[str]) -> Reading:
@@ -24,19 +25,23 @@ def read_now(names: Iterable[str]) -> Reading:
     return as_reading({f"{kind}:{name}": STATES[kind](name) for kind, _, name in parts})
 
 
+def files_in(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """These files, and all that is in these folders."""
+    return [str(file) for path in map(Path, paths) for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+
+
+def file_states(files: Iterable[str]) -> dict[str, str]:
+    return {f"file:{file}": _file(file) for file in files}
+
+
 def digest_paths(paths: Iterable[str | os.PathLike[str]]) -> str:
     """A hash of these files, and of all the files in these folders."""
-    files = (file for path in map(Path, paths) for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
-    return as_reading({str(file): _file(str(file)) for file in files}).digest
+    return as_reading(file_states(files_in(paths))).digest
 
 
 def as_reading(found: dict[str, str]) -> Reading:
     if not found:
         return Reading()
-    hashed = {os.path.abspath(key.removeprefix("file:")) for key in found if key.startswith("file:")}
-    found = {
-        key: value for key, value in found.items() if key[:6] != "stamp:" or os.path.abspath(key[6:]) not in hashed
-    }
     return Reading(tuple(sorted(found)), hashlib.sha256(ascii(sorted(found.items())).encode()).hexdigest())
 
 
@@ -81,6 +86,7 @@ STATES: dict[str, Callable[[str], str]] = {
     "stamp": _stamp,
     "folder": _folder,
     "exists": lambda path: str(os.path.exists(path)),
+    "command line": lambda _: ascii(sys.argv[1:]),
     "variable": lambda name: ascii(os.environ.get(name)),
     "module": _module,
 }

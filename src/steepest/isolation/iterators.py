@@ -1,34 +1,24 @@
 """Iterators cannot be wound back, so one that has moved is replaced by a new one at its old place."""
 
 import gc
-import inspect
-import warnings
 from collections.abc import Iterator
-from contextlib import suppress
-from types import FunctionType, GeneratorType, MethodWrapperType
-from typing import Any, NamedTuple
+from types import GeneratorType, MethodWrapperType
+from typing import Any
 
 from steepest.errors import SteepestError
+from steepest.identity.iterators import Blueprint, blueprint
 from steepest.identity.reach import ATOMS
-
-
-class _Recipe(NamedTuple):
-    """As `__reduce__` gives it."""
-
-    make: Any
-    arguments: tuple[Any, ...]
-    state: Any = None
 
 
 class Bookmarks:
     def __init__(self, brief: bool) -> None:
         self.brief = brief
-        self.marks: dict[int, tuple[Any, Any, _Recipe | None]] = {}
+        self.marks: dict[int, tuple[Any, Any, Blueprint | None]] = {}
         self.pinned: set[int] = set()  # of those held where they cannot be replaced
 
     def keep(self, iterator: Any) -> list[Any]:
         """Returns what it holds."""
-        recipe = _recipe(iterator)
+        recipe = blueprint(iterator)
         self.marks[id(iterator)] = iterator, _place(iterator), recipe
         return self.pin(gc.get_referents(iterator)) if recipe is None else list(_flat(tuple(recipe)))
 
@@ -47,10 +37,9 @@ class Bookmarks:
                 if (recipe := self.marks[id(value)][2]) is None or id(value) in self.pinned:
                     raise self._refusal(value)
                 make, arguments, state = renewed(tuple(recipe))
-                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                    made[id(value)] = make(*arguments)
-                    if state is not None:
-                        made[id(value)].__setstate__(state)
+                made[id(value)] = make(*arguments)
+                if state is not None:
+                    made[id(value)].__setstate__(state)
             return made.get(id(value), value)
 
         moved = {key: iterator for key, (iterator, place, _) in self.marks.items() if _place(iterator) != place}
@@ -75,24 +64,6 @@ def is_iterator(value: Any) -> bool:
     return not kind.__dictoffset__ and hasattr(kind, "__next__") and not hasattr(kind, "__slots__")
 
 
-def _recipe(iterator: Any) -> _Recipe | None:
-    if type(iterator) is not GeneratorType:
-        with suppress(TypeError), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            return _Recipe(*iterator.__reduce__())
-    elif inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED:
-        code, given = iterator.gi_code, inspect.getargvalues(iterator.gi_frame)  # type: ignore[arg-type]
-        function = next(each for each in gc.get_referents(iterator) if getattr(each, "__code__", None) is code)
-        values = [(name, given.locals[name]) for name in given.args]
-        arguments = *(value for _, value in values[: code.co_argcount]), *given.locals.get(given.varargs or "", ())
-        options = *values[code.co_argcount :], *given.locals.get(given.keywords or "", {}).items()
-        return _Recipe(_call, (function, arguments, options))
-    return None
-
-
-def _call(function: FunctionType, arguments: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> Any:
-    return function(*arguments, **dict(options))
-
-
 def _flat(value: Any) -> Iterator[Any]:
     if type(value) is tuple:
         for part in value:
@@ -109,7 +80,7 @@ def _place(value: Any, outer: frozenset[int] = frozenset()) -> Any:
         frame, outside = value.gi_frame, value.gi_code.co_freevars
         own = [each for name, each in frame.f_locals.items() if name not in outside] if frame else []
         held = (frame.f_lasti, *own, *gc.get_referents(value)) if frame else ()
-    elif recipe := _recipe(value):
+    elif recipe := blueprint(value):
         held = recipe[1:]
     else:
         held = repr(value), getattr(value, "__length_hint__", int)(), *gc.get_referents(value)

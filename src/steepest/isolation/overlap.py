@@ -1,23 +1,28 @@
 """What two parts of the user's code have in common, and so could use to steer each other."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from steepest.identity.reach import mentions
-from steepest.isolation.snapshot import Snapshot
+from steepest.isolation.snapshot import StateSnapshot
 from steepest.origins import is_users
 
 
 def overlap(writers: Iterable[Any], readers: Iterable[Any]) -> list[Any] | None:
     """The objects that both reach and that can change; or None if the writers rebind a global of the readers'."""
-    first, second = (Snapshot(*roots, brief=True).seen for roots in (writers, readers))
+    first, second = (StateSnapshot(*roots, brief=True).seen for roots in (writers, readers))
     if _globals(first.values(), "store") & _globals(second.values(), "global"):
         return None
     return [value for key, value in first.items() if key in second and _can_change(value)]
+
+
+def keep_writes_of(callbacks: Sequence[Any], start: StateSnapshot) -> None:
+    """Have `start` keep what these functions write between runs, if they can reach anything that it puts back."""
+    start.keeps_outside_writes = bool(callbacks) and overlap(callbacks, start.roots) != []
 
 
 def _globals(values: Iterable[Any], kind: str) -> set[tuple[int, str]]:

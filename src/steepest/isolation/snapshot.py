@@ -38,14 +38,16 @@ BULK_LENGTH = 256  # a brief snapshot takes a longer container for data, and doe
 _UNCHANGING = reach.ATOMS | {bytes, torch.dtype, torch.device, CodeType, FrameType, TracebackType}
 _LEFT_ALONE = "_pytest.", "numba.", "pathlib.", "sqlite3.", "torch._", "triton."
 _ABSENT = object()
-_ENTERED = ContextVar[tuple["Snapshot", ...]]("entered", default=())
+_ENTERED = ContextVar[tuple["StateSnapshot", ...]]("entered", default=())
 
 
-class Snapshot:
+class StateSnapshot:
     """Leaving it as a context restores it, any number of times.
 
     A `brief` one is for a pause in a run. It skips what looks like data, but never the model's `weights`. A whole one
     notes in `data_changes` whether that guess was ever wrong, and from then on those taken inside it skip nothing.
+
+    With `keeps_outside_writes`, what has changed between two uses is set aside on entering, and comes back on leaving.
     """
 
     def __init__(self, *roots: Any, brief: bool = False, weights: Iterable[Tensor] = ()) -> None:
@@ -60,20 +62,30 @@ class Snapshot:
         self.data: set[int] = set()  # of what only those lead to
         self.changed: list[Any] = []  # what the latest restore had to put back
         self.data_changes: bool = False
+        self.roots: list[Any] = []
+        self.keeps_outside_writes = False
+        self.outside: StateSnapshot | None = None
         for tensor in weights:
             self.arrays.keep_tensor(tensor, is_weight=True)
         self.add(*roots)
         self.modules = None if brief else set(sys.modules)
 
-    def __enter__(self) -> "Snapshot":
+    def __enter__(self) -> "StateSnapshot":
+        if self.keeps_outside_writes and self not in _ENTERED.get():
+            self.outside = StateSnapshot(*self.roots, brief=True)
+            self.restore()
         _ENTERED.set((*_ENTERED.get(), self))
         return self
 
     def __exit__(self, *_: object) -> None:
         _ENTERED.set(_ENTERED.get()[:-1])
         self.restore()
+        if self.outside is not None and self not in _ENTERED.get():
+            outside, self.outside = self.outside, None
+            outside.restore()
 
     def add(self, *roots: Any) -> None:
+        self.roots += roots
         waiting, is_data = list(roots), False
         while waiting or self.put_off:
             if not waiting:

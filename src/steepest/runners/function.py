@@ -1,54 +1,74 @@
 """Trains in the user's own loop, which is a function of a run."""
 
 import gc
+import logging
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import torch
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import enter_own_loop
-from steepest.contenders.knobs import Tuning
 from steepest.contenders.recipe import Recipe
+from steepest.contenders.resolved import resolve_for_own_loop
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError, describe, require_count
 from steepest.execution.generators import reseed
 from steepest.execution.jobs import Ended, Job
 from steepest.execution.site import Site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.files import existing_paths
-from steepest.identity.fingerprint import fingerprint
+from steepest.identity.fingerprint import fingerprint, survey
 from steepest.identity.readings import digest_paths
-from steepest.identity.watcher import Watcher
-from steepest.isolation.snapshot import Snapshot
-from steepest.records import Outcome, Planned, TaskFacts
-from steepest.runners.base import Extent, Finish, Occasion, Runner, Subject, Trainable
-from steepest.runners.crew import Crew, Reconsider, Round
-from steepest.runners.run import Record, Run
+from steepest.identity.recorder import Recorder
+from steepest.isolation.overlap import keep_writes_of
+from steepest.isolation.snapshot import StateSnapshot
+from steepest.records import SHORT_LENGTH, Outcome, Planned, TaskFacts
+from steepest.runners.base import Extent, Finish, Runner, StudyContext, Subject, Trainable
+from steepest.runners.own_schedule import PROBE_LR, ScheduleWatch, StopRun
+from steepest.runners.run import FunctionRun, RunMonitor
 from steepest.runners.scores import as_outcome
+from steepest.runners.worker_pool import AuditFailed, WorkerPool, Workplan
 from steepest.torch_internals import process_hooks
 
-COLLECTED_SECONDS = 1.0  # a shorter run's garbage is not worth a tenth of a second
+logger = logging.getLogger(__name__)
+
+COLLECTED_SECONDS = 1.0  # a quicker run's garbage is not worth a tenth of a second
 
 
 @dataclass(frozen=True, eq=False)
 class Function(Trainable):
-    """Your own training loop, with your own schedule, precision and data.
+    """Compare optimizers in your own training loop, with your own schedule, precision and data.
 
     Args:
-        train: `train(run)` trains once with `run.optimizer(model)`, and returns its score or `{"val": …, "test": …}`.
-            NaN means that it diverged. The global generators are seeded before it is called.
-        higher_is_better: False for a loss or an error.
+        train: A function that trains one model. It is given a `FunctionRun`, builds its optimizer with
+            `run.optimizer(model)`, and returns its score, or `{"val": …, "test": …}`. A score of NaN means that the
+            run diverged. The global random generators are seeded before it is called.
+        higher_is_better: True for a score such as accuracy; False for a loss or an error.
         metric: What reports call the score.
-        steps: The length of a run, which `train` finds in `run.steps`.
-        name: For reports and the default folder; by default the function's.
-        reads: Files and folders that native code reads. An edit to them makes new runs.
-        version: Change it to make new runs, when something has changed that cannot be seen.
+        steps: The length of a whole run. If `train` fits its loop and schedule to `run.steps`, the study can tune on
+            shorter runs.
+        name: What reports and the default folder call the study; by default the function's name.
+        reads: Files and folders that native code reads, as h5py does. An edit to them makes new runs.
+        version: Any text or number. Change it to make new runs, when something has changed that cannot be seen.
+
+    Example:
+        ```
+        def train(run):
+            model = make_model()
+            optimizer = run.optimizer(model)
+            for step in range(run.steps):
+                ...
+            return validation_loss(model)
+
+        steepest.compare(steepest.Function(train, higher_is_better=False, steps=2000), ["adamw", "muon"], runs=12)
+        ```
     """
 
-    train: Callable[[Run], Any]
+    train: Callable[[FunctionRun], Any]
     _: KW_ONLY
     higher_is_better: bool
     metric: str = "score"
@@ -66,68 +86,128 @@ class Function(Trainable):
         object.__setattr__(self, "name", self.name or (own_name if own_name.isidentifier() else "function"))
         object.__setattr__(self, "reads", existing_paths(self.reads))
 
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion) -> Runner:
-        return FunctionRunner(self, contenders, tuning, site)
+    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext) -> Runner:
+        return FunctionRunner(self, contenders, tuning, site, context)
 
 
 @dataclass
-class _Assignment:
+class _FunctionAssignment:
+    """All that it takes to call the function, here or in a worker."""
+
     function: Function
     recipes: Mapping[str, Recipe]
     threads: int
     arithmetic: Arithmetic
-    start: Snapshot | None = None
+    named_files: Sequence[str]
+    start: StateSnapshot | None = None
+    # The peak of the loop's own schedule, or None if it has none, by the optimizer and the steps if it depends on them.
+    own_peaks: dict[tuple[str | None, int | None], float | None] = field(default_factory=dict)
+    late_rates: dict[tuple[int, float], Any] = field(default_factory=dict)  # with the learning rate of their runs
 
-    def arrive(self, device: torch.device) -> "_Assignment":
+    def arrive(self, device: torch.device) -> "_FunctionAssignment":
         self.arithmetic.adopt()
-        return replace(self, start=Snapshot(self.function.train, self.recipes))
+        return replace(self, start=StateSnapshot(self.function.train, self.recipes))
 
     def do(self, job: Job, device: torch.device) -> Ended:
-        assert self.start is not None
         (planned,) = job.runs
-        record = Record()
-        with torch_settings(device, self.threads), self.start, Watcher(self.start.add, record.note_load) as watcher:
+        watch = ScheduleWatch(self._factor(planned))
+        ended, _ = self._call(planned, device, watch)
+        if watch.needs_probe:
+            self._probe(planned, device)
+            return self.do(job, device)
+        lr = planned.settings.get("lr")
+        if watch.late_rate and watch.late_rate[1] and self.late_rates.setdefault(watch.late_rate, lr) != lr:
+            step, rate = watch.late_rate
+            raise SteepestError(
+                f"From step {step} on, the function sets the learning rate to {rate:g} whatever the run's is, so that "
+                'cannot be tuned. Make its rates multiples of run.settings["lr"].'
+            )
+        return ended
+
+    def _steps(self, planned: Planned) -> int | None:
+        return planned.steps or (self.function.steps and max(1, round(planned.length * self.function.steps)))
+
+    def _factor(self, planned: Planned) -> float | None:
+        """What the rates that the loop sets are multiplied by; None if only a probe can tell."""
+        if not isinstance(lr := planned.settings.get("lr"), Real) or not lr:
+            return 1.0
+        for (name, steps), peak in self.own_peaks.items():
+            if name in (None, planned.name) and steps in (None, self._steps(planned)):
+                return float(lr) / peak if peak else 1.0
+        return None
+
+    def _probe(self, planned: Planned, device: torch.device) -> None:
+        watch = ScheduleWatch(1.0, is_probe=True)
+        _, used = self._call(replace(planned, settings=planned.settings | {"lr": PROBE_LR}), device, watch)
+        key = planned.name if "name" in used else None, self._steps(planned) if "steps" in used else None
+        self.own_peaks[key] = watch.own_peak
+        if watch.own_peak:
+            logger.info("The function's own learning rates peak at %g, and are scaled to each run's.", watch.own_peak)
+
+    def _call(self, planned: Planned, device: torch.device, watch: ScheduleWatch) -> tuple[Ended, set[str]]:
+        """Call the function once, and put back what it changed. Also returns what it read of its run."""
+        assert self.start is not None
+        monitor = RunMonitor(watch)
+        run = FunctionRun(planned, self.recipes[planned.name], self._steps(planned), device, monitor)
+        with (
+            torch_settings(device, self.threads),
+            self.start,
+            Recorder(self.named_files, monitor.note_load) as recorder,
+        ):
             reseed(planned.seed, device)
-            run = Run(planned, self.recipes[planned.name], self.function.steps, device, record)
-            outcome = self._outcome(run, record)
-            outcome.seconds = outcome.worker_seconds = record.seconds
-        outcome.curves, outcome.reading = record.curves, watcher.reading
-        record.optimizers.clear()
+            outcome = self._outcome(run, planned, monitor)
+            outcome.seconds = outcome.worker_seconds = monitor.seconds
+        outcome.curves, outcome.reading = monitor.curves, recorder.inputs.reading
+        monitor.optimizers.clear()
+        monitor.weights.clear()
         if outcome.worker_seconds > COLLECTED_SECONDS:
             gc.collect()  # cycles would keep this model and its optimizer's state beside the next
         trace = [*outcome.curves.train_loss, *outcome.curves.held_out_metric]
-        return Ended([outcome], trace, watcher.rereads)
+        return Ended([outcome], trace, inputs=recorder.inputs), monitor.used
 
-    def _outcome(self, run: Run, record: Record) -> Outcome:
+    def _outcome(self, run: FunctionRun, planned: Planned, monitor: RunMonitor) -> Outcome:
         try:
             score = self.function.train(run)
+        except StopRun:
+            return Outcome("diverged")  # or it was stopped for its schedule's sake, and nobody reads this
         except (SteepestError, torch.AcceleratorError):
             raise
         except Exception as error:
-            return Outcome("diverged") if record.has_blown_up() else Outcome("failed", error=describe(error))
-        record.refuse_resuming()
-        outcome = Outcome("diverged") if record.was_rescued else as_outcome(score)
-        return record.checked(outcome) if outcome.status == "ok" else outcome
+            monitor.check_weights(raised=True)
+            return Outcome("diverged") if monitor.has_diverged else Outcome("failed", error=describe(error))
+        monitor.refuse_resuming()
+        monitor.check_weights()
+        outcome = Outcome("diverged") if monitor.has_diverged else as_outcome(score)
+        return monitor.checked(outcome, planned, self.recipes[planned.name]) if outcome.status == "ok" else outcome
 
 
 class FunctionRunner:
-    def __init__(self, function: Function, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> None:
+    """Trains the runs of a `Function`, one at a time unless the user asks for workers."""
+
+    def __init__(
+        self, function: Function, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext
+    ) -> None:
         site = site.one_at_a_time()
-        start = Snapshot(function.train, contenders, process_hooks())
-        decisive = function.train, function.steps, function.version, digest_paths(function.reads), process_hooks()
+        code = survey((function.train, process_hooks()))
+        start = StateSnapshot(function.train, contenders, process_hooks(), *code.modules)
+        decisive = code.digest, function.steps, function.version, digest_paths(function.reads)
         key = fingerprint((*decisive, *Arithmetic.current(), site.identity))
         with start:
-            entrants = {each.name: enter_own_loop(each, tuning) for each in contenders}
+            entrants = {each.name: resolve_for_own_loop(each, tuning) for each in contenders}
         facts = TaskFacts.of_own_loop(function.name, function.metric, function.higher_is_better, function.steps)
-        self.subject = Subject(facts, key, entrants, site.environment)
-        self.crew = Crew(site, facts.ways, only_if_asked=True)
+        self.subject = Subject(facts, key, entrants, site.environment, short_length=SHORT_LENGTH)
+        if function.steps is None:
+            why_whole = "The function takes no length. Give it steps, and have it train for run.steps."
+            self.subject = replace(self.subject, short_length=None, why_whole=why_whole)
+        self.pool = WorkerPool(site, facts.ways, function.reads, only_if_asked=True)
+        keep_writes_of(context.callbacks, start)
         recipes = {name: entrant.recipe for name, entrant in entrants.items()}
-        self.here = _Assignment(function, recipes, site.threads, Arithmetic.current(), start)
+        self.here = _FunctionAssignment(function, recipes, site.threads, Arithmetic.current(), code.files, start)
         self.for_workers = lambda: replace(self.here, start=None)
 
     @property
     def workers(self) -> int:
-        return self.crew.workers
+        return self.pool.workers
 
     def seconds(self, runs: Sequence[Planned]) -> float | None:
         return None
@@ -140,8 +220,8 @@ class FunctionRunner:
             finish(ended, outcomes)
 
         while waiting:
-            sample = self.crew.sample(list(waiting), self.subject.entrants)
+            sample = self.pool.sample(list(waiting), self.subject.entrants)
             jobs = [Job((run,)) for run in waiting]
             audited = Job((sample,), is_audited=True) if sample else None
-            with suppress(Reconsider):
-                self.crew.train(Round(self.here, self.for_workers, jobs, extent.left, None, audited), note)
+            with suppress(AuditFailed):
+                self.pool.train(Workplan(self.here, self.for_workers, jobs, extent.left, None, audited), note)

@@ -1,51 +1,79 @@
-"""What a `Function` is given, and what is learnt from its use of it."""
+"""The run that a `Function` is given, and what is learnt from how the function uses it."""
 
 import math
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from steepest.contenders.recipe import WHOLE, Recipe, has_modes
 from steepest.errors import SteepestError
+from steepest.optim.base import eager
 from steepest.records import Curves, Outcome, Planned
+from steepest.runners.divergence import CHECK_EVERY_STEPS, has_diverged, is_diverged_score, weights_to_watch
+from steepest.runners.own_schedule import ScheduleWatch, StopRun, WatchedSchedule
 from steepest.runners.scores import as_number
-from steepest.torch_internals import takes_step_hooks
 
 
 @dataclass
-class Record:
+class RunMonitor:
+    """Follows one call of the function: what it asks for, what it logs, and whether it has diverged."""
+
+    schedule: ScheduleWatch
     curves: Curves = field(default_factory=Curves)
-    optimizers: list[Any] = field(default_factory=list)
-    used: set[str] = field(default_factory=set)  # "name", "settings", "seed" and "steps"
-    unstepped: set[int] = field(default_factory=set)
-    unswapped: set[int] = field(default_factory=set)  # with modes, and not evaluated since their last step
-    needs_warmup: bool = False
-    needs_steps: bool = False
-    loaded: dict[str, int] = field(default_factory=dict)  # files from before the run, with their times of change
-    was_rescued: bool = False  # it blew up before it saved its "best" checkpoint, and so loaded an earlier run's
+    optimizers: list[WatchedSchedule] = field(default_factory=list)
+    weights: list[Tensor] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # of "name", "settings", "seed" and "steps"
+    unswapped: set[int] = field(default_factory=set)  # the optimizers with modes that have stepped since their `eval()`
+    loaded: dict[str, int] = field(default_factory=dict)  # checkpoints from before the run, with their times of change
+    has_diverged: bool = False
     began: float = field(default_factory=time.perf_counter)
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self.began
 
-    def _weights(self) -> list[torch.Tensor]:
-        return [each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"]]
+    def watch(self, optimizer: Any) -> None:
+        """Take over the optimizer's `step`, on the instance as torch's schedulers do."""
+        self.optimizers.append(schedule := WatchedSchedule(optimizer, self.schedule))
+        self.weights += weights_to_watch(each for group in optimizer.param_groups for each in group["params"])
+        update, is_modal = schedule.update, has_modes(optimizer)
 
-    def has_blown_up(self) -> bool:
-        return not all(each.detach().isfinite().all() for each in self._weights())
+        @wraps(type(optimizer).step)
+        def step(_: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_modal:
+                optimizer.train()  # a loop written for other optimizers need not call model.train() again
+                self.unswapped.add(id(optimizer))
+            loss = update(*args, **kwargs)
+            self._after_step(schedule)
+            return loss
 
-    def note_load(self, path: str) -> None:
+        optimizer.step = MethodType(step, optimizer)
+
+    @eager
+    def _after_step(self, schedule: WatchedSchedule) -> None:
+        schedule.after_step()
+        if schedule.steps % CHECK_EVERY_STEPS == 0:
+            self.check_weights()
+        if self.has_diverged:
+            raise StopRun
+
+    def check_weights(self, raised: bool = False) -> None:
+        self.has_diverged = self.has_diverged or has_diverged(self.weights, raised)
+
+    def note_load(self, path: str, is_own: bool) -> None:
+        """`torch.load` is opening a file, whose weights might hide that the run has diverged."""
         if os.path.isfile(path):
-            self.loaded.setdefault(path, os.stat(path).st_mtime_ns)
-            could_hold_weights = os.path.getsize(path) >= sum(each.numel() for each in self._weights())
-            self.was_rescued |= could_hold_weights and self.has_blown_up()
+            if os.path.getsize(path) >= sum(each.numel() for each in self.weights):  # not each example of a data set
+                self.check_weights()
+            if not is_own:
+                self.loaded.setdefault(path, os.stat(path).st_mtime_ns)
 
     def refuse_resuming(self) -> None:
         for path, changed in self.loaded.items():
@@ -55,124 +83,158 @@ class Record:
                     "Turn resuming off, or give each run a temporary folder for its checkpoints."
                 )
 
-    def checked(self, outcome: Outcome) -> Outcome:
-        """A loop that ignores its optimizer would still give scores, and they would be judged."""
+    def checked(self, outcome: Outcome, planned: Planned, recipe: Recipe) -> Outcome:
+        """Refuse a loop that has ignored its run: it would still give scores, and they would be judged."""
         if not self.optimizers and self.used.isdisjoint({"name", "settings"}):
             raise SteepestError("The function never called run.optimizer(model), so every contender would be the same.")
-        if self.optimizers and len(self.unstepped) == len(self.optimizers):
+        if self.optimizers and not any(each.steps for each in self.optimizers):
             raise SteepestError("The function never called step() on the optimizer that run.optimizer() gave it.")
-        if self.needs_warmup and "settings" not in self.used:
+        if self.optimizers and recipe.tunes_warmup and "settings" not in self.used:
             raise SteepestError('To tune the warm-up, the function\'s own schedule must use run.settings["warmup"].')
-        if self.needs_steps and "steps" not in self.used:
+        if planned.length == 1 and planned.steps is not None and "steps" not in self.used:
             raise SteepestError("The study sets each run's length, but the function never read run.steps.")
         if self.unswapped:
-            cause = (
-                "It keeps the weights to score apart, and the function did not call model.eval() or optimizer.eval()"
+            return Outcome(
+                "failed",
+                error="The function did not call model.eval() or optimizer.eval() after its last step, and this "
+                "optimizer keeps the weights to score apart until then.",
             )
-            return Outcome("failed", error=f"{cause} after its last step.")
-        return outcome
+        return replace(outcome, ignored_length=planned.length < 1 and "steps" not in self.used)
 
 
-class Run:
-    """One run of a `Function`. `device` is where to train."""
+class FunctionRun:
+    """The argument of a `Function`'s `train`: one training run, with one optimizer, its settings and a seed.
+
+    Attributes:
+        device: The `torch.device` to train on.
+
+    Example:
+        ```
+        def train(run):
+            model = make_model().to(run.device)
+            optimizer = run.optimizer(model)
+            for step in range(run.steps):
+                ...
+                run.log(step, train=loss)
+            return validation_loss(model)
+        ```
+    """
 
     def __init__(
-        self, planned: Planned, recipe: Recipe, steps: int | None, device: torch.device, record: Record
+        self, planned: Planned, recipe: Recipe, steps: int | None, device: torch.device, monitor: RunMonitor
     ) -> None:
-        self._steps, self.device = planned.steps or steps, device
-        self._planned, self._recipe, self._record = planned, recipe, record
-        record.needs_steps = planned.steps is not None
+        self.device = device
+        self._planned, self._recipe, self._steps, self._monitor = planned, recipe, steps, monitor
 
     @property
     def steps(self) -> int | None:
-        """Its length, if the function has one."""
-        self._record.used.add("steps")
+        """How many steps to train for, with the whole schedule fitted into them.
+
+        It is the `Function`'s `steps`, or fewer in a short run, and None if the `Function` was given no `steps`.
+        """
+        self._monitor.used.add("steps")
         return self._steps
 
     @property
+    def length(self) -> float:
+        """The share of a whole run to train for: 1.0, or less in a short run. `steps` already allows for it."""
+        self._monitor.used.add("steps")
+        return self._planned.length
+
+    @property
     def name(self) -> str:
-        """The optimizer's."""
-        self._record.used.add("name")
+        """The name of this run's optimizer, such as "adamw"."""
+        self._monitor.used.add("name")
         return self._planned.name
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Its hyperparameters, tuned and fixed."""
-        self._record.used.add("settings")
+        """The optimizer's hyperparameters in this run, both tuned and fixed, such as `{"lr": 0.001}`."""
+        self._monitor.used.add("settings")
         return dict(self._planned.settings)
 
     @property
     def seed(self) -> int:
-        """Runs with the same seed are compared with each other."""
-        self._record.used.add("seed")
+        """The seed that torch, NumPy and `random` were given for this run. Runs with one seed are compared in pairs."""
+        self._monitor.used.add("seed")
         return self._planned.seed
 
     def optimizer(self, model: Any) -> Any:
-        """This run's optimizer for a model, its parameters or their groups. A GAN may ask for several."""
-        recipe, record, settings = self._recipe, self._record, self._planned.settings
-        if torch.initial_seed() != self._planned.seed and "seed" not in record.used:
+        """Build this run's optimizer, with this run's settings. Call it once for each model, as for a GAN's two.
+
+        Args:
+            model: A `torch.nn.Module`, its parameters, or a list of parameter groups.
+
+        Returns:
+            The optimizer. If the loop sets learning rates of its own, as `OneCycleLR(max_lr=0.01)` does, they are
+            scaled so that they peak at this run's.
+        """
+        recipe, monitor = self._recipe, self._monitor
+        if torch.initial_seed() != self._planned.seed and "seed" not in monitor.used:
             raise SteepestError(
                 "The function sets a seed of its own, so every repeat would be the same run. Seed with run.seed, or "
                 "leave the seeding to steepest."
             )
-        record.needs_warmup = recipe.tunes_warmup
         if not isinstance(model, nn.Module):
             if callable(recipe.parameters):
                 raise SteepestError(f"{self._planned.name} makes its own groups, so run.optimizer() needs the model.")
             model, recipe = list(model), replace(recipe, parameters=WHOLE)
-            if "settings" not in record.used and all(isinstance(group, dict) and "lr" in group for group in model):
+            if "settings" not in monitor.used and all(isinstance(group, dict) and "lr" in group for group in model):
                 raise SteepestError(
                     "Every group sets its own lr, so the run's would have no effect. Make each a multiple of "
                     'run.settings["lr"], or leave one without.'
                 )
-        optimizer = recipe.build(model, settings)
-        record.optimizers.append(optimizer)
-        if takes_step_hooks(optimizer):
-            record.unstepped.add(id(optimizer))
-            optimizer.register_step_pre_hook(partial(_note_step, record))
+        optimizer = recipe.build(model, self._planned.settings)
+        monitor.watch(optimizer)
         if has_modes(optimizer):
-            _follow_modes(optimizer, model, record)
+            _follow_modes(optimizer, model, monitor)
         return optimizer
 
     def log(self, step: int, *, val: Any = None, train: Any = None) -> None:
-        """Add a point to the curve of the held-out score, of the training loss, or to both."""
-        curves, seconds = self._record.curves, self._record.seconds
-        if train is not None and math.isfinite(loss := as_number(train, "A logged loss")):
+        """Add a point to the learning curves that the report draws.
+
+        Args:
+            step: How many steps have been taken.
+            val: The score on held-out data, as a number or a tensor of one.
+            train: The training loss, likewise.
+        """
+        curves, seconds = self._monitor.curves, self._monitor.seconds
+        loss = None if train is None else as_number(train, "A logged loss")
+        score = None if val is None else as_number(val, "A logged score")
+        if loss is not None and math.isfinite(loss):
             curves.train_steps.append(int(step))
             curves.train_loss.append(loss)
             curves.train_seconds.append(seconds)
-        if val is not None and math.isfinite(score := as_number(val, "A logged score")):
+        if score is not None and math.isfinite(score):
             curves.held_out_steps.append(int(step))
             curves.held_out_metric.append(score)
             curves.held_out_seconds.append(seconds)
+        # One batch's loss may be NaN for want of labels, or in fp16, so the weights decide.
+        if score is not None or (loss is not None and is_diverged_score(loss)):
+            self._monitor.check_weights()
 
     def __repr__(self) -> str:
-        return f"Run(name={self._planned.name!r}, settings={self._planned.settings}, seed={self._planned.seed})"
+        return f"FunctionRun(name={self._planned.name!r}, settings={self._planned.settings}, seed={self._planned.seed})"
 
 
-def _note_step(record: Record, optimizer: Any, *_: Any) -> None:
-    record.unstepped.discard(id(optimizer))
-    if has_modes(optimizer):
-        optimizer.train()  # a loop written for other optimizers need not call model.train() again
-        record.unswapped.add(id(optimizer))
-
-
-def _follow_modes(optimizer: Any, model: Any, record: Record) -> None:
+def _follow_modes(optimizer: Any, model: Any, monitor: RunMonitor) -> None:
     """A schedule-free optimizer's weights are the ones to score only in its evaluation mode."""
     swap = optimizer.eval
 
     def evaluate() -> None:
         swap()
-        record.unswapped.discard(id(optimizer))
+        monitor.unswapped.discard(id(optimizer))
 
     optimizer.eval = evaluate
     optimizer.train()
     if isinstance(model, nn.Module):
-        vars(model)["train"] = _Switch(model, model.train, optimizer)
+        vars(model)["train"] = _ModeSwitch(model, model.train, optimizer)
 
 
 @dataclass(eq=False)
-class _Switch:
+class _ModeSwitch:
+    """Stands in for a model's `train` method, and switches its optimizer's mode too."""
+
     model: nn.Module
     train: Callable[[bool], Any]
     optimizer: Any

@@ -273,7 +273,7 @@ def _array(part: Any) -> np.ndarray:
     kinds = set(part.dtypes) if hasattr(part, "columns") else set()
     if len(kinds) > 1 or not all(isinstance(kind, np.dtype) for kind in kinds):  # mixed, or pandas's nullable ones
         whole = all(kind.kind in "iu" for kind in kinds) and not part.isna().any(axis=None)
-        part = part.astype(np.int64 if whole else np.float32)
+        part = part.astype(np.int64 if whole else np.float64)
     return np.require(part, requirements=["C", "W"])
 
 

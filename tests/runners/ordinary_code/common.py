@@ -14,7 +14,7 @@ def blobs(count, seed):
 
 
 def kind(expect=None, **study):
-    """`expect` says of some fast ways whether they must be used, or must not be."""
+    """`expect` says of some speed-ups whether they must be used, or must not be."""
 
     def mark(function):
         function.expect, function.study = expect or {}, study

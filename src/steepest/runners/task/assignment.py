@@ -1,7 +1,7 @@
 """All that it takes to do a task's jobs, here or in a worker."""
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,14 +12,14 @@ import torch
 from steepest.contenders.recipe import Recipe
 from steepest.execution.jobs import Ended, Job
 from steepest.execution.torch_settings import Arithmetic, torch_settings
-from steepest.identity.watcher import Watcher
-from steepest.isolation.snapshot import Snapshot
-from steepest.records import UNTRAINED, Outcome
+from steepest.identity.recorder import Recorder
+from steepest.isolation.snapshot import StateSnapshot
+from steepest.records import UNTRAINED, Outcome, Planned
 from steepest.runners.task import loop
 from steepest.runners.task.checks.optimizer import probe
-from steepest.runners.task.fast.audit import audit
-from steepest.runners.task.fast.ways import READ_ONCE
 from steepest.runners.task.precision import HALVES
+from steepest.runners.task.speedups.audit import audit, tolerance_for
+from steepest.runners.task.speedups.choice import LANES, READ_ONCE
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Columns, Examples, Source, leaves, map_leaves
 
@@ -27,7 +27,7 @@ DATA_CHANGED = "training changes something that the data set reads"
 
 
 @dataclass(frozen=True)
-class Assignment:
+class TaskAssignment:
     workload: Workload
     recipes: Mapping[str, Recipe]
     gathered: Mapping[str, Source]  # the data sets that can be read once, in tensors
@@ -35,20 +35,20 @@ class Assignment:
     threads: int
     is_large: bool
     arithmetic: Arithmetic = field(default_factory=Arithmetic.current)
-    start: Snapshot | None = None
+    start: StateSnapshot | None = None
     shared: Sequence[Any] = ()  # by the task's code and the data sets that can be read once
 
-    def for_workers(self, reads_once: bool | None) -> "Assignment":
+    def for_workers(self, reads_once: bool | None) -> "TaskAssignment":
         """With None, they get the data in both forms, to audit the one against the other."""
         if reads_once is None:
             return replace(self, start=None)
         return replace(self, workload=self._workload({READ_ONCE} if reads_once else set()), gathered={}, start=None)
 
-    def arrive(self, device: torch.device) -> "Assignment":
+    def arrive(self, device: torch.device) -> "TaskAssignment":
         self.arithmetic.adopt()
-        return replace(self, start=Snapshot(*self.workload.state, self.recipes)).resident_on(device)
+        return replace(self, start=StateSnapshot(*self.workload.state, self.recipes)).resident_on(device)
 
-    def resident_on(self, device: torch.device) -> "Assignment":
+    def resident_on(self, device: torch.device) -> "TaskAssignment":
         """With tensors of data moved to a GPU once, if they take under a quarter of what is free there."""
         if device.type != "cuda":
             return self
@@ -69,49 +69,57 @@ class Assignment:
 
     def do(self, job: Job, device: torch.device) -> Ended:
         assert self.start is not None
-        if job.is_audited and job.ways:
+        if job.is_audited and job.speedups:
             return self._audit(job, device)
         first, trace, was_known = job.runs[0], list[float](), self.start.data_changes
-        with self._isolated(device) as watcher:
-            repeat = Repeat(self._workload(job.ways, first.steps), first.seed, device)
+        with self._isolated(device) as recorder:
+            repeat = Repeat(self._workload(job.speedups, first), first.seed, device)
             if first.name == UNTRAINED:
                 outcomes = [loop.untrained(repeat)]
             else:
                 settings = [(self.recipes[run.name], run.settings) for run in job.runs]
                 outcomes = loop.train(
-                    repeat, settings, first.is_tested, job.ways, trace if job.is_audited else None, job.keeps_weights
+                    repeat,
+                    settings,
+                    first.is_tested,
+                    job.speedups,
+                    trace if job.is_audited else None,
+                    job.keeps_weights,
                 )
         if self.start.data_changes and not was_known:  # scoring may have changed what its snapshots skipped
             return self.do(job, device)
-        if READ_ONCE in job.ways and self.start.has_put_back(self.shared):
+        if READ_ONCE in job.speedups and self.start.has_put_back(self.shared):
             outcomes = [Outcome("failed", error=f"SteepestError: {DATA_CHANGED}") for _ in outcomes]
-        reading = watcher.reading
+        reading = recorder.inputs.reading
         for outcome in outcomes:
-            outcome.ways, outcome.reading = sorted(job.ways), reading
-        return Ended(outcomes, self._probe_numbers(device) + trace if job.is_audited else [], watcher.rereads)
+            outcome.ways, outcome.reading = sorted(job.speedups), reading
+        return Ended(outcomes, self._probe_numbers(device) + trace if job.is_audited else [], recorder.inputs)
 
     def _audit(self, job: Job, device: torch.device) -> Ended:
         """Its runs are all the same one. The outcome is the plain run's, and so is the trace if it can be trusted."""
         assert self.start is not None
-        run, was_known, is_halved = job.runs[0], self.start.data_changes, self.workload.precision in HALVES
+        run, was_known, precision = job.runs[0], self.start.data_changes, self.workload.precision
         setting = self.recipes[run.name], run.settings
+        # Lanes run the plain loop's own kernels, so they are audited in the precision that trains. The others use
+        # other kernels, whose rounding in half precision would hide what they do to the user's code.
+        if precision in HALVES and LANES not in job.speedups:
+            precision = "fp32"
 
-        def training(ways: frozenset[str], size: int) -> loop.Training:
-            # What a way does to the user's code shows best where there is least rounding.
-            workload = self._workload(ways, run.steps)
-            workload = replace(workload, precision="fp32") if is_halved else workload
-            return loop.Training(Repeat(workload, run.seed, device), [setting] * size, ways)
+        def training(speedups: frozenset[str], size: int) -> loop.Training:
+            workload = replace(self._workload(speedups, run), precision=precision)
+            return loop.Training(Repeat(workload, run.seed, device), [setting] * size, speedups)
 
-        with self._isolated(device) as watcher:
-            plain, fast = partial(training, frozenset(), 1), partial(training, job.ways, len(job.runs))
-            finding = audit(plain, fast, job.ways, self.start, run.is_tested)
-            if READ_ONCE in job.ways and self.start.has_put_back(self.shared):
+        with self._isolated(device) as recorder:
+            plain, fast = partial(training, frozenset(), 1), partial(training, job.speedups, len(job.runs))
+            finding = audit(plain, fast, tolerance_for(job.speedups, precision), self.start, run.is_tested)
+            if READ_ONCE in job.speedups and self.start.has_put_back(self.shared):
                 finding.objection = DATA_CHANGED
         if self.start.data_changes and not was_known:
             return self._audit(job, device)
         outcome = finding.outcome or Outcome("failed")
-        trace = self._probe_numbers(device) + finding.trace if outcome.status == "ok" and not is_halved else []
-        return Ended([outcome], trace, watcher.rereads, finding.objection)
+        is_true_run = outcome.status == "ok" and precision == self.workload.precision
+        trace = self._probe_numbers(device) + finding.trace if is_true_run else []
+        return Ended([outcome], trace, recorder.inputs, finding.objection)
 
     def _probe_numbers(self, device: torch.device) -> list[float]:
         """The audited run has one optimizer, and the others too may depend on something that a worker lacks."""
@@ -121,21 +129,21 @@ class Assignment:
                 numbers += probe(self.recipes[name], settings, Repeat(self.workload, PROBE_SEED, device))[1]
         return numbers
 
-    def _workload(self, ways: Any, steps: int | None = None) -> Workload:
-        workload = self.workload if steps in (None, self.workload.steps) else replace(self.workload, steps=steps or 0)
-        if READ_ONCE in ways and self.gathered:
+    def _workload(self, speedups: Collection[str], run: Planned | None = None) -> Workload:
+        workload = self.workload if run is None else self.workload.for_run(run)
+        if READ_ONCE in speedups and self.gathered:
             return replace(workload, sources={**workload.sources, **self.gathered})
         return workload
 
     @contextmanager
-    def _isolated(self, device: torch.device) -> Iterator[Watcher]:
+    def _isolated(self, device: torch.device) -> Iterator[Recorder]:
         assert self.start is not None
         with (
             torch_settings(device, self.threads, self.workload.precision),
             self.start,
-            Watcher(self.start.add) as watcher,
+            Recorder() as recorder,
         ):
-            yield watcher
+            yield recorder
         release_memory(device, self.is_large)
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError
-from steepest.execution.generators import reseed
-from steepest.isolation.snapshot import Snapshot
+from steepest.execution.generators import reseed_step
+from steepest.isolation.snapshot import StateSnapshot
 from steepest.runners.task.precision import LossScale
 from steepest.runners.task.workload import Repeat, batch_length, weights
 from steepest.seeds import derive
@@ -45,12 +45,12 @@ class Engine:
         for model in self.models:
             model.eval()
 
-    def snapshot(self, tensors: Iterable[Tensor] | None = None) -> Snapshot:
+    def snapshot(self, tensors: Iterable[Tensor] | None = None) -> StateSnapshot:
         """Of all that the user's code can change in a pause."""
         kept = weights(self.model) if tensors is None else tensors
-        return Snapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
+        return StateSnapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
 
-    def pause(self) -> Snapshot:
+    def pause(self) -> StateSnapshot:
         """The same, of every row. The gradients make room for it."""
         for parameter in self.parameters:
             parameter.grad = None
@@ -61,7 +61,7 @@ class Engine:
         lengths = [batch_length(batch) for batch in batches] if len(batches) > 1 else [1]
         losses = []
         for position, (batch, length) in enumerate(zip(batches, lengths, strict=True)):
-            reseed(derive(self.repeat.seed, "forward", step, position), self.repeat.device)
+            reseed_step(derive(self.repeat.seed, "forward", step, position), self.repeat.device)
             is_inspected = min(step, self.repeat.workload.steps - 1 - step) < 2
             loss = self._differentiate(batch, length / sum(lengths), position == 0, create_graph, is_inspected)
             if (counted := self.repeat.counted(batch)) is not None:

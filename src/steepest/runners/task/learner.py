@@ -1,7 +1,7 @@
 """One run in progress: its weights, its optimizer, and what has become of it."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ from steepest.contenders.recipe import Recipe, has_modes, is_ordinary
 from steepest.errors import SteepestError, describe
 from steepest.optim.pinned import PinnedStep, can_pin
 from steepest.records import Outcome
-from steepest.torch_internals import stored_values, version
+from steepest.runners.divergence import has_diverged, weights_to_watch
+from steepest.torch_internals import version
 
-BLOWN_UP = 1e6  # weights this large overflow within a few layers
 WATCHED_STEPS = 3
 
 
@@ -22,6 +22,7 @@ class Learner:
         self.recipe, self.hyperparameters, self.schedule, self.steps = recipe, hyperparameters, recipe.schedule, steps
         self.optimizer = recipe.build(model, hyperparameters)
         self.parameters = list(model.parameters())
+        self.watched = weights_to_watch(self.parameters)
         self.rates = self.given_rates = self._current_rates()
         taken = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
         if callable(recipe.parameters) and (foreign := taken.difference(self.parameters)):
@@ -119,16 +120,7 @@ class Learner:
 
     def stop(self, error: Exception) -> None:
         """Many losses and optimizers raise on numbers out of range: that is divergence, not a fault in the code."""
-        if has_blown_up(self.parameters):
+        if has_diverged(self.watched, raised=True):
             self.outcome.status = "diverged"
         else:
             self.outcome.status, self.outcome.error = "failed", describe(error)
-
-
-def has_blown_up(parameters: Iterable[nn.Parameter]) -> bool:
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    gradients = [stored_values(parameter.grad) for parameter in trainable if parameter.grad is not None]
-    return not (
-        all((parameter.detach().abs() < BLOWN_UP).all() for parameter in trainable)
-        and all(gradient.isfinite().all() for gradient in gradients)
-    )

@@ -13,18 +13,19 @@ from torch import Tensor
 
 from steepest.contenders.recipe import Recipe
 from steepest.errors import SteepestError, describe, is_our_bug
-from steepest.execution import pulse
+from steepest.execution import watchdog
 from steepest.execution.generators import reseed
 from steepest.records import Outcome
+from steepest.runners.divergence import has_diverged, is_diverged_score
 from steepest.runners.task import trainer_clock
 from steepest.runners.task.batch_norm import redo_statistics
 from steepest.runners.task.engine import Engine
-from steepest.runners.task.fast import layout
-from steepest.runners.task.fast.lanes import Lanes
-from steepest.runners.task.fast.stack import Stack
-from steepest.runners.task.fast.ways import CHANNELS_LAST, LANES, STACKS
 from steepest.runners.task.learner import Learner
 from steepest.runners.task.scoring import Score, further_metrics, score
+from steepest.runners.task.speedups import layout
+from steepest.runners.task.speedups.choice import CHANNELS_LAST, LANES, STACKS
+from steepest.runners.task.speedups.lanes import LaneEngine
+from steepest.runners.task.speedups.stack import StackedEngine
 from steepest.runners.task.workload import Repeat, changing_weights
 from steepest.seeds import derive
 
@@ -39,14 +40,14 @@ def train(
     repeat: Repeat,
     settings: Sequence[Setting],
     tested: bool = True,
-    ways: Collection[str] = (),
+    speedups: Collection[str] = (),
     trace: list[float] | None = None,
     keeps_weights: bool = False,
 ) -> list[Outcome]:
     """Train a model for each setting. Whatever goes wrong becomes an outcome. `trace` takes each step's loss."""
     started, training = time.perf_counter(), None
     try:
-        training = Training(repeat, settings, ways)
+        training = Training(repeat, settings, speedups)
         training.keeps_weights = keeps_weights
         with training.clock():
             for losses in training.steps(tested):
@@ -54,16 +55,16 @@ def train(
                     trace.append(float(losses[0]))
         outcomes = [learner.outcome for learner in training.learners]
     except Exception as error:
-        if isinstance(error, torch.AcceleratorError) or (ways and is_our_bug(error)):
+        if isinstance(error, torch.AcceleratorError) or (speedups and is_our_bug(error)):
             raise  # the device is of no more use to this process; or training plainly would hide the bug
-        if training is None or ways or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        if training is None or speedups or isinstance(error, MemoryError | torch.OutOfMemoryError):
             outcomes = [Outcome("failed", error=describe(error)) for _ in settings]
         else:
             training.learners[0].stop(error)
             outcomes = [training.learners[0].outcome]
     for outcome in outcomes:
         outcome.worker_seconds = (time.perf_counter() - started) / len(outcomes)
-        outcome.seconds = None if {STACKS, LANES}.intersection(ways) else outcome.worker_seconds
+        outcome.seconds = None if {STACKS, LANES}.intersection(speedups) else outcome.worker_seconds
         if outcome.status != "ok":
             outcome.val = outcome.test = outcome.test_loss = None
     return outcomes
@@ -87,23 +88,23 @@ def marks(steps: int, points: int) -> set[int]:
 
 
 class Training:
-    def __init__(self, repeat: Repeat, settings: Sequence[Setting], ways: Collection[str] = ()) -> None:
+    def __init__(self, repeat: Repeat, settings: Sequence[Setting], speedups: Collection[str] = ()) -> None:
         self.repeat, self.workload = repeat, repeat.workload
-        together = [kind for way, kind in ((STACKS, Stack), (LANES, Lanes)) if way in ways]
+        together = [kind for speedup, kind in ((STACKS, StackedEngine), (LANES, LaneEngine)) if speedup in speedups]
         self.engine: Engine = together[0](repeat, len(settings)) if together else Engine(repeat)
         self.learners = []
         for row, (recipe, hyperparameters) in enumerate(settings):
             reseed(derive(repeat.seed, "optimizer"), repeat.device)
             with self.engine.member(row):
                 self.learners.append(Learner(self.engine.model, recipe, hyperparameters, self.workload.steps))
-            if STACKS in ways:
+            if STACKS in speedups:
                 self.learners[-1].pin()
         if self.workload.compile:  # torch keeps the compiled code by function, so later runs find it ready
             for model in self.engine.models:
                 model.compile()
         if not together:  # `groups` may have added some
             self.engine.parameters = self.learners[0].parameters
-        if CHANNELS_LAST in ways:
+        if CHANNELS_LAST in speedups:
             self.engine.layout = layout.ChannelsLast
         self.batches = repeat.training_batches()
         self.done = 0
@@ -127,6 +128,8 @@ class Training:
             if self.done in train_marks:
                 self._note_losses(torch.stack(recent).float().mean(0).tolist())
                 recent.clear()
+            if self.done == steps:
+                self._check_weights()
             if self.done in held_out_marks and any(learner.alive for learner in self.learners):
                 seconds = self._seconds()
                 with self.scoring_weights():
@@ -152,7 +155,7 @@ class Training:
             if learner.alive and not (self.engine.scale and self.engine.scale.has_overflowed):
                 learner.step(step, loss, lambda: backward()[0])
         self.done += 1
-        pulse.beat()
+        watchdog.beat()
         return losses
 
     @contextmanager
@@ -179,11 +182,17 @@ class Training:
 
     def _note_losses(self, losses: list[float]) -> None:
         for outcome, loss in self._living(losses):
-            if math.isfinite(loss):
+            if not is_diverged_score(loss):
                 outcome.curves.train_steps.append(self.done)
                 outcome.curves.train_loss.append(loss)
                 outcome.curves.train_seconds += [round(self._seconds(), 5)] if self.is_timed else []
             else:
+                outcome.status = "diverged"
+
+    def _check_weights(self) -> None:
+        """The last step's loss was taken before its update, and a best checkpoint would hide what followed it."""
+        for outcome, learner in self._living(self.learners):
+            if has_diverged(learner.watched):
                 outcome.status = "diverged"
 
     def _note_scores(self, scores: list[Score], seconds: float) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError
-from steepest.isolation.snapshot import Snapshot
+from steepest.isolation.snapshot import StateSnapshot
 from steepest.records import Status
 from steepest.runners.scores import as_number
 from steepest.runners.task.accuracy import count_hits
@@ -53,7 +53,7 @@ def score(engine: Engine, split: str) -> list[Score]:
                 )
         return (hits[row][0] / hits[row][1] if hits[row][1] else math.nan) if task.is_accuracy else loss
 
-    of_metric = Snapshot(task.metric, brief=True)
+    of_metric = StateSnapshot(task.metric, brief=True)
     return [Score(metric(row, loss) if math.isfinite(loss) else math.nan, loss) for row, loss in enumerate(losses)]
 
 
@@ -70,7 +70,7 @@ def further_metrics(engine: Engine) -> dict[str, list[float | None]]:
     return found
 
 
-def _pass(engine: Engine, split: str, before: Snapshot) -> tuple[list[float], list[dict[str, Any]], list[Any]]:
+def _pass(engine: Engine, split: str, before: StateSnapshot) -> tuple[list[float], list[dict[str, Any]], list[Any]]:
     """The mean loss of each row, what was measured on each batch, and the targets if the metric needs them."""
     repeat, task = engine.repeat, engine.repeat.task
     measured, lengths, targets = [], [], []

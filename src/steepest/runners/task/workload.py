@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError
-from steepest.execution import pulse
-from steepest.execution.generators import reseed
-from steepest.identity.watcher import paused
+from steepest.execution import watchdog
+from steepest.execution.generators import reseed, reseed_step
+from steepest.identity.recorder import paused
+from steepest.records import Planned
 from steepest.runners.task.precision import HALVES, autocast
 from steepest.seeds import derive
 from steepest.tasks.holdout import Holdout
@@ -56,6 +57,17 @@ class Workload:
     def state(self) -> list[Any]:
         """The user's objects, from which all that a run can change is reached."""
         return [self.task, *map(users_objects, self.sources.values()), *process_hook_tables()]
+
+    def steps_of(self, run: Planned) -> int:
+        return run.steps or max(1, round(run.length * self.steps))
+
+    def for_run(self, run: Planned) -> "Workload":
+        """At this run's length, into which the whole schedule is compressed."""
+        if run.length == 1 and self.steps_of(run) == self.steps:
+            return self
+        # A short run only finds settings, so it needs no curve, unless that picks its checkpoint.
+        points = self.held_out_points if run.length == 1 or self.task.score_at == "best" else 1
+        return replace(self, steps=self.steps_of(run), held_out_points=points)
 
     def splits(self, seed: int) -> dict[str, Source]:
         if self.holdout is None:
@@ -144,12 +156,12 @@ class Repeat:
         draws = users_objects(source) is not None or self.task.prepare or self.task.augment or epoch is None
         for position in count():
             if draws:
-                reseed(derive(seed, position), self.device)
+                reseed_step(derive(seed, position), self.device)
             with nullcontext() if self.task.version is None else paused():
                 batch = next(batches, None)
             if batch is None:
                 return
-            pulse.beat()
+            watchdog.beat()
             yield self.prepared(batch)
 
     def prepared(self, batch: Any) -> Any:

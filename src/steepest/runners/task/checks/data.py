@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from steepest.errors import SteepestError, blame
 from steepest.execution.generators import random_state, reseed
 from steepest.identity.fingerprint import fingerprint
-from steepest.isolation.snapshot import Snapshot
+from steepest.isolation.snapshot import StateSnapshot
 from steepest.memory import free_memory
 from steepest.seeds import derive
 from steepest.tasks.holdout import Holdout, class_labels, group_numbers, plan_holdout
@@ -36,7 +36,7 @@ class Data:
     notes: list[str] = field(default_factory=list)
 
 
-def take_in(task: Task, sources: dict[str, Source], tuned: bool, start: Snapshot) -> Data:
+def take_in(task: Task, sources: dict[str, Source], tuned: bool, start: StateSnapshot) -> Data:
     data, train = Data(dict(sources)), sources["train"]
     missing = tuple(split for split in (("test", "val") if tuned else ("test",)) if split not in sources)
     if missing and isinstance(train, Loader):
@@ -91,7 +91,7 @@ def _is_random(source: Source, thorough: bool) -> bool:
 
 
 def _check_randomness(
-    split: str, source: Source, task: Task, missing: tuple[str, ...], data: Data, start: Snapshot
+    split: str, source: Source, task: Task, missing: tuple[str, ...], data: Data, start: StateSnapshot
 ) -> None:
     with start:
         first = _sample(source, 0)

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steepest.contenders.entrants import Entrant
 from steepest.contenders.recipe import Recipe
+from steepest.contenders.resolved import ResolvedOptimizer
 from steepest.errors import SteepestError, unknown
 from steepest.execution.torch_settings import wait_for
-from steepest.runners.task.learner import has_blown_up
+from steepest.runners.divergence import has_diverged
 from steepest.runners.task.loop import Training
 from steepest.runners.task.workload import Repeat
 from steepest.tasks.sources import leaves
@@ -57,13 +57,13 @@ def probe(recipe: Recipe, settings: dict[str, Any], repeat: Repeat, factor: floa
                 with training.scoring_weights():
                     training.artifacts(0)
     except Exception:
-        if not has_blown_up(learner.parameters):
+        if not has_diverged(learner.watched, raised=True):
             raise
         numbers = []
     return training, numbers
 
 
-def check_users_optimizer(name: str, entrant: Entrant, fresh: Fresh) -> Entrant:
+def check_users_optimizer(name: str, entrant: ResolvedOptimizer, fresh: Fresh) -> ResolvedOptimizer:
     """Returns it with a recipe that keeps the graph, if it differentiates the gradients without saying so."""
     recipe, settings = entrant.recipe, entrant.usual_settings
 

@@ -8,24 +8,24 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import Entrant, enter, is_tuned
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.resolved import ResolvedOptimizer, is_tuned, resolve
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError, blame
 from steepest.execution.site import Site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
-from steepest.identity.fingerprint import fingerprint
+from steepest.identity.fingerprint import fingerprint, survey
 from steepest.identity.readings import digest_paths
-from steepest.identity.watcher import Watcher
+from steepest.identity.recorder import Recorder
 from steepest.isolation.overlap import overlap
-from steepest.isolation.snapshot import Snapshot
-from steepest.records import TaskFacts
+from steepest.isolation.snapshot import StateSnapshot
+from steepest.records import SHORT_LENGTH, TaskFacts
 from steepest.runners.base import Subject
-from steepest.runners.task.assignment import Assignment, release_memory
+from steepest.runners.task.assignment import TaskAssignment, release_memory
 from steepest.runners.task.checks import optimizer as optimizer_checks
 from steepest.runners.task.checks import task as task_checks
 from steepest.runners.task.checks.data import Data, take_in
-from steepest.runners.task.fast.audit import try_stack
-from steepest.runners.task.fast.ways import LANES, STACKS, Fit
+from steepest.runners.task.speedups.audit import try_stack
+from steepest.runners.task.speedups.choice import LANES, STACKS, Fit
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Examples, as_source, users_objects
 from steepest.tasks.task import Task
@@ -38,7 +38,7 @@ _NOT_CODE = ("train", "val", "test", "name", "notes")
 @dataclass(frozen=True)
 class Checked:
     subject: Subject
-    assignment: Assignment
+    assignment: TaskAssignment
     fit: Fit
     fitting: dict[str, set[str]]  # the optimizers that a stack or a lane can take
     job_bytes: int
@@ -61,7 +61,7 @@ class _Preflight:
         sources = {split: as_source(split, data, task) for split, data in given.items() if data is not None}
         bare = replace(task, train=(), val=None, test=None, group_by=None)
         self.workload = Workload(bare, sources, None, task.steps or 0, site.precision, site.compile)
-        self.start = Snapshot(*self.workload.state, contenders, tuning)
+        self.start = StateSnapshot(*self.workload.state, contenders, tuning)
         self.is_large = False
         self.fitting: dict[str, set[str]] = {STACKS: set(), LANES: set()}
         self.slowest_steps: dict[str, float] = {}
@@ -70,14 +70,15 @@ class _Preflight:
     def fresh(self, seed: int = PROBE_SEED) -> Iterator[Repeat]:
         if self.is_large:
             gc.collect()
-        with self.start, Watcher(self.start.add):
+        with self.start, Recorder():
             yield Repeat(self.workload, seed, self.site.device)
 
     def run(self) -> Checked:
         task, bare, site = self.task, self.workload.task, self.site
-        code = fingerprint(
+        code = survey(
             ({f.name: getattr(bare, f.name) for f in fields(bare) if f.name not in _NOT_CODE}, process_hooks())
         )
+        self.start.add(*code.modules)
         tuned = task.score_at == "best" or any(is_tuned(contender, self.tuning) for contender in self.contenders)
         data = take_in(task, self.workload.sources, tuned, self.start)
         self.workload = replace(self.workload, sources=data.sources, holdout=data.holdout)
@@ -101,12 +102,19 @@ class _Preflight:
             with self.fresh() as repeat:
                 fit.obstacles[STACKS] = try_stack(repeat)
         entrants = {contender.name: self._enter(contender) for contender in self.contenders}
-        decisive = code, data.digest, model_digest, digest_paths(task.reads), self.workload.steps, *Arithmetic.current()
+        decisive = (
+            code.digest,
+            data.digest,
+            model_digest,
+            digest_paths(task.reads),
+            self.workload.steps,
+            *Arithmetic.current(),
+        )
         key = fingerprint((*decisive, self._rounded(numbers + scores, data), site.identity))
         facts = self._facts(parameters, [*task.notes, *data.notes, *notes])
         recipes = {name: entrant.recipe for name, entrant in entrants.items()}
         probes = {each.name: entrants[each.name].usual_settings for each in self.contenders if _is_users(each)}
-        assignment = Assignment(
+        assignment = TaskAssignment(
             self.workload,
             recipes,
             data.gathered,
@@ -118,7 +126,7 @@ class _Preflight:
         )
         job_bytes = (1 if fit.obstacles[STACKS] else fit.stack) * footprint.run_bytes
         slowest = {name: each + model_seconds / self.workload.steps for name, each in self.slowest_steps.items()}
-        subject = Subject(facts, key, entrants, site.environment, scores_untrained=True)
+        subject = Subject(facts, key, entrants, site.environment, scores_untrained=True, short_length=SHORT_LENGTH)
         return Checked(subject, assignment, fit, self.fitting, job_bytes, model_seconds, scoring_seconds, slowest)
 
     def _build(self) -> tuple[str, list[str]]:
@@ -141,7 +149,7 @@ class _Preflight:
         note = "Every repeat starts from the same weights, so the verdict is about this one starting point."
         # It may hold something incidental, such as the time.
         digest = first.whole if first.whole == again.whole else first.weights + first.layers
-        return digest, [note] * (first.weights == other.weights and not first.is_lazy)
+        return digest, [note] if first.weights == other.weights and not first.is_lazy else []
 
     def _first_numbers(self, data: Data) -> list[float]:
         tries = []
@@ -160,11 +168,11 @@ class _Preflight:
         digits = 6 if self.site.device.type == "cpu" else 2
         return [f"{number:.{digits}g}" for number in numbers] if data.repeatable else []
 
-    def _enter(self, contender: Contender) -> Entrant:
+    def _enter(self, contender: Contender) -> ResolvedOptimizer:
         name = contender.name
         with blame(f"A probe step with {name}"):
             with self.fresh() as repeat:
-                entrant = enter(contender, self.tuning, repeat.new_model)
+                entrant = resolve(contender, self.tuning, repeat.new_model)
             if _is_users(contender):
                 entrant = optimizer_checks.check_users_optimizer(name, entrant, self.fresh)
             with self.fresh() as repeat:

@@ -14,11 +14,11 @@ from steepest.execution.generators import reseed
 from steepest.execution.site import Site
 from steepest.execution.torch_settings import wait_for
 from steepest.identity.fingerprint import fingerprint
-from steepest.isolation.snapshot import Snapshot
+from steepest.isolation.snapshot import StateSnapshot
 from steepest.runners.task.accuracy import check_labels, label_use
 from steepest.runners.task.engine import Engine
-from steepest.runners.task.fast import layout, ways
 from steepest.runners.task.scoring import further_metrics, score
+from steepest.runners.task.speedups import choice, layout
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload, weights
 from steepest.tasks.sources import Columns, Examples, leaves
 from steepest.torch_internals import stored_values
@@ -87,7 +87,7 @@ def _prepared(repeat: Repeat, seed: int) -> str:
     reseed(PROBE_SEED)
     raw = next(repeat.splits["test"].batches(PROBE_SEED, shuffle=False))
     reseed(seed, repeat.device)
-    with Snapshot(repeat.task.prepare, brief=True):
+    with StateSnapshot(repeat.task.prepare, brief=True):
         return fingerprint(leaves(repeat.prepared(raw)))
 
 
@@ -125,8 +125,8 @@ def first_numbers(repeat: Repeat) -> list[float]:
     return numbers
 
 
-def size_up(repeat: Repeat, site: Site, can_gather: bool) -> tuple[ways.Fit, ways.Footprint, int]:
-    """The fast ways that fit, the model's memory, and its trainable parameters."""
+def size_up(repeat: Repeat, site: Site, can_gather: bool) -> tuple[choice.Fit, choice.Footprint, int]:
+    """The speed-ups that fit, the model's memory, and its trainable parameters."""
     model, batch = repeat.new_model(), next(repeat.training_batches())
     dense = [tensor for tensor in weights(model) if tensor.layout == torch.strided]
     own, saved, pools = {tensor.data_ptr() for tensor in dense}, dict[int, int](), layout.PoolFinder()
@@ -142,8 +142,8 @@ def size_up(repeat: Repeat, site: Site, can_gather: bool) -> tuple[ways.Fit, way
     except RuntimeError as error:
         if "saved tensor hooks" not in str(error):  # which torch.func's transforms refuse
             raise
-    footprint = ways.Footprint(sum(tensor.nbytes for tensor in dense), sum(saved.values()), pools.found)
-    fit = ways.fit(model, footprint, site, model is repeat.task.model, can_gather)
+    footprint = choice.Footprint(sum(tensor.nbytes for tensor in dense), sum(saved.values()), pools.found)
+    fit = choice.fit(model, footprint, site, model is repeat.task.model, can_gather)
     return fit, footprint, sum(each.numel() for each in model.parameters() if each.requires_grad)
 
 
@@ -165,7 +165,8 @@ def rehearse(repeat: Repeat) -> tuple[list[float], float, float]:
     for split in dict.fromkeys((workload.curve_split, "test")):
         started = time.perf_counter()
         scores += score(engine, split)[0]
-        undefined += [split] * math.isnan(scores[-1])
+        if math.isnan(scores[-1]):
+            undefined.append(split)
         longest = max(longest, taken := time.perf_counter() - started)
         seconds += taken * (workload.held_out_points if split == workload.curve_split else 1)
     further_metrics(engine)

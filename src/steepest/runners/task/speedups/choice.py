@@ -1,4 +1,4 @@
-"""The fast ways of training a task, and when each is worth its audit.
+"""The speed-ups for a task, and when each is worth its audit.
 
 Stacks and channels-last round differently from the plain loop, so the choice of them never reads a clock or the
 number of workers.
@@ -21,13 +21,14 @@ STACK_BYTES = {"cpu": 16 * 2**20, "cuda": 2 * 2**30}
 MAX_LANES = 8
 LANE_SHARE = 0.5  # of a GPU's memory
 TOGETHER_COST = {STACKS: 0.2, LANES: 0.4}  # roughly, of a plain run's forward and backward passes
-# An audit costs a plain run and a fast one, which a study of fewer runs than this does not earn back.
+# An audit costs a plain run and a fast one, which fewer runs than this do not earn back. For stacks, these are the
+# runs that one round can stack; for the others, all the runs of the study.
 FEWEST_RUNS = {STACKS: 10, LANES: 10, CHANNELS_LAST: 8, READ_ONCE: 4}
 
 
 @dataclass(frozen=True)
 class Fit:
-    """The ways that could help this task, each with what stands in its way, or with ""."""
+    """The speed-ups that could help this task, each with what stands in its way, or with ""."""
 
     obstacles: dict[str, str]
     stack: int  # the most runs in one
@@ -50,9 +51,9 @@ def fit(model: nn.Module, footprint: Footprint, site: Site, is_shared: bool, can
     """By the device where the runs train. A model that `is_shared` is the same object in each."""
     layers, device = list(model.modules()), site.environment["device"]
     size = min(MAX_STACK, STACK_BYTES.get(device, 0) // max(1, footprint.weights + footprint.activations))
-    compiled = "the model is compiled" * (site.compile or any(map(is_compiled, layers)))
-    scaled = "each run has its own loss scale" * (site.precision == "fp16")
-    hooked = "the parameters have hooks" * any(any(gradient_hooks(parameter)) for parameter in model.parameters())
+    compiled = "the model is compiled" if site.compile or any(map(is_compiled, layers)) else ""
+    scaled = "each run has its own loss scale" if site.precision == "fp16" else ""
+    hooked = "the parameters have hooks" if any(any(gradient_hooks(each)) for each in model.parameters()) else ""
     if size < MIN_STACK:
         stacks = "the model is too large to gain"
     elif device == "cpu" and any("Conv" in base.__name__ for layer in layers for base in type(layer).__mro__):

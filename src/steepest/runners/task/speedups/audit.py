@@ -1,4 +1,4 @@
-"""One whole run, trained plainly and in some fast ways, and compared at every step.
+"""One whole run, trained plainly and in some speed-ups, and compared at every step.
 
 Rounding errors grow chaotically, so the fast run is given the plain run's gradients and weights as soon as its own
 have been compared with them. Any difference is then that of one step, and can be held to a tight bound.
@@ -16,11 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError, is_our_bug
-from steepest.isolation.snapshot import Snapshot
+from steepest.isolation.snapshot import StateSnapshot
 from steepest.records import Outcome
-from steepest.runners.task.fast.stack import Stack
-from steepest.runners.task.fast.ways import CHANNELS_LAST, LANES, STACKS
 from steepest.runners.task.loop import Training
+from steepest.runners.task.precision import HALVES
+from steepest.runners.task.speedups.choice import CHANNELS_LAST, LANES, STACKS
+from steepest.runners.task.speedups.stack import StackedEngine
 from steepest.runners.task.workload import Repeat, weights
 
 RECORD_BYTES = 2**28  # of the plain run's steps; when they are full, the fast run catches up
@@ -42,16 +43,16 @@ class _Step(NamedTuple):
 
 
 @dataclass
-class Finding:
+class AuditResult:
     outcome: Outcome | None = None  # of the plain run, if it came to its end
     trace: list[float] = field(default_factory=list)
-    objection: str | None = None  # to the fast ways
+    objection: str | None = None  # to the speed-ups
 
 
 class _Side:
     """A run that can be set aside. Both runs change the same objects of the user's, so each keeps their state."""
 
-    def __init__(self, begin: Callable[[], Training], start: Snapshot) -> None:
+    def __init__(self, begin: Callable[[], Training], start: StateSnapshot) -> None:
         self.begin, self.state = begin, start
         self.training: Training | None = None
 
@@ -74,12 +75,13 @@ class _Side:
 
 
 def audit(
-    plain: Callable[[], Training], fast: Callable[[], Training], ways: Collection[str], start: Snapshot, tested: bool
-) -> Finding:
-    leader, follower, finding = _Side(plain, start), _Side(fast, start), Finding()
+    plain: Callable[[], Training], fast: Callable[[], Training], tolerance: float, start: StateSnapshot, tested: bool
+) -> AuditResult:
+    """Train the two side by side, and object if they differ by more than the relative `tolerance`."""
+    leader, follower, finding = _Side(plain, start), _Side(fast, start), AuditResult()
     record = deque[_Step]()
     leading = _lead(leader, record, finding, tested)
-    following = _Follower(follower, record, ways).follow(tested)
+    following = _Follower(follower, record, tolerance).follow(tested)
     with start:
         steps = 1
         while finding.outcome is None and finding.objection is None:
@@ -93,20 +95,20 @@ def audit(
             except Exception as error:  # the run will show it, when it is trained
                 if is_our_bug(error):
                     raise
-                return Finding(Outcome("failed"))
+                return AuditResult(Outcome("failed"))
             try:
                 follower.advance(following, steps)
             except Exception as error:
                 finding.objection = _objection(error)
     if finding.objection is None and finding.outcome is not None and follower.training is not None:
-        finding.objection = _compare_outcomes(finding.outcome, follower.training.learners[-1].outcome, ways)
+        finding.objection = _compare_outcomes(finding.outcome, follower.training.learners[-1].outcome, tolerance)
     return finding
 
 
 def try_stack(repeat: Repeat) -> str:
     """What one step shows to stand in the way of stacks, so that neither an audit nor a forecast counts on them."""
     try:
-        stack = Stack(repeat, 2)
+        stack = StackedEngine(repeat, 2)
         stack.is_audited = True
         with warnings.catch_warnings(action="ignore"):  # the study may never use a stack
             stack.backward([next(repeat.training_batches())], 0)
@@ -118,11 +120,11 @@ def try_stack(repeat: Repeat) -> str:
 def _objection(error: Exception) -> str:
     if is_our_bug(error):
         raise error
-    cause = f"{type(error).__name__}: " * (not isinstance(error, SteepestError)) + str(error)
+    cause = str(error) if isinstance(error, SteepestError) else f"{type(error).__name__}: {error}"
     return " ".join(cause.split()).partition(". ")[0][:200]
 
 
-def _lead(side: _Side, record: deque[_Step], finding: Finding, tested: bool) -> Iterator[None]:
+def _lead(side: _Side, record: deque[_Step], finding: AuditResult, tested: bool) -> Iterator[None]:
     training, gradients = side.training, list[Tensor | None]()
     assert training is not None
 
@@ -139,8 +141,8 @@ def _lead(side: _Side, record: deque[_Step], finding: Finding, tested: bool) -> 
 
 
 class _Follower:
-    def __init__(self, side: _Side, record: deque[_Step], ways: Collection[str]) -> None:
-        self.side, self.record, self.tolerance = side, record, _tolerance(ways)
+    def __init__(self, side: _Side, record: deque[_Step], tolerance: float) -> None:
+        self.side, self.record, self.tolerance = side, record, tolerance
         self.scales = {"loss": 0.0, "gradients": 0.0, "weights": 0.0}
         self.kinks = 0
 
@@ -148,7 +150,7 @@ class _Follower:
         training = self.side.training
         assert training is not None
         self.training, training.on_gradients = training, self._take_gradients
-        if isinstance(training.engine, Stack):
+        if isinstance(training.engine, StackedEngine):
             training.engine.is_audited = True
         for losses in training.steps(tested):
             expected = self.record.popleft()
@@ -203,13 +205,14 @@ def _norms(tensors: Iterable[Tensor]) -> list[float]:
     return torch.stack(norms).tolist() if norms else []
 
 
-def _tolerance(ways: Collection[str]) -> float:
+def tolerance_for(speedups: Collection[str], precision: str) -> float:
     backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
     has_tf32 = torch.cuda.is_initialized() and any(backend.fp32_precision == "tf32" for backend in backends)
-    return LOOSE_TOLERANCE if CHANNELS_LAST in ways or (has_tf32 and {STACKS, LANES}.intersection(ways)) else TOLERANCE
+    is_rough = (has_tf32 or precision in HALVES) and {STACKS, LANES}.intersection(speedups)
+    return LOOSE_TOLERANCE if is_rough or CHANNELS_LAST in speedups else TOLERANCE
 
 
-def _compare_outcomes(plain: Outcome, fast: Outcome, ways: Collection[str]) -> str | None:
+def _compare_outcomes(plain: Outcome, fast: Outcome, tolerance: float) -> str | None:
     if plain.status != "ok":
         return None
 
@@ -217,8 +220,8 @@ def _compare_outcomes(plain: Outcome, fast: Outcome, ways: Collection[str]) -> s
         if len(ours) != len(theirs):
             return len(ours) + len(theirs)
         pairs = [(a or 0.0, b or 0.0) for a, b in zip(ours, theirs, strict=True)]
-        floor = _tolerance(ways) * FLOOR * max(abs(a) for a, _ in pairs)
-        return sum(not math.isclose(a, b, rel_tol=10 * _tolerance(ways), abs_tol=floor) for a, b in pairs)
+        floor = tolerance * FLOOR * max(abs(a) for a, _ in pairs)
+        return sum(not math.isclose(a, b, rel_tol=10 * tolerance, abs_tol=floor) for a, b in pairs)
 
     losses = differences(*([*each.curves.held_out_loss, each.test_loss] for each in (plain, fast)))
     metrics = differences(*([*each.curves.held_out_metric, each.test] for each in (plain, fast)))

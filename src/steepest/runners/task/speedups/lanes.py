@@ -13,17 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError
-from steepest.execution.generators import reseed
-from steepest.isolation.snapshot import Snapshot
+from steepest.execution.generators import reseed_step
+from steepest.isolation.snapshot import StateSnapshot
 from steepest.runners.task.engine import Engine, Measure, clip
 from steepest.runners.task.workload import Repeat, changing_weights, weights
 from steepest.tasks.sources import join, leaves, map_leaves
 from steepest.torch_internals import add_each, copy_each
 
 MOST_GRAPHS = 2  # of a lane; batches of further shapes go through the model itself
+_PLAIN_VALUES = type(None), bool, int, float, str
 
 
-class Lanes(Engine):
+class LaneEngine(Engine):
     """They share each batch. Off a GPU there is nothing to capture, and they take turns."""
 
     def __init__(self, repeat: Repeat, size: int) -> None:
@@ -44,21 +45,21 @@ class Lanes(Engine):
 
     def apply(self, measure: Measure, batch: Any) -> Any:
         def one(model: nn.Module) -> Any:
-            reseed(self.seed, self.repeat.device)  # where a plain run's generators stand
+            reseed_step(self.seed, self.repeat.device)  # where a plain run's generators stand
             return map_leaves(lambda leaf: leaf[None], measure(model, map_leaves(_cloned, batch)))
 
         self.seed = torch.initial_seed()
         return join([one(model) for model in self.models])
 
-    def pause(self) -> Snapshot:
+    def pause(self) -> StateSnapshot:
         layers = (layer for model in self.models for layer in model.modules())
         tensors = (tensor for model in self.models for tensor in weights(model))
-        return Snapshot(*layers, *self.repeat.workload.state, brief=True, weights=tensors)
+        return StateSnapshot(*layers, *self.repeat.workload.state, brief=True, weights=tensors)
 
     def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
         seed = torch.initial_seed()
         # The audit's lanes are alike, so they would not show each other's writes to a tensor of the task's.
-        shared = Snapshot(*self.repeat.workload.state, brief=True) if is_inspected and self.size > 1 else None
+        shared = StateSnapshot(*self.repeat.workload.state, brief=True) if is_inspected and self.size > 1 else None
         try:
             losses = [lane.differentiate(batch, share, first, seed) for lane in self.lanes]
         finally:
@@ -74,13 +75,13 @@ class Lanes(Engine):
 
 
 class _Lane:
-    def __init__(self, lanes: Lanes, model: nn.Module) -> None:
+    def __init__(self, lanes: LaneEngine, model: nn.Module) -> None:
         self.repeat, self.model = lanes.repeat, model
         self.trainable: list[Tensor] = []
         self.gradients: list[Tensor] = []
 
     def differentiate(self, batch: Any, share: float, first: bool, seed: int) -> Tensor:
-        reseed(seed, self.repeat.device)
+        reseed_step(seed, self.repeat.device)
         return self._refill(map_leaves(_cloned, batch), share, first)
 
     def rejoin(self) -> None:
@@ -108,7 +109,7 @@ class _Lane:
 
 
 class _CapturedLane(_Lane):
-    def __init__(self, lanes: Lanes, model: nn.Module) -> None:
+    def __init__(self, lanes: LaneEngine, model: nn.Module) -> None:
         super().__init__(lanes, model)
         self.stream = torch.cuda.Stream()
         self.generator = torch.cuda.default_generators[torch.cuda.current_device()]
@@ -117,19 +118,14 @@ class _CapturedLane(_Lane):
         self.graphs: dict[Any, Callable[[Any, int], Tensor]] = {}
 
     def differentiate(self, batch: Any, share: float, first: bool, seed: int) -> Tensor:
-        form = (
-            share,
-            first,
-            *((each.shape, each.dtype) if isinstance(each, Tensor) else repr(each) for each in leaves(batch)),
-        )
+        form = _form(batch)
+        key = share, first, form
         with self._entered():
-            if form not in self.graphs and len(self.graphs) < MOST_GRAPHS:
-                self.graphs[form] = self._capture(batch, share, first)
-            return (
-                self.graphs[form](batch, seed)
-                if form in self.graphs
-                else super().differentiate(batch, share, first, seed)
-            )
+            if form is not None and key not in self.graphs and len(self.graphs) < MOST_GRAPHS:
+                self.graphs[key] = self._capture(batch, share, first)
+            if key in self.graphs:
+                return self.graphs[key](batch, seed)
+            return super().differentiate(batch, share, first, seed)
 
     def rejoin(self) -> None:
         torch.cuda.current_stream().wait_stream(self.stream)
@@ -148,7 +144,7 @@ class _CapturedLane(_Lane):
     def _capture(self, batch: Any, share: float, first: bool) -> Callable[[Any, int], Tensor]:
         slots, graph = map_leaves(_cloned, batch), torch.cuda.CUDAGraph()
         kept = [*weights(self.model), *self.gradients]
-        before = Snapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
+        before = StateSnapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
         with torch.autocast("cuda", enabled=False, cache_enabled=False):
             with before:  # cuBLAS and cuDNN set themselves up on this stream, which they cannot in a capture
                 self._refill(map_leaves(_cloned, batch), share, first)
@@ -174,6 +170,19 @@ class _CapturedLane(_Lane):
             return loss
 
         return replay
+
+
+def _form(batch: Any) -> tuple[Any, ...] | None:
+    """What batches must share for one graph to serve them. None if a replay could not be given all of this one."""
+    form: list[Any] = []
+    for leaf in leaves(batch):
+        if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested:
+            form.append((leaf.shape, leaf.dtype))
+        elif type(leaf) in _PLAIN_VALUES:
+            form.append(repr(leaf))
+        else:  # an object may hold tensors, and the graph would go on reading those of the first batch
+            return None
+    return tuple(form)
 
 
 @contextmanager

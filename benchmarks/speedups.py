@@ -1,6 +1,6 @@
-"""What each fast way gains by itself, its audit included: a grid with that way alone, against `fast=False`.
+"""What each speed-up gains by itself, its audit included: a grid with that way alone, against `fast=False`.
 
-python benchmarks/fast_ways.py [WAY]...
+python benchmarks/speedups.py [WAY]...
 """
 
 import math
@@ -14,7 +14,7 @@ import study_tasks
 from torch.utils.data import Dataset
 
 import steepest
-from steepest.runners.task.fast.ways import CHANNELS_LAST, FEWEST_RUNS, READ_ONCE, STACKS
+from steepest.runners.task.speedups.choice import CHANNELS_LAST, FEWEST_RUNS, READ_ONCE, STACKS
 
 
 class Pixels(Dataset):

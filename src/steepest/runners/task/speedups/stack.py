@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError
-from steepest.isolation.snapshot import Snapshot
+from steepest.isolation.snapshot import StateSnapshot
 from steepest.runners.task.engine import Engine, Measure, clipping_factor
-from steepest.runners.task.fast.stacked_calls import Lookout, StackedCalls
+from steepest.runners.task.speedups.stacked_calls import Lookout, StackedCalls
 from steepest.runners.task.workload import Repeat, weights
 from steepest.torch_internals import tensor_tables
 
 
-class Stack(Engine):
+class StackedEngine(Engine):
     """There is one model, whose Python runs once for a step, as in a plain run. Only its tensors have rows.
 
     A member's weights and gradients are rows of the stacked tensors, so it takes any optimizer that updates in place.
@@ -67,7 +67,7 @@ class Stack(Engine):
 
         return torch.vmap(one, randomness="same")(*self.stacked)
 
-    def pause(self) -> Snapshot:
+    def pause(self) -> StateSnapshot:
         return self.snapshot([*self.stacked, *weights(self.model)])
 
     def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
