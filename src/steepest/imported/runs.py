@@ -196,10 +196,12 @@ def _drop_other_rows(table: TextTable, optimizer: str | None, seeds: list[str]) 
     frame, kinds = table.frame, set(map(role, table.headings))
     label = optimizer or table.headings[0]
     is_nameless = frame[label].map(lambda cell: optimizer is not None and ending_of(cell) == "blank")
-    statistics = {cell for name in (label, table.headings[0], *seeds) for cell in set(frame[name])}
-    is_labelled = frame.isin({cell for cell in statistics if _STATISTIC.fullmatch(words(cell))})
-    is_statistic = is_labelled[[label, *seeds]].any(axis=1) | (is_labelled.iloc[:, 0] & is_nameless)
-    is_remark = ((frame != "").sum(axis=1) == 1) & frame.iloc[:, 0].map(is_word) & (frame.shape[1] > 2 or not optimizer)
+    is_one_cell = (frame != "").sum(axis=1) == 1
+    first = frame.iloc[:, 0].where(is_nameless | is_one_cell, "")  # It may label such a row.
+    labels = frame[[label, *seeds]].assign(**{"": first})
+    statistics = {cell for cell in set(labels.to_numpy().flat) if _STATISTIC.fullmatch(words(cell))}
+    is_statistic = labels.isin(statistics).any(axis=1)
+    is_remark = first.map(is_word) & is_one_cell & (frame.shape[1] > 2 or not optimizer)
     is_nameless &= ~is_statistic & ~is_remark
     if is_nameless.any() and not {"state", "run"} & kinds:
         raise table.error(int(is_nameless.argmax()), label, ". Fill in the optimizer, or delete the row.")
@@ -245,8 +247,8 @@ def _read_seeds(table: TextTable, headings: list[str], is_named: bool) -> list[A
 
 
 def spelling(optimizer: str) -> str:
-    """The same for names that differ only in case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", optimizer).casefold().split())
+    """The same for names that differ only in case, spacing or a full stop."""
+    return " ".join(unicodedata.normalize("NFKC", optimizer).casefold().split()).rstrip(".")
 
 
 def _read_names(cells: list[str]) -> list[str]:

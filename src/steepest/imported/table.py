@@ -117,7 +117,8 @@ def _find_header(rows: list[list[str]], is_heading: Callable[[str], bool]) -> in
     filled = [sum(map(bool, row)) for row in rows]
     usual = _commonest(filled)[1]
     full = [index for index, count in enumerate(filled) if count >= max(usual - (not rows[index][0]), 2)] or [0]
-    return next((index for index in full if any(map(is_heading, rows[index]))), full[0])
+    nearly = [index for index, count in enumerate(filled) if count == usual - 1 > 1]  # An index has no heading.
+    return next((index for index in full + nearly if any(map(is_heading, rows[index]))), full[0])
 
 
 def _name_columns(table: TextTable, headings: list[str]) -> TextTable:
