@@ -26,7 +26,9 @@ SAVED = {
     "headings as words": LONG.replace("optimizer,seed,val_loss", "Optimiser,Random Seed,Val Loss"),
     "spellings": LONG.replace("adam,1", "ADAM.,1.0").replace("adam,2", "ａｄａｍ\u200b,２"),
     "an index": "".join(f"{row or ''},{line}\n" for row, line in enumerate(LONG.splitlines())),
-    "an index in the middle": "".join(line.replace(",", f",{row or ''},", 1) for row, line in enumerate(LONG.splitlines(True))),
+    "an index in the middle": "".join(
+        line.replace(",", f",{row or ''},", 1) for row, line in enumerate(LONG.splitlines(True))
+    ),
     "wide": WIDE,
     "wide with summaries": WIDE + "Average,1.22,1.32\nSD,0.03,0.02\n",
     "wide without seeds": "\n".join(line.partition(",")[2] for line in WIDE.splitlines()),
