@@ -1,6 +1,6 @@
 """A small GPT that learns the characters of Python's own documentation. It knows nothing of steepest.
 
-steepest compare --command "python examples/gpt.py" --score "val loss" --minimize -o muon -o soap --runs 40
+steepest compare --command "python examples/gpt.py --iters 2000" --score "val loss" --minimize -o muon --runs 14
 """
 
 import argparse

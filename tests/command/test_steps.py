@@ -9,7 +9,7 @@ from torch import nn
 
 from steepest import Contender, optim
 from steepest.contenders.catalog import OPTIMIZERS
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.tuning import Tuning
 from steepest.report.code import recommended_code
 from steepest.runners.command.field import ScriptFacts, replacing_entrants, with_yours
 from steepest.runners.command.inside.modes import Modes
@@ -191,7 +191,7 @@ def test_the_averaged_weights_are_what_is_evaluated_saved_and_loaded(monkeypatch
     model = network()
     own = torch.optim.AdamW(groups(model, 0.01, 0.3))
     contender = divert(own, StandIn(own, optim.ScheduleFreeAdamW, {"lr": 0.03}, 0.01)).contender
-    Modes(own, lambda mode: contender.train() if mode else contender.eval())
+    Modes([own], lambda mode: contender.train() if mode else contender.eval())
     train(model, own)
     model[0].eval()  # as for a frozen layer
     copy.deepcopy(model).eval()
@@ -228,6 +228,10 @@ def test_the_reports_lines_train_as_the_study_did(name):
 @pytest.mark.parametrize("momenta", [{"betas": [0.9, 0.95]}, {"momentum": 0.9}])
 def test_yours_gets_the_same_knobs_and_untouched_none(momenta):
     script = ScriptFacts("Own", "", 0.02, 0.1, "decoupled", momenta)
-    entrants = replacing_entrants(with_yours([]), Tuning(tune=["lr", "momentum", "weight_decay"]), script)
+    entrants = replacing_entrants(with_yours(["untouched"]), Tuning(tune=["lr", "momentum", "weight_decay"]), script)
     assert (entrants["yours"].start_rate, set(entrants["yours"].space)) == (0.02, {"weight_decay", *momenta})
     assert (entrants["untouched"].is_tuned, entrants["untouched"].fixed) == (False, {"lr": 0.02})
+
+
+def test_untouched_takes_part_only_if_it_is_named():
+    assert [contender.name for contender in with_yours(["muon"])] == ["yours", "muon"]

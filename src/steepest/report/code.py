@@ -57,13 +57,18 @@ def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> st
         return "\n".join(_comment(f"In your command, let {{{name}}} be {value}") for name, value in values.items())
     if facts.name == UNTOUCHED:
         return "# Leave your script as it is."
-    lr = hyperparameters.get("lr", script["rate"])
-    factor = lr / script["rate"]
+    factor = hyperparameters.get("lr", script["rate"]) / script["rate"]
     decay, steps = _decay_changes(script, hyperparameters, factor)
-    if factor != 1:
-        change = f"{script['rate']:g} becomes {lr:g}"
-        steps.insert(0, f"Multiply each learning rate that the script sets by {factor:.4g}: {change}.")
-    own = f"{script['factory']} ({script['place']})" if script["place"] else script["factory"]
+    optimizers = script.get("several") or [script]
+    names = [f"{each['factory']} ({each['place']})" if each["place"] else each["factory"] for each in optimizers]
+    own, scales = " and ".join(names), script.get("scales") or [1] * len(names)
+    if len(set(scales)) > 1 and script["decay"] and "weight_decay" not in hyperparameters:
+        steps = ["Divide each weight decay by the factor of its optimizer, so that weights shrink as before."]
+    for name, each, scale in reversed(list(zip(names, optimizers, scales, strict=True))):
+        if (times := factor * scale) != 1:
+            whose = "that the script sets" if len(names) == 1 else f"of {name}"
+            change = f"{each['rate']:g} becomes {each['rate'] * times:g}"
+            steps.insert(0, f"Multiply each learning rate {whose} by {times:.4g}: {change}.")
     if script["is_own"]:
         steps += [f"Set {_argument(name, value)}." for name, value in hyperparameters.items() if name not in _SCALED]
         return "\n".join(

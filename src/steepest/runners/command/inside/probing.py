@@ -57,7 +57,7 @@ class Probe:
             is_deaf = moved == self._sizes(swap, arguments, steps=2, factor=3) and (
                 any(moved.values()) or not is_coarse
             )
-            sets_own_size = contender is None or "d" in contender.param_groups[0]  # Prodigy's `lr` is not a size.
+            sets_own_size = contender is None or "d0" in contender.param_groups[0]  # Prodigy's `lr` is not a size.
             sizes = {} if sets_own_size else self._sizes(swap, arguments, SETTLING_STEPS)
         except SteepestError as error:
             return {"unfit": str(error)}
