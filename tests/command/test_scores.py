@@ -143,6 +143,7 @@ def test_a_redrawn_bar_counts_once_but_equal_lines_count_each(left):
         ("m.csv", "step,loss,val_loss\n1,3,\n1,,0.9\n2,3,\n2,,0.25\n3,,0.5\n3,2,\n"),
         ("m.csv", "val_loss\ntensor(0.9)\nval_loss\n\"tensor(0.25, device='cuda:0')\"\n0.5\n"),
         ("m.csv", "split,loss\ntrain,3\nval,0.9\nval,0.25\nval,0.5\ntrain,2\n"),
+        ("m.csv", "Title\n\n\nlr;val_loss\n0,1;0,9\n0,1;0,25\n0,1;0,5\n"),
         ("m.tsv", "val_loss\tis_best\n0,9\tTrue\n0,25\tTrue\n0,5\tFalse\n"),
         ("m.jsonl", '{"val_loss": 0.9}\n{"loss": 3}\n{"val_loss": 0.25}\n{"val_loss": "5e-01"}\n{"val_lo'),
         ("m.json", '{"val_loss": 0.9}\n{"val_loss": 0.25}\n{"val_loss": 0.5}\n'),
@@ -161,6 +162,8 @@ def test_scores_are_read_as_files_keep_them(left, name, content):
 def test_two_files_or_keys_that_fit_are_two_readings(left):
     files = {"a/2027-01-04/m.json": '{"train": {"loss": 1}, "val": {"loss": 2}}', "b/m.json": '{"loss": 3}'}
     assert scores_on_offer(left(files=files), Scoring("loss", False, "end", "m.json")) == [1, 2, 3]
+    files = {"m.csv": "loss,note\n3,\n1,saved\n2,\n"}
+    assert scores_on_offer(left(files=files), Scoring("loss", False, "best", "m.csv")) == [1, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -63,8 +63,6 @@ def check_first_run(finished: Finished, outcome: Outcome, scoring: Scoring) -> s
     count = len(counted_values(series, scoring))
     if series.values[-1].step == 0:
         raise SteepestError(f"The script gives {scoring.name!r} only before its first step. Have it do so at its end.")
-    if scoring.score_at != "end" and series.overwritten_at:
-        raise SteepestError(f"Only the last {series.where} is kept, so score_at must be end, not {scoring.score_at}.")
     if count < scoring.values_needed:
         raise SteepestError(
             f"score_at is {scoring.score_at}, but the script gives {scoring.name!r} only {count} times."

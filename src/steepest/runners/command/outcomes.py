@@ -1,11 +1,11 @@
 """Decides whether a run finished, and turns what it left into its outcome."""
 
+import json
 import math
 import os
 import re
 import signal
 from pathlib import Path
-from typing import Any
 
 from steepest.errors import SteepestError
 from steepest.identity.readings import read_now
@@ -42,7 +42,8 @@ def label_of(run: Planned, group: str, replaces: bool) -> RunLabel:
     name = " ".join([run.name, *shown, *length, f"seed={seed}"])
     facts = {"seed": seed, "stage": run.stage, "repeat": run.repeat, "length": run.length}
     is_replaced = replaces and run.name not in (YOURS, UNTOUCHED)
-    return RunLabel(run.name, dict(run.settings), is_replaced, group, name, facts)
+    settings = json.loads(json.dumps(run.settings, default=str))  # The script's Python may lack their classes.
+    return RunLabel(run.name, settings, is_replaced, group, name, facts)
 
 
 def outcome_of(finished: Finished, scoring: Scoring) -> Outcome:
@@ -76,7 +77,7 @@ def why_unfinished(finished: Finished) -> str | None:
         return f"The script was ended by a signal ({signal.strsignal(-finished.status)})."
     if finished.status > 0:
         return f"The script exited with status {finished.status}."
-    if finished.all("old_checkpoint"):
+    if any(event["has_old_weights"] for event in finished.all("ended")):
         return "After training, the script loaded a checkpoint from before the run, so its score is not this run's."
     return None
 
@@ -84,23 +85,24 @@ def why_unfinished(finished: Finished) -> str | None:
 def _hidden_ending(finished: Finished) -> str | None:
     """Return how the script's own Python ended, if badly. A pipe or a signal handler hides that from the status.
 
-    The processes that count are those that trained, or else the last that the command itself started. Another of its
-    scripts counts only if it crashed, since a shell may well test for something, or leave a server running.
+    The processes that count are those that trained and their launchers, or else the last that the command started.
+    Its other scripts count only if they crashed, since a shell may well test for something, or leave a server running.
     """
     began = {event["process"]: event for event in finished.all("began")}
-    endings: dict[int, Any] = {event["process"]: event for event in finished.all("ended")}
+    endings = {event["process"]: event for event in finished.all("ended")}
     outermost = [process for process, event in began.items() if event["parent"] not in began]
-    main = [event["process"] for event in finished.all("training")] or outermost[-1:]
-    for process in *main, *(process for process in outermost if not began[process]["is_one_liner"]):
+    main = [event[key] for event in finished.all("training") for key in ("process", "parent")] or outermost[-1:]
+    scripts = [process for process in outermost if not began[process]["is_one_liner"]]
+    if errors := [endings[each]["error"] for each in (*main, *scripts) if endings.get(each, {}).get("error")]:
+        return f"The script crashed with {errors[0]}."
+    for process in main:
         ended = endings.get(process)
-        if process in main and ended and ended["signals"]:
+        if ended and ended["signals"]:
             return f"The script was cut short by the signal {ended['signals'][0]}, as a pre-empted job is."
-        if ended and ended["error"]:
-            return f"The script crashed with {ended['error']}."
-        if process in main and finished.status == 0 and not ended:
-            return "The script was killed before its end, as happens when memory runs out."
-        if process in main and ended and ended["status"]:
+        if ended and ended["status"]:
             return f"The script exited with status {ended['status']}."
+        if not ended and process in outermost and finished.status == 0:  # A parent may end its workers on purpose.
+            return "The script was killed before its end, as happens when memory runs out."
     return None
 
 

@@ -57,7 +57,7 @@ def find_by_label(output: bytes, label: str, timeline: Timeline) -> list[Series]
         for match in _matches(pattern, line.text):
             shape = _shape(line.text, match)
             for index in (0, _ALL_OF_A_LIST) if match.is_list else range(len(match.numbers)):
-                series = found.setdefault((*shape, index), Series("", str))
+                series = found.setdefault((*shape, index), Series())
                 series.option = partial(_option, output, timeline, series, line.text, match, index)
                 _add(series, line, match.numbers if index == _ALL_OF_A_LIST else [match.numbers[index]], timeline)
     return [series for series in found.values() if series.values]

@@ -39,10 +39,8 @@ def find_series(finished: "Finished", scoring: Scoring) -> list[Series]:
                 in_file = _in_text(files[name].read_bytes(), scoring, timeline)
             else:
                 in_file = _in_columns(file_columns(files[name], timeline), scoring.score, name)
-            for series in in_file:
-                if name.endswith(".json") and len(series.values) == 1:
-                    series.overwritten_at = [mark["steps"] for mark in timeline.marks[:-1] if mark["steps"] > 0]
-                if len(names) > 1:
+            if len(names) > 1:
+                for series in in_file:
                     series.option = partial("--score-from {} {}".format, _file_option(name, files), series.option())
             found += in_file
     # What was given only before the first step, such as the script's settings, is not the score.
@@ -131,7 +129,7 @@ def agreed_series(found: list[Series], scoring: Scoring) -> Series:
 def scoring_steps(finished: "Finished", scoring: Scoring) -> list[int]:
     """Return how many steps the optimizer had taken each time that the script gave its score, in order."""
     for series in find_series(finished, scoring)[:1]:
-        return sorted({*series.overwritten_at, *(value.step for value in series.values if value.step is not None)})
+        return sorted({value.step for value in series.values if value.step is not None})
     return []
 
 

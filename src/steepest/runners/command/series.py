@@ -40,10 +40,9 @@ class Value(NamedTuple):
 class Series:
     """One reading of the score: numbers that stand in the same place of lines that look alike, or under one key."""
 
-    where: str  # The last one's line with that number marked, or its key and file.
-    option: Callable[[], str]  # Returns the command-line option that picks this reading and no other.
+    where: str = ""  # The last one's line with that number marked, or its key and file.
+    option: Callable[[], str] = str  # Returns the command-line option that picks this reading and no other.
     values: list[Value] = field(default_factory=list)
-    overwritten_at: list[int] = field(default_factory=list)  # The steps of earlier values, in a file that holds one.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import dropwhile, groupby
 from pathlib import Path
 from typing import Any
 
@@ -61,33 +62,45 @@ def file_columns(file: Path, timeline: Timeline) -> Columns:
     if document is None:
         rows = [(cells, end) for line, end in json_lines(content) for cells in _json_rows(line)]
         return _columns(rows, timeline, "size")
-    # A document is written whole. If each writing added one value to a key, that tells the steps.
-    columns = _columns([(cells, 0) for cells in _json_rows(document)], Timeline(), "size")
+    return _document_columns(document, timeline)
+
+
+def _document_columns(document: Any, timeline: Timeline) -> Columns:
+    """A document is written whole each time, with one more value in a list or a new value in place of the old."""
+
+    def plain_columns(version: Any) -> Columns:
+        return _columns([(cells, 0) for cells in _json_rows(version)], Timeline(), "size")
+
+    versions = [(mark, plain_columns(mark.get("document"))) for mark in timeline.marks]
+    columns = plain_columns(document)
     for key, values in columns.items():
-        marks = timeline.marks if len(values) > 1 else timeline.marks[-1:]
-        if len(marks) == len(values):
-            pairs = zip(values, marks, strict=True)
+        if len(values) == len(versions):
+            pairs = [(value, mark) for value, (mark, _) in zip(values, versions, strict=True)]
             columns[key] = [Value(value.number, mark["steps"], mark["seconds"]) for value, mark in pairs]
+        elif len(values) == 1 and versions and versions[-1][1].get(key) == values:
+            pairs = [(old[key][-1], mark) for mark, old in versions if key in old]
+            changes = [next(same) for _, same in groupby(pairs, key=lambda pair: pair[0])]
+            columns[key] = [Value(value.number, mark["steps"], mark["seconds"]) for value, mark in changes]
     return columns
 
 
 def _table_rows(text: str) -> list[_Row]:
-    separator = max(",;\t", key=lambda each: (text.count(each) >= text.count("\n") and each != ",", text.count(each)))
+    lines = [line for line in text.splitlines() if line.strip()]
+    separator = next((each for each in "\t;" if 2 * sum(each in line for line in lines) > len(lines)), ",")
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
         rows = [([cell.strip() for cell in row], reader.line_num) for row in reader if any(row)]
     except csv.Error:  # A field is too long for it to be a table of scores.
         return []
-    rows = [(cells, line) for cells, line in rows if not cells[0].startswith("#")]
+    if not (rows := [(cells, line) for cells, line in rows if not cells[0].startswith("#")]):
+        return []
     # A title has fewer cells than the table under it.
-    width = Counter(len(cells) for cells, _ in reversed(rows)).most_common(1)[0][0] if rows else 0
-    header = next((cells for cells, _ in rows if len(cells) >= width), [])
+    ((width, _),) = Counter(len(cells) for cells, _ in reversed(rows)).most_common(1)
+    (header, _), *rows = dropwhile(lambda row: len(row[0]) < width, rows)
     names = [f"{index + 1}/{name}" if header.count(name) > 1 else name for index, name in enumerate(header)]
     if separator != ",":
         rows = [([re.sub(r"^(-?\d+),(?=\d)", r"\1.", cell) for cell in cells], line) for cells, line in rows]
-    return [
-        (dict(zip(names, cells, strict=False)), line) for cells, line in rows if cells != header and len(cells) >= width
-    ]
+    return [(dict(zip(names, cells, strict=False)), line) for cells, line in rows if cells != header]
 
 
 def _json_rows(node: Any, path: str = "") -> Iterator[dict[str, Any]]:
@@ -112,19 +125,21 @@ def _json_rows(node: Any, path: str = "") -> Iterator[dict[str, Any]]:
 
 
 def _columns(rows: list[_Row], timeline: Timeline, unit: str) -> Columns:
-    """A column of words, such as "train" and "val", splits the others: `loss` becomes `train/loss` and `val/loss`."""
-    by_kind: dict[str, dict[str, list[Value]]] = {}
+    """Words in the rows, such as "train" and "val", split `loss` into `train/loss`, `val/loss` and `all/loss`."""
+    found: dict[str, list[tuple[list[str], Value]]] = {}
     for cells, end in rows:
-        kind = "/".join(cell for cell in cells.values() if isinstance(cell, str) and _KIND.fullmatch(cell))
+        words = [cell for cell in cells.values() if isinstance(cell, str) and _KIND.fullmatch(cell)]
         for key, cell in cells.items():
             if (number := _number_in(cell)) is not None and (value := timeline.value(number, end, unit)):
-                by_kind.setdefault(key, {}).setdefault(kind, []).append(value)
-    columns = {}
-    for key, kinds in by_kind.items():
-        shared = set.intersection(*(set(kind.split("/")) for kind in kinds))
-        for kind, values in kinds.items():
-            words = [word for word in kind.split("/") if word not in shared]
-            columns["/".join([*words, key])] = values
+                found.setdefault(key, []).append((words, value))
+    columns: Columns = {}
+    for key, pairs in found.items():
+        shared = set(pairs[0][0]).intersection(*(words for words, _ in pairs))
+        kinds = ["/".join(word for word in words if word not in shared) for words, _ in pairs]
+        columns[f"all/{key}" if any(kinds) else key] = [value for _, value in pairs]
+        if any(kinds):
+            for kind, (_, value) in zip(kinds, pairs, strict=True):
+                columns.setdefault(f"{kind or 'other'}/{key}", []).append(value)
     return columns
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 MARKS, OUTPUT, OUT = "marks.jsonl", "output.txt", "out"  # In the run's folder.
 SCORE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".log", ".txt")
+SMALL_DOCUMENT = 2000  # Each version of a JSON file of up to so many bytes is kept, as it may hold just one score.
 MOST_SEARCHES = 20  # A search for open files looks at every object, so a script that writes thousands gets few.
 
 
@@ -107,8 +108,12 @@ class Marks:
 
     def _write(self, path: str, size: int, lines: int) -> None:
         if process_rank() == 0:
+            mark = {"file": path, "size": size, "lines": lines, **self.now()}
+            if path.endswith(".json") and size <= SMALL_DOCUMENT:
+                with suppress(OSError, ValueError), open(path, "rb") as document:
+                    mark["document"] = json.load(document)
             with open(os.path.join(self.home, MARKS), "ab", buffering=0) as file:
-                file.write(json.dumps({"file": path, "size": size, "lines": lines, **self.now()}).encode() + b"\n")
+                file.write(json.dumps(mark).encode() + b"\n")
 
 
 def _flush(handle: Any) -> bool:

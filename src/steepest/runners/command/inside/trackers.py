@@ -16,9 +16,10 @@ from steepest.runners.command.inside.patching import when_imported, wrap
 LOGGED = "logged.jsonl"  # In the run's folder.
 WANDB, TENSORBOARD = "wandb", "tensorboard"
 
-# The names under which scripts and libraries keep these in a W&B config.
+# The keys under which scripts and libraries keep these in a W&B config.
 _OPTIMIZER_KEYS = {"optimizer", "optimizer_name", "optim", "opt"}
-_SETTING_KEYS = {"learning_rate": "lr"}
+_CLASS_KEYS = {"name", "type", "_target_", "class_path"}  # These name it inside a section such as `optimizer`.
+_SETTING_KEYS = {"lr": "lr", "learning_rate": "lr", "weight_decay": "weight_decay"}
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,14 @@ class RunLabel:
     name: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
 
-    def corrected(self, key: Any, value: Any) -> Any:
+    def corrected(self, key: Any, value: Any, section: Any = None) -> Any:
         """Return what is true of this run, where the script's config holds `value` under `key`."""
-        if key == "steepest" or str(key).startswith("_"):
-            return value
-        if key in _OPTIMIZER_KEYS and self.replaces_optimizer:
+        if isinstance(value, dict) and key not in ("steepest", "_wandb"):
+            return {name: self.corrected(name, each, key) for name, each in value.items()}
+        names_optimizer = key in _OPTIMIZER_KEYS or (key in _CLASS_KEYS and section in ("optimizer", "optim"))
+        if names_optimizer and self.replaces_optimizer and isinstance(value, str):
             return self.optimizer
-        if isinstance(value, dict):
-            return {name: self.corrected(name, each) for name, each in value.items()}
-        return self.settings.get(_SETTING_KEYS.get(key, key), value)
+        return self.settings.get(_SETTING_KEYS.get(key, ""), value)
 
 
 class Trackers:
@@ -65,6 +65,7 @@ class Trackers:
         self.label, self.home, self.marks = label, home, marks
         self.wandb_runs: list[Any] = []
         self.writers: list[Any] = []
+        self.event_root = os.path.join(home or "", TENSORBOARD, label.name.replace("/", "-")[:100] if label else "")
         self.event_folders: dict[str, str] = {}  # Where the events go, for each folder that the script named.
         when_imported("wandb", self._hook_wandb)
         if home is not None:
@@ -94,14 +95,18 @@ class Trackers:
                 file.write(json.dumps(row).encode() + b"\n")
 
     def _hook_wandb(self, wandb: Any) -> None:
+        if not hasattr(wandb, "sdk"):  # Where W&B is not installed, this is a folder of logs.
+            return
+        run_class = wandb.sdk.wandb_run.Run
         wrap(wandb, "init", self._init_wandb)
-        wrap(wandb.sdk.wandb_run.Run, "_config_callback", self._send_config)
+        wrap(run_class, "_config_callback", self._send_config)
         if self.home is not None:
-            wrap(wandb.sdk.wandb_run.Run, "log", partial(self._log_wandb, ""))
+            run_class.name = property(run_class.name.fget, lambda run, name: None)  # The script cannot rename it.
+            wrap(run_class, "log", partial(self._log_wandb, ""))
             wrap(wandb.sdk.wandb_summary.Summary, "update", partial(self._log_wandb, "summary"))
 
     def _init_wandb(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        options = inspect.signature(original).bind(*args, **kwargs).arguments
+        options = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
         if self.label is None:
             options["mode"] = "disabled"
         elif self.home is not None:
@@ -139,13 +144,11 @@ class Trackers:
         wrap(module.FileWriter, "add_event", self._add_event)
 
     def _open_events(self, original: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
-        assert self.home is not None
         folder = str(args[0] if args else kwargs.pop("logdir", None) or kwargs.pop("log_dir"))
-        root = os.path.join(self.home, TENSORBOARD)
-        if not folder.startswith(root):  # `add_scalars` opens further writers inside the first one's folder.
+        if not folder.startswith(self.event_root):  # `add_scalars` opens further writers inside the first one's folder.
             if "://" not in folder:
                 os.makedirs(folder, exist_ok=True)  # The script may keep other files there.
-            place = os.path.join(root, os.path.basename(os.path.normpath(folder)))
+            place = os.path.join(self.event_root, os.path.basename(os.path.normpath(folder)))
             if folder not in self.event_folders and place in self.event_folders.values():
                 place += f"-{len(self.event_folders)}"
             folder = self.event_folders.setdefault(folder, place)
@@ -153,7 +156,6 @@ class Trackers:
         self.writers.append(writer)
 
     def _add_event(self, original: Callable[..., None], writer: Any, event: Any, *args: Any, **kwargs: Any) -> None:
-        assert self.home is not None
         original(writer, event, *args, **kwargs)
         numbers = {}
         for value in event.summary.value:
@@ -161,7 +163,7 @@ class Trackers:
                 numbers[value.tag] = value.simple_value
             elif value.metadata.plugin_data.plugin_name == "scalars":
                 numbers[value.tag] = (value.tensor.float_val or value.tensor.double_val)[0]
-        self._record(TENSORBOARD, numbers, os.path.relpath(writer.get_logdir(), os.path.join(self.home, TENSORBOARD)))
+        self._record(TENSORBOARD, numbers, os.path.relpath(writer.get_logdir(), self.event_root))
 
 
 def _numbers_in(logged: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

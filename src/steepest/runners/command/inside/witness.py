@@ -35,8 +35,8 @@ def install(journal: Any, home: str, label: RunLabel | None, watches_steps: bool
     journal.note("began", parent=os.getppid(), is_one_liner=sys.argv[:1] == ["-c"])
     witness.listen_for_signals()
     atexit.register(witness.note_ending)
-    for owner in sys, builtins:
-        wrap(owner, "exit", witness.exit)
+    for owner, function in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
+        wrap(owner, function, witness.exit)
     wrap(os, "_exit", witness.exit_at_once)
     for module, function in ("torch", "load"), ("safetensors.torch", "load_file"):
         when_imported(module, partial(wrap, name=function, around=witness.load))
@@ -55,7 +55,8 @@ class Witness:
         self.journal, self.marks = journal, Marks(home)
         self.trackers = Trackers(label, home, self.marks)
         self.process, self.began, self.is_training = os.getpid(), time.time(), False
-        self.exit_status, self.signal_pipe = 0, -1
+        self.exit_status, self.signal_pipe, self.signals = 0, -1, b""
+        self.has_old_weights = False  # Whether the model was loaded from a file that is older than the run.
         # For each optimizer, the ids of the weights that were not finite to begin with.
         self.unwatched: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
         self.old_tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -67,12 +68,12 @@ class Witness:
             self.listen_for_signals()
         if not self.is_training:
             self.is_training = True
-            self.journal.note("training")
+            self.journal.note("training", parent=os.getppid())
         for optimizer in optimizers:
             if optimizer not in self.unwatched:
                 weights = _parameters(optimizer)
                 self.unwatched[optimizer] = {*map(id, weights)} - {*map(id, weights_to_watch(weights))}
-        self.exit_status = 0  # If the script called `exit`, it has caught that.
+        self.exit_status, self.has_old_weights = 0, False  # The script trains on, whatever it did before.
         self.marks.before_step(steps)
         if steps and steps % CHECK_EVERY_STEPS == 0:
             self._stop_if_diverged()
@@ -112,8 +113,7 @@ class Witness:
             trained = {*map(id, self._weights())}
             if any(id(parameter) in trained for parameter in module.parameters()):
                 self._stop_if_diverged()
-                if any(id(tensor) in self.old_tensors for tensor in _tensors_in(state_dict)):
-                    self.journal.note("old_checkpoint")
+                self.has_old_weights = any(id(tensor) in self.old_tensors for tensor in _tensors_in(state_dict))
         return original(module, state_dict, *args, **kw)
 
     def listen_for_signals(self) -> None:
@@ -140,13 +140,13 @@ class Witness:
     def note_ending(self) -> None:
         if self.process != os.getpid():
             return
-        received = b""
         with suppress(OSError):
-            received = os.read(self.signal_pipe, 1 << 16)
-        names = [each.name for each in signal.Signals if each.name in _STOP_SIGNALS and each in received]
+            self.signals += os.read(self.signal_pipe, 1 << 16)
+        names = [each.name for each in signal.Signals if each.name in _STOP_SIGNALS and each in self.signals]
         error = getattr(sys, "last_value", None)  # Python keeps an uncaught exception here.
         self.marks.mark(is_last=True)
-        self.journal.note("ended", status=self.exit_status, signals=names, error=error and type(error).__name__)
+        facts = {"status": self.exit_status, "signals": names, "has_old_weights": self.has_old_weights}
+        self.journal.note("ended", error=None if error is None else type(error).__name__, **facts)
         with suppress(RuntimeError):  # A broken device cannot show its weights.
             if has_diverged(self._weights(), raised=error is not None or self.exit_status != 0):
                 self.journal.note("diverged")
