@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from steepest.records import ContenderFacts, Curves, Dimension, Outcome, Run, StudyRecord, TaskFacts
+from steepest.records import ContenderFacts, Curves, Dimension, Outcome, Planned, Run, StudyRecord, TaskFacts
 from steepest.results import Results
-from steepest.study.study import Study
+from steepest.seeds import derive
+from steepest.study.designs.adaptive import Adaptive
+from steepest.study.designs.base import Search
 
 STEPS = [20, 40, 60, 80, 100]
 
@@ -63,8 +65,8 @@ def make_study():
 
 
 @pytest.fixture(scope="session")
-def make_budgeted():
-    return budgeted
+def make_adaptive():
+    return adaptive
 
 
 @pytest.fixture
@@ -158,16 +160,42 @@ def hostile():
     return study
 
 
-def budgeted(errors=None, told=None, ending=None, **options):
-    """A real study of made-up runs, stopped after `told` of them."""
-    errors, random = errors or {"adam": 0.06, "nadam": 0.08, "sgd": 0.11}, np.random.default_rng(0)
-    study = Study(list(errors), runs=12 * len(errors), metric="accuracy", **options)
-    while (runs := study.ask()) and study.told != told:
-        error = errors[runs[0].name] + 0.02 * log10(runs[0].settings["lr"] / 0.01) ** 2 + random.normal(0, 0.002)
-        study.tell_together(runs[:1], [ending or outcome(error, "accuracy", 1, random.normal(0, 0.002))])
-    return study.results().study
+def adaptive(errors=None, told=None, ending=None, runs=None, baseline=None, short=0.2, noise=0.002, seed=0, first=None):
+    """A study of made-up runs in the default design, stopped after `told` of them."""
+    errors, random = errors or {"adam": 0.06, "nadam": 0.068, "sgd": 0.2}, np.random.default_rng(seed)
+    study = simulate(errors, repeats=0, trials=0, baseline=baseline)
+    study.task.examples, study.task.curve_split = {"train": 30_000, "val": 10_000, "test": 10_000}, "val"
+    design = Adaptive(
+        [Search(name, {}, {}, 0.003) for name in errors],
+        runs or 10 * len(errors),
+        higher_is_better=True,
+        seed=seed,
+        baseline=baseline,
+        short_length=short,
+        first_run=first and Planned(first, {"lr": 0.003}, derive(seed, "repeat", 0), "tune", 0, 0),
+    )
+    history = []
+    while len(history) != told and (planned := design.next_round(history)):
+        for run in planned[: None if told is None else told - len(history)]:
+            error = errors[run.name] + 0.02 * log10(run.settings["lr"] / 0.01) ** 2 + 0.05 * (1 - run.length)
+            error += random.normal(0, noise)
+            ended = ending or outcome(error, "accuracy", 1, random.normal(0, noise), pilot=run.stage == "tune")
+            history.append((run, ended))
+            study.runs.append(Run(run.name, run.repeat, run.trial, run.settings, ended, run.stage, run.length))
+    return design.describe(study, history)
 
 
+def script():
+    study = adaptive({"yours": 0.1, "muon": 0.06}, baseline="yours", first="yours")
+    own = {"factory": "AdamW", "place": "train.py, line 7", "rate": 0.003, "decay": 0.1, "decay_form": "decoupled"}
+    for facts in study.contenders:
+        facts.script = own | {"momenta": {}, "builder": "", "is_own": facts.name == "yours"}
+        facts.parameters, facts.schedule = "groups", "own"
+    study.runs.append(Run("muon", 0, 99, {"lr": 1.0}, Outcome("failed", error=SCRIPT_ERROR), "tune"))
+    return study
+
+
+SCRIPT_ERROR = "The script exited with status 1. Its output ends:\n\nNamespace(token='hf_MADEUP123')"
 FAILED = Outcome("failed", error="Traceback (most recent call last):\n  File \"mine.py\", line 3\nKeyError: 'beta'")
 DIVERGED = Outcome("diverged")
 EVERYONE = ["adam", "momentum", "sgd"]
@@ -196,10 +224,11 @@ STATES = {
     "unusual-settings": (unusual_settings, "More settings were tuned for adam (lr, betas)"),
     "straggler": (lambda: simulate(dict.fromkeys("abcdefgh", 0.06) | {"slow": 0.8}), "slow"),
     "thirty": (thirty, "erratic scores of optimizer-7"),
-    "budgeted-winner": (lambda: budgeted(baseline="nadam"), "Use adam: it is the winner"),
-    "budgeted-tie": (lambda: budgeted({"adam": 0.06, "lion": 0.06, "sgd": 0.1}), "run it again with a budget of"),
-    "budgeted-tuning": (lambda: budgeted(told=7), "The study has made 7 runs"),
-    "budgeted-diverged": (lambda: budgeted(ending=DIVERGED), "every run diverged"),
+    "adaptive-winner": (lambda: adaptive(baseline="nadam"), "Use adam: it is the winner"),
+    "adaptive-tie": (lambda: adaptive({"adam": 0.06, "lion": 0.06, "sgd": 0.2}), "Still on the shortlist"),
+    "adaptive-tuning": (lambda: adaptive(told=7), "The study has made 7 runs"),
+    "adaptive-diverged": (lambda: adaptive(ending=DIVERGED), "every run diverged"),
+    "script": (script, "steepest run"),
     "hostile": (hostile, "Not judged: __proto__"),
 }
 

@@ -61,7 +61,7 @@ def test_a_full_report_has_every_figure_and_a_dot_for_each_repeat(tab, saved):
     assert from_the_left == [f"repeat {repeat}: {score:.2%}" for score, repeat in scores]
 
 
-@pytest.mark.parametrize("name", ["winner", "budgeted-winner", "hostile"])
+@pytest.mark.parametrize("name", ["winner", "adaptive-winner", "hostile"])
 def test_a_phone_shows_the_verdict_column_and_the_leaders_mark(tab, saved, name):
     tab.set_viewport_size({"width": 390, "height": 800})
     visit(tab, results := saved(name))

@@ -1,5 +1,6 @@
 import csv
 import json
+import pickle
 import subprocess
 import sys
 from io import StringIO
@@ -180,5 +181,25 @@ def test_50000_runs_make_a_small_report(make_study, results_of):
 
 
 def test_reports_load_no_slow_library():
-    code = "import sys, steepest.results; assert not {'torch', 'pandas', 'scipy.stats'} & set(sys.modules)"
+    code = "import sys, steepest.results; assert not {'torch', 'pandas', 'scipy.stats', 'jinja2'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+UNDER_A_LIMIT = """
+import pathlib, pickle, resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (16 * 10**9,) * 2)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+from steepest.results import Results
+Results(pickle.load(sys.stdin.buffer), pathlib.Path(sys.argv[1]), None).save()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on virtual memory")
+def test_everything_but_the_charts_is_written_when_the_chart_library_cannot_start(make_study, tmp_path):
+    command = [sys.executable, "-c", UNDER_A_LIMIT, tmp_path]
+    done = subprocess.run(command, input=pickle.dumps(make_study()), capture_output=True, check=True)
+    page = (tmp_path / "report.html").read_text()
+    assert {path.name for path in tmp_path.iterdir()} | {"figures"} == set(EXPORTS)
+    assert "Use adam" in page
+    # A later release of the library may need less.
+    assert ("<svg" not in page) == ("could not be drawn" in page) == (b"could not be drawn" in done.stderr)

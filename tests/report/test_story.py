@@ -1,12 +1,19 @@
 """The words, the table and the chart say the same."""
 
+import json
+import re
+import time
+from dataclasses import replace
+from math import inf
+
 import numpy as np
 import pytest
 
-from steepest.records import Outcome
+from steepest.records import Activity, Outcome
 from steepest.report.study import full_page
 from steepest.report.tables import ranking_table
-from steepest.results import Suite
+from steepest.stats import Interval
+from steepest.stats.verdict import Lead
 
 
 def told(results):
@@ -23,12 +30,114 @@ def test_the_shortlist_comes_first_and_a_low_score_on_it_is_explained(make_study
     assert "wild scored worse than nadam, which is beaten, but varied too much" in told(results)
 
 
-def test_a_budgeted_study_can_be_told_after_any_run(make_budgeted, results_of):
-    states = [results_of(make_budgeted(told=count, baseline="sgd")) for count in range(0, 30)]
+def columns(results):
+    heading, *rows = ([cell.text for cell in row] for row in ranking_table(results.analysis).cells)
+    return {name: [row[index] for row in rows] for index, name in enumerate(heading)}
+
+
+def test_a_study_can_be_told_after_any_run(make_adaptive, results_of):
+    states = [results_of(make_adaptive(told=count, baseline="sgd", short=None)) for count in range(0, 20, 2)]
     for results in states:
         assert ("No verdict" in told(results)) == (results.verdict is None)
+        assert not {"nan", "inf", "None"} & set(re.findall(r"\w+", told(results)))
         assert full_page(results.analysis).sections
     assert states[0].verdict is None is not states[-1].verdict
+
+
+@pytest.mark.parametrize("name", ["winner", "adaptive-winner", "script"])
+def test_the_gain_over_the_baseline_has_the_same_numbers_everywhere(saved, name):
+    results = saved(name)
+    gain, low, high = re.search(r"gains (\S+) points over [^(]+\(95% interval (\S+) to (\S+)\)", told(results)).groups()
+    table, baseline = columns(results), results.study.baseline
+    assert table[f"gap to {baseline}"][0] == f"+{gain} (+{low} to +{high})"
+    scores = dict(zip(table["optimizer"], map(float, table["test accuracy (%)"]), strict=True))
+    assert scores[results.verdict.leader] - scores[baseline] == pytest.approx(float(gain), abs=0.011)
+    assert "at least" not in told(results)
+
+
+def with_doubt(results, headroom):
+    """The same study, had its baseline been tuned so poorly that only this keeps the leader from winning."""
+    summary = results.study.summary
+    least = -inf if headroom is None else 0.002 - headroom
+    verdict = replace(
+        summary.verdict,
+        winner=None,
+        shortlist=["adam", "nadam"],
+        challenger="nadam",
+        regret=-least,
+        more_repeats=None,
+        more_runs=None,
+        leads=summary.verdict.leads | {"nadam": Lead(summary.verdict.leads["nadam"].mean, least, 0.001)},
+        gaps=summary.verdict.gaps | {"sgd": Interval(summary.verdict.gaps["sgd"].mean, -inf, inf)},
+    )
+    findings = summary.findings | {"nadam": replace(summary.findings["nadam"], headroom=headroom)}
+    return replace(results.study, summary=replace(summary, findings=findings, verdict=verdict, doubt="tuning"))
+
+
+def test_a_doubt_that_only_tuning_leaves_is_named_with_the_headroom(saved, results_of):
+    results = results_of(with_doubt(saved("adaptive-winner"), headroom=0.0123))
+    assert columns(results)["headroom"][1] == "1.23"
+    assert "Only tuning leaves a doubt" in told(results)
+    assert "More tuning could gain nadam up to 1.23 points" in told(results)
+    assert "may be chance" not in told(results)
+
+
+def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of):
+    results = results_of(with_doubt(saved("adaptive-winner"), headroom=None))
+    results.save()
+    assert columns(results)["headroom"][1] == "unknown"
+    assert "do not show how much more tuning could gain nadam" in told(results)
+    assert not re.search(r"\binf\b|Infinity|no other beats", told(results) + (results.folder / "report.html").read_text())
+    assert json.loads((results.folder / "results.json").read_text(), parse_constant=pytest.fail)["regret"] is None
+
+
+def test_short_runs_are_marked_and_never_scored(saved):
+    results = saved("adaptive-winner")
+    short = int((results.runs["length"] == 0.2).sum())
+    assert short == sum(run.length < 1 for run in results.study.runs) > 0
+    assert f"{short} short" in told(results)
+    assert set(results.curves.query("kept")["length"]) == {1}
+    document = json.loads((results.folder / "results.json").read_text())
+    assert [run["length"] for run in document["runs"]] == results.runs["length"].tolist()
+    figure = next(each for each in full_page(results.analysis).figures if each.name == "learning-rate")
+    assert sum(row.get("kind") == "short run" for row in figure.spec["data"]["values"]) == short
+
+
+def test_an_optimizer_with_one_whole_run_has_a_speed_up_but_no_interval(saved):
+    results = saved("script")
+    muon = results.summary.iloc[0]
+    assert (muon["speedup"] > 1.5, muon["speedup_low"], muon["speedup_high"]) == (True, 0, None)
+    assert muon["steps_to_target"] == pytest.approx(100 / muon["speedup"])
+    assert "There is no interval for muon" in told(results)
+
+
+def test_a_cold_start_counts_in_no_timing(make_study, results_of):
+    study = make_study(trials=0, baseline="adam", errors={"adam": 0.08, "muon": 0.06})
+    study.runs[0].outcome = replace(study.runs[0].outcome, seconds=60.0, is_cold=True)
+    muon = results_of(study).summary.iloc[0]
+    assert muon["time_speedup"] == pytest.approx(muon["speedup"])
+
+
+def test_the_advice_for_a_script_leads_with_the_command(saved, monkeypatch):
+    results = saved("script")
+    monkeypatch.chdir(results.folder.parent)
+    text = told(results)
+    assert text.index(f"steepest run {results.folder.name} ") < text.index("train.py, line 7")
+    assert f"Your script as it stands scored {results.study.runs[0].outcome.val:.2%}" in text
+    assert "yours's" not in text
+
+
+def test_shared_files_hold_none_of_a_scripts_output(saved):
+    results = saved("script")
+    texts = [results._repr_html_(), *(path.read_text() for path in results.folder.rglob("*.*"))]
+    assert sum("exited with status 1" in text for text in texts) == 2
+    assert not any("hf_MADEUP123" in text for text in texts)
+
+
+def test_a_running_study_says_what_is_running_and_the_time_left(saved, results_of):
+    activity = Activity(["muon (lr=0.02, short)"], spent=3.4, left=8.6, expected_end=time.time() + 2.5 * 3600)
+    text = told(results_of(replace(saved("adaptive-tuning").study, activity=activity)))
+    assert "spent 3.4 runs, and has up to 8.6 left, which take about 2.5 h. Now training: muon (lr=0.02, short)" in text
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "share right"])
@@ -47,10 +156,3 @@ def test_training_speedups_are_named_with_the_reasons_against_the_others(make_st
     assert "Training speed-ups used: stacks (1 of 15 runs). Not used: workers (there is one core)." in told(
         results_of(study)
     )
-
-
-def test_a_suite_of_budgeted_studies_is_ranked_on_the_seeds_that_everyone_was_sure_to_get(make_budgeted, results_of):
-    tasks = {f"task {seed}": results_of(make_budgeted(seed=seed)) for seed in range(8)}
-    assert max(results.analysis.repeats for results in tasks.values()) > 3
-    verdict = Suite(tasks, "suite").verdict
-    assert (verdict.winner, verdict.repeats) == ("adam", 3)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -57,3 +58,29 @@ def test_many_tasks_fit_a_terminal_and_are_saved(make_study, suite_of):
     assert all(name in str(suite) and name in suite.to_markdown() and name in suite.to_latex() for name in suite)
     document = json.loads((suite.folder / "results.json").read_text())
     assert (document["winner"], [task["folder"] for task in document["tasks"]]) == ("adam", list(suite))
+
+
+def test_studies_with_uneven_seeds_are_combined_by_their_verdicts(saved, suite_of):
+    winner = saved("adaptive-winner").study
+    suite = suite_of(one=winner, two=winner)
+    assert min(len(each.scores) for each in suite["one"].analysis.ranked) == 1
+    assert (suite.verdict.winner, suite.summary["mean_rank"].tolist()) == ("adam", [1, 2, 3])
+
+    mixed = suite_of(one=replace(winner, baseline=None), two=saved("adaptive-tie").study)
+    mixed.save()
+    assert (mixed.verdict.leader, mixed.verdict.winner) == ("adam", None)
+    assert "It is the winner on 1 of 2 tasks. Beaten on every task: sgd." in words(mixed)
+    gaps = mixed.gaps.set_index(["task", "optimizer"])
+    assert gaps.loc["one", "gap"]["sgd"] == pytest.approx(
+        gaps.loc["one", "mean"]["sgd"] - gaps.loc["one", "mean"]["adam"]
+    )
+    assert gaps["gap_low"].notna()["one"].to_dict() == {"adam": False, "nadam": True, "sgd": False}
+
+
+def test_a_trend_needs_no_replicates_of_a_baseline_that_trails(saved, suite_of):
+    points = {f"steps={steps}": replace(saved("script").study, axis="steps", value=steps) for steps in (100, 200)}
+    suite = suite_of(**points)
+    suite.save()
+    assert "muon beats yours at every point" in words(suite)
+    assert {path.stem for path in suite.folder.glob("figures/*")} == {"gaps", "rates"}
+    assert not any("NaN" in path.read_text() for path in suite.folder.glob("figures/*"))

@@ -34,8 +34,9 @@ class Standing:
         scores = dict(sorted(finding.scores.items()))
         candidates = defaultdict(list)
         for run in runs:
-            is_judged = run.repeat in scores and run.length == 1 and run.outcome.status != "failed"
-            if is_judged and finding.trials.get(run.repeat, run.trial) == run.trial:
+            is_whole = run.length == 1 and run.outcome.status != "failed"
+            is_judged = run.repeat in scores and (run.stage != "tune" or not finding.is_confirmed)
+            if is_whole and is_judged and finding.trials.get(run.repeat, run.trial) == run.trial:
                 candidates[run.repeat].append(run)
 
         def mismatch(run: Run) -> tuple[bool, float]:

@@ -93,7 +93,7 @@ def _gain(analysis: Analysis, verdict: Verdict, rival: Standing, title: str, uni
     least, most = sorted((sign * gap.low, sign * gap.high)) if gap else (0.0, 0.0)
     if least > 0 and isfinite(most):
         return f"{text} (95% interval {units.difference(least)} to {units.difference(most)})."
-    return f"{text}."
+    return f"{text} (with 95% confidence at least {units.difference(least)})." if least > 0 else f"{text}."
 
 
 def _against_baseline(analysis: Analysis, verdict: Verdict) -> Iterator[str]:

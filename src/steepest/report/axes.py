@@ -73,7 +73,7 @@ def panels(title: str, rows: list[Spec], layers: list[Spec], x: Spec, y: Spec) -
     """
     names = len({row["name"] for row in rows})
     columns = min(names, 3 if names in (5, 6, 9) else 4 if names <= 12 else 5)
-    width = min((PAGE_WIDTH - 50) // columns - 24, 420)
+    width = min((PAGE_WIDTH - 50) // columns - 24, 260)
     header = {"labelExpr": UNKEYED, "labelLimit": width}
     encoding = {"x": x | {"title": None}, "y": y | {"title": None}}
     return {

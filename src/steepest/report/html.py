@@ -1,5 +1,6 @@
 """A page as one HTML file that holds no script and loads nothing."""
 
+import re
 from base64 import b64encode
 from functools import cache
 from typing import TYPE_CHECKING
@@ -35,6 +36,7 @@ def _template(name: str) -> "Template":
         "text": printable,
         "lines": printable_lines,
         "kind": lambda block: type(block).__name__,
+        "width": lambda svg: re.findall(r' width="([\d.]+)"', svg)[0],
         "base64": lambda data: b64encode(data).decode(),
     }
     return environment.get_template(name)

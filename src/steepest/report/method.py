@@ -72,6 +72,8 @@ def _runs(analysis: Analysis) -> Iterator[str]:
             f"Of those, {count(len(short), 'short run')} trained for {max(short):.0%} of the length, with the schedule "
             "compressed. Short runs found settings, and only whole runs were ranked."
         )
+    if retried := sum(run.outcome.attempts > 1 for run in analysis.study.runs):
+        yield f"After a failure, {count(retried, 'run')} had to be started again."
     if analysis.summary.noise:
         yield f"The standard deviation between seeds was about {Units.of(analysis).gap(analysis.summary.noise)}."
 

@@ -150,7 +150,7 @@ def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
         "panel's title says if the best is at an edge of that range, or if more settings were tuned than for others."
     )
     if any(run.length < 1 for run in analysis.study.runs):
-        caption += " Short runs score worse than whole ones. They only find settings, and are never ranked."
+        caption += " Short runs only find settings, and are never ranked."
     if len(tuned) > _MOST_PANELS:
         caption += f" {_FIRST_PANELS}"
     yield Figure(

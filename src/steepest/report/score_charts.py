@@ -59,8 +59,9 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
             f" Blue diamonds are on the shortlist. A {unit} that two optimizers share brings both the same luck, so "
             "the verdict can separate optimizers whose bars overlap."
         )
-    values = (value for row in rows for value in (row.estimate.mean, *row.points.values()))
-    span = focus(values, analysis.study.task.higher_is_better)
+    low, high = focus((value for row in rows for value in row.points.values()), analysis.study.task.higher_is_better)
+    means = [row.estimate.mean for row in rows if all(low <= value <= high for value in row.points.values())]
+    span = min([low, *means]), max([high, *means])
     yield interval_figure("scores", rows, units.split + units.label, span, caption)
 
 

@@ -81,7 +81,7 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis, with_figure: bool
     if not with_figure:
         yield f"Speed-ups over {found.baseline}, to {goal}:"
     yield Table(columns, rows, "l" + "rr" * len(kinds), caption)
-    if few := [name for name, each in found.by_name.items() if each.steps and not each.is_paired]:
+    if few := [name for name, each in found.by_name.items() if not each.is_paired and _is_estimated(each.steps)]:
         yield (
             f"There is no interval for {listing(few, most=6)}, for want of {FEWEST_REPEATS} seeds in common with "
             f"{found.baseline}."
@@ -90,9 +90,13 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis, with_figure: bool
         yield from _figure(found, kinds)
 
 
+def _is_estimated(value: Interval | None) -> bool:
+    return value is not None and 0 < value.mean < inf
+
+
 def _supported(value: Interval) -> Interval:
     """The speed-up with 0 or infinity in place of a limit that is too far off to mean anything."""
-    centre = value.mean if 0 < value.mean < inf else 1.0
+    centre = value.mean if _is_estimated(value) else 1.0
     low, high = value.low if value.low > centre / _WIDEST else 0.0, value.high if value.high < centre * _WIDEST else inf
     return Interval(value.mean, low, high)
 
@@ -113,7 +117,7 @@ def _figure(found: Speedups, kinds: list[str]) -> Iterator[Figure]:
     rows = []
     for name, each in found.by_name.items():
         for kind in kinds:
-            if (value := getattr(each, kind)) and 0 < value.mean < inf:
+            if _is_estimated(value := getattr(each, kind)):
                 mean, low, high = _supported(value)
                 label = f"{name}, {kind}" if len(kinds) > 1 else name
                 rows.append(Row(label, Interval(mean, low or -inf, high), _cells(each, value)[0], low > 1 or high < 1))

@@ -53,6 +53,8 @@ def notebook_page(analysis: Analysis, folder: Path | None) -> Page:
 def terminal_page(analysis: Analysis, folder: Path | None) -> Page:
     """What is printed. The answer comes last, where the eye is when a command ends."""
     blocks: list[Block] = [*_fatal_failures(analysis, is_shared=False), *_ranking(analysis, with_gaps=False)]
+    if tables.has_headroom(analysis):
+        blocks.append(tables.HEADROOM)
     for table in tables.gaps_table(analysis):
         blocks += [table, table.caption] if table.caption else [table]
     blocks += speedup_blocks(analysis.speedups, analysis, with_figure=False)

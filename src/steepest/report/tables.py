@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import isclose
+from statistics import fmean
 
 from steepest.analysis import Analysis, Standing
 from steepest.analysis.differences import differences
@@ -10,6 +11,8 @@ from steepest.analysis.words import count, listing
 from steepest.report.blocks import Cell, Table
 from steepest.report.units import MISSING, Units, setting, settings
 from steepest.stats import Verdict
+
+HEADROOM = "Headroom is the most that more tuning could gain an optimizer."
 
 
 def status(name: str, verdict: Verdict | None, rivals: int) -> str:
@@ -33,9 +36,9 @@ def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
         del columns["95% interval"]
         columns["vs leader, same seeds"] = [units.number(leads.get(each.name), "+") for each in standings]
         caption.append("Each is compared with the leader on the seeds that both had.")
-    if any(each.headroom for each in standings) or analysis.summary.doubt in ("tuning", "both"):
+    if has_headroom(analysis):
         columns["headroom"] = [_headroom(each, units) for each in standings]
-        caption.append("Headroom is the most that more tuning could gain.")
+        caption.append(HEADROOM)
     if analysis.summary.unit == "seed":
         columns["seeds"] = [str(len(each.finding.scores) or MISSING) for each in standings]
     if study.equal == "time":
@@ -54,6 +57,11 @@ def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
         rows.append([Cell(texts[row], is_shortlisted and index < 3) for index, (_, texts) in enumerate(shown)])
     align = "".join("l" if name in ("optimizer", "verdict") else "r" for name, _ in shown)
     return Table([name for name, _ in shown], rows, align, " ".join(caption))
+
+
+def has_headroom(analysis: Analysis) -> bool:
+    """Whether more tuning could gain any optimizer something, as far as the design can tell."""
+    return any(each.headroom for each in analysis.standings) or analysis.summary.doubt in ("tuning", "both")
 
 
 def _verdict_word(analysis: Analysis, standing: Standing) -> str:
@@ -90,6 +98,8 @@ def _scores_caption(analysis: Analysis) -> str:
         text = f"{scored} on {task.name}, at each optimizer's recommended settings."
     else:
         text = f"{scored} on {task.name}: the mean of {count(analysis.repeats, unit)}."
+    if not all(isclose(each.mean or 0.0, fmean(each.scores)) for each in analysis.ranked):
+        text += " Scores allow for the luck of the seeds that each one had."
     if analysis.verdict and len(analysis.ranked) > 1:
         text += " With 95% confidence the best optimizer is among those in bold."
     return text

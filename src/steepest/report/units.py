@@ -57,9 +57,10 @@ class Units:
 
     def limits(self, interval: Interval | None, sign: str = "") -> str:
         """An interval's limits. One that the runs leave open is left out."""
-        if interval is None or not (isfinite(interval.low) and isfinite(interval.high)):
-            return MISSING
-        return f"{self.number(interval.low, sign)} to {self.number(interval.high, sign)}"
+        low, high = (self.number(limit, sign) for limit in interval[1:]) if interval else (MISSING, MISSING)
+        if high == MISSING:
+            return MISSING if low == MISSING else f"at least {low}"
+        return f"at most {high}" if low == MISSING else f"{low} to {high}"
 
     def estimate(self, gap: Interval | None) -> str:
         """A signed difference, with its limits if it has any."""

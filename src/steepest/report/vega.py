@@ -32,15 +32,12 @@ STYLE = {
     "legend": {"orient": "top", "labelFontSize": 12, "labelLimit": 300, "symbolOpacity": 1, "title": None},
 }
 
-_WIDTH = re.compile(r' width="(\d+)"')
 _DESCRIBED_MARK = re.compile(r'<(path|line) aria-label="([^"]*)"([^>]*)/>')
 
 
 def to_svg(spec: dict[str, Any]) -> str:
     """Draw a chart. A mark's `description` becomes its tooltip, which needs no script."""
-    svg = _DESCRIBED_MARK.sub(r"<\1\3><title>\2</title></\1>", draw(spec, STYLE))
-    # On a narrow screen a chart shrinks as long as it can be read, and then scrolls.
-    return _WIDTH.sub(lambda match: f'{match[0]} style="min-width: {int(match[1]) * 3 // 5}px"', svg, count=1)
+    return _DESCRIBED_MARK.sub(r"<\1\3><title>\2</title></\1>", draw(spec, STYLE))
 
 
 def convert(svg: str, format: str) -> str | bytes:

@@ -124,8 +124,8 @@ def _on_runs(analysis: Analysis) -> Iterator[str]:
     ranked, unit = analysis.ranked, analysis.summary.unit
     unconfirmed = [each for each in ranked if not each.finding.is_confirmed]
     for is_untested, names in _grouped((_is_untested(analysis, each), each.name) for each in unconfirmed):
-        source = "the validation scores of its tuning runs" if is_untested else "its tuning runs"
-        yield f"Scored by {source} alone, with no run on a fresh seed: {names}."
+        text = f"{names} had no run on a fresh seed, so the score comes from tuning runs"
+        yield f"{text}, which see only the validation data." if is_untested else f"{text}."
     if failing := [each.name for each in ranked if each.failures]:
         yield f"Some runs of {listing(failing, most=10)} failed, and count in no score. report.html has the errors."
 
