@@ -219,17 +219,3 @@ class StudyRecord:
     def complete_repeats(self) -> int:
         """Of a grid. A user's own loop has no untrained scores to count them by."""
         return len(self.untrained) or 1 + max((run.repeat for run in self.runs), default=-1)
-
-    @property
-    def has_one_score(self) -> bool:
-        """Whether the user's code gives a run just one score, under a name of its own, such as "val loss"."""
-        is_own_loop = not self.task.examples
-        return self.is_imported or (is_own_loop and all(run.outcome.val == run.outcome.test for run in self.runs))
-
-    @property
-    def is_budgeted(self) -> bool:
-        return self.design["kind"] == "budgeted"
-
-    @property
-    def is_imported(self) -> bool:
-        return self.design["kind"] == "imported"

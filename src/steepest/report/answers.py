@@ -35,7 +35,7 @@ def answer(analysis: Analysis) -> Answer:
     if verdict.winner is not None:
         rivals = "every rival" if len(ranked) == len(analysis.standings) else "every rival that was judged"
         proof = f"Its {score}, and with 95% confidence it beats {rivals}{_even_if_tuned(ranked[1:])}."
-        return Answer(f"Use {best.name}: it is the winner.", [proof, *details])
+        return Answer(f"Use {best.name}: it is the winner.", [proof, *details, *_untuned_rivals(ranked[1:])])
     details = [f"Its {score}.", *details, " ".join(_doubt(analysis, verdict, units))]
     if _is_settled(verdict):
         return Answer(f"Use {best.name}: it leads, and no other can be much better.", details)
@@ -61,6 +61,12 @@ def _is_settled(verdict: Verdict) -> bool:
 
 def _even_if_tuned(rivals: list[Standing]) -> str:
     return ", even allowing for more tuning" if any(rival.headroom for rival in rivals) else ""
+
+
+def _untuned_rivals(rivals: list[Standing]) -> Iterator[str]:
+    """A verdict that knows no headroom says nothing of the settings beyond those tried."""
+    if names := [rival.name for rival in rivals if rival.finding.edges and rival.headroom is None]:
+        yield f"But the best settings of {listing(names, most=6)} lie at an edge of those tried. Tune further."
 
 
 def _gains(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:

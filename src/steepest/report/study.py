@@ -103,14 +103,14 @@ def _fatal_failures(analysis: Analysis, is_shared: bool) -> Iterator[Block]:
 def _failures(standings: list[Standing], most: int, is_shared: bool) -> Iterator[Block]:
     """Each optimizer's first few distinct errors; one that several share is shown once."""
     by_error: dict[str | None, list[Run]] = {}
-    shown: list[str | None] = []
+    shown: list[str] = []
     for standing in standings:
         errors = [shareable_error(run, standing.facts) if is_shared else run.outcome.error for run in standing.failures]
         for error, run in zip(errors, standing.failures, strict=True):
             by_error.setdefault(error, []).append(run)
-        shown += list(dict.fromkeys(errors))[:most]
-    for error in dict.fromkeys(shown):
-        runs, text = by_error[error], error or "No error message was kept."
+        shown += list(dict.fromkeys(filter(None, errors)))[:most]
+    for text in dict.fromkeys(shown):
+        runs = by_error[text]
         names = listing(list(dict.fromkeys(run.optimizer for run in runs)), most=6)
         first = f", first with {settings(runs[0].hyperparameters)}" if runs[0].hyperparameters else ""
         summary = f"{count(len(runs), 'run')} of {names} failed{first}:"

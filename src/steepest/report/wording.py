@@ -126,7 +126,7 @@ def _on_runs(analysis: Analysis) -> Iterator[str]:
     for is_untested, names in _grouped((_is_untested(analysis, each), each.name) for each in unconfirmed):
         text = f"{names} had no run on a fresh seed, so the score comes from tuning runs"
         yield f"{text}, which see only the validation data." if is_untested else f"{text}."
-    if failing := [each.name for each in ranked if each.failures]:
+    if failing := [each.name for each in ranked if any(run.outcome.error for run in each.failures)]:
         yield f"Some runs of {listing(failing, most=10)} failed, and count in no score. report.html has the errors."
 
     has_untrained = any(outcome.test is not None for outcome in analysis.study.untrained)
