@@ -20,7 +20,7 @@ _NAMED = re.compile(rf"({_WORD}(?: {_WORD})?)(?![\w@]){_BETWEEN}(?:{NUMBER})")
 _NEXT_NUMBER = re.compile(rf"((?:\W|avg|average|mean|{WRAPPER}){{1,40}}?)({NUMBER})")
 _JOINS = re.compile(r"[(\[/>→]|[\])]\s*[:=]|^,$")  # After these, a second number may be the one that is meant.
 _IS_OTHER = re.compile(r"[\w:]| [A-Za-z]+[)\]]")  # Such as 12s, 00:01 or (3 epochs).
-_IN_FILE_NAME = re.compile(r"[^\s,;]*\.(?:ckpt|pth?|safetensors|bin|h5|keras|pkl|tar)\b")
+_IN_FILE_NAME = re.compile(r"[^\s,;]{0,200}\.(?:ckpt|pth?|safetensors|bin|h5|keras|pkl|tar)\b")
 _BAR = re.compile(r"%\||━|it/s|s/it|\[[=>.]{5,}\]")
 _WHOLE_BAR = re.compile(r".*(?:it/s|s/it)[^\]]*\]")
 _CALENDAR = "Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|AM|PM"
@@ -65,7 +65,7 @@ def find_by_label(output: bytes, label: str, timeline: Timeline) -> list[Series]
 
 def find_by_pattern(output: bytes, pattern: str, timeline: Timeline) -> list[Series]:
     """Return the series of numbers with which the pattern's group begins. A group in brackets is a list of them."""
-    series = Series("", lambda: f"--score-pattern {shlex.quote(pattern)}")
+    series = Series("", partial(_pattern_option, pattern))
     expression, number = re.compile(pattern), re.compile(rf"(?<![\w.])(?:{NUMBER})")
     leading = re.compile(rf"""(?:[\s'"(]|{WRAPPER})*({NUMBER})""")
     for line in _lines(output):
@@ -136,11 +136,18 @@ def _option(output: bytes, timeline: Timeline, series: Series, text: str, match:
     leads += [f"^{_template(text[: words[0]] + text[words[0] :].split()[0])}.*"] if words else []
     patterns = [lead + _escaped(match.label["label"]) + rest for lead in leads]
 
-    def fit(pattern: str) -> tuple[bool, bool]:
+    fallback = ""
+    for pattern in patterns:
         values = [value for each in find_by_pattern(output, pattern, timeline) for value in each.values]
-        return values == series.values, values[-1:] == series.values[-1:]
+        if values == series.values:
+            return _pattern_option(pattern)
+        if not fallback and values[-1:] == series.values[-1:]:
+            fallback = pattern
+    return _pattern_option(fallback or patterns[0])
 
-    return f"--score-pattern {shlex.quote(max(patterns, key=fit))}"
+
+def _pattern_option(pattern: str) -> str:
+    return f"--score-pattern {shlex.quote(pattern)}"
 
 
 def _template(text: str) -> str:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -39,15 +40,25 @@ def logged_columns(home: Path, tracker: str) -> Columns:
         for key in row["numbers"]:
             places.setdefault(key, set()).add(row["place"])
             first_ranks[key] = min(row["rank"], first_ranks.get(key, row["rank"]))
+    prefixes = {key: _prefixes(each) for key, each in places.items()}
     columns: Columns = {}
     steps = 0 if has_steps else None
     for row in rows:
         steps = steps if row["steps"] is None else row["steps"]
         for key, number in row["numbers"].items():
             if row["rank"] == first_ranks[key]:
-                name = f"{row['place']}/{key}" if len(places[key]) > 1 else key
-                columns.setdefault(name, []).append(Value(number, steps, row["seconds"]))
+                columns.setdefault(prefixes[key][row["place"]] + key, []).append(Value(number, steps, row["seconds"]))
     return columns
+
+
+def _prefixes(places: set[str]) -> dict[str, str]:
+    """Return what tells apart the writers that share a key. Dates are left out, as they differ from run to run."""
+    if len(places) == 1:
+        return dict.fromkeys(places, "")
+    shared = os.path.commonpath(list(places))
+    prefixes = {place: place.removeprefix(shared).strip(os.sep) + "/" for place in places}
+    undated = {place: re.sub(r"\d+", "#", prefix) for place, prefix in prefixes.items()}
+    return undated if len(set(undated.values())) == len(places) else prefixes
 
 
 def file_columns(file: Path, timeline: Timeline) -> Columns:

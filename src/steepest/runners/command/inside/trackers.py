@@ -98,14 +98,14 @@ class Trackers:
         if not hasattr(wandb, "sdk"):  # Where W&B is not installed, this is a folder of logs.
             return
         run_class = wandb.sdk.wandb_run.Run
-        wrap(wandb, "init", self._init_wandb)
+        wrap(wandb, "init", partial(self._init_wandb, wandb))
         wrap(run_class, "_config_callback", self._send_config)
         if self.home is not None:
             run_class.name = property(run_class.name.fget, lambda run, name: None)  # The script cannot rename it.
             wrap(run_class, "log", partial(self._log_wandb, ""))
             wrap(wandb.sdk.wandb_summary.Summary, "update", partial(self._log_wandb, "summary"))
 
-    def _init_wandb(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _init_wandb(self, wandb: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         options = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
         if self.label is None:
             options["mode"] = "disabled"
@@ -116,8 +116,11 @@ class Trackers:
             for name in "resume_from", "fork_from":
                 options.pop(name, None)
         run = original(**options)
-        self.wandb_runs.append(run)
-        self._publish_config(run)
+        if not run.disabled:
+            self.wandb_runs.append(run)
+            self._publish_config(run)
+        else:  # A disabled run has a `log` of its own, which drops everything.
+            wandb.log = run.log = partial(self._log_wandb, "", lambda *_, **__: None, run)
         return run
 
     def _publish_config(self, run: Any) -> None:
