@@ -24,7 +24,7 @@ from steepest.summary import Needed
 if TYPE_CHECKING:
     import pandas as pd
 
-Builder = Callable[[ContenderFacts, dict[str, Any], Any, int | None], tuple[Any, Any]]
+BuildOptimizer = Callable[[ContenderFacts, dict[str, Any], Any, int | None], tuple[Any, Any]]
 
 EXPORTS = ("results.json", "runs.csv", "report.html", "table.md", "table.tex", "figures")
 
@@ -100,7 +100,9 @@ class Results(_Shown):
         optimizer, scheduler = results.build(results.verdict.leader, model)
     """
 
-    def __init__(self, study: StudyRecord, folder: Path | None, builder: Builder, ahead: Sequence[Run] = ()) -> None:
+    def __init__(
+        self, study: StudyRecord, folder: Path | None, builder: BuildOptimizer, ahead: Sequence[Run] = ()
+    ) -> None:
         self.study = study
         self.ahead = ahead  # the runs that have ended in repeats that are not complete
         self._folder = folder

@@ -87,7 +87,9 @@ def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of):
     results.save()
     assert columns(results)["headroom"][1] == "unknown"
     assert "do not show how much more tuning could gain nadam" in told(results)
-    assert not re.search(r"\binf\b|Infinity|no other beats", told(results) + (results.folder / "report.html").read_text())
+    assert not re.search(
+        r"\binf\b|Infinity|no other beats", told(results) + (results.folder / "report.html").read_text()
+    )
     assert json.loads((results.folder / "results.json").read_text(), parse_constant=pytest.fail)["regret"] is None
 
 
@@ -108,7 +110,14 @@ def test_an_optimizer_with_one_whole_run_has_a_speed_up_but_no_interval(saved):
     muon = results.summary.iloc[0]
     assert (muon["speedup"] > 1.5, muon["speedup_low"], muon["speedup_high"]) == (True, 0, None)
     assert muon["steps_to_target"] == pytest.approx(100 / muon["speedup"])
-    assert "There is no interval for muon" in told(results)
+    assert "so there is none for muon" in told(results)
+
+
+def test_a_leader_with_no_confirming_run_is_not_said_to_have_a_test_score(make_adaptive, results_of):
+    results = results_of(make_adaptive(short=None, told=9))
+    assert results.runs["test"].isna().all()
+    assert "Its validation accuracy is estimated at" in told(results)
+    assert "test accuracy" not in told(results)
 
 
 def test_a_cold_start_counts_in_no_timing(make_study, results_of):

@@ -56,6 +56,10 @@ class Analysis:
         pairs = ((run.outcome.val, run.outcome.test) for run in self.study.runs)
         return not self.study.task.examples and all(val is None or test is None or val == test for val, test in pairs)
 
+    def is_untested(self, standing: Standing) -> bool:
+        """Whether an optimizer's score comes from validation data, although the study has test data."""
+        return not self.has_one_score and any(run.outcome.test is None for run in standing.kept)
+
     @property
     def tuned_more(self) -> list[Standing]:
         """Those that searched more hyperparameters than some other that was tuned."""

@@ -22,7 +22,8 @@ def answer(analysis: Analysis) -> Answer:
     if not any(standing.kept for standing in ranked):
         return _ALL_DIVERGED
     best = ranked[0]
-    score = f"{units.split}{units.metric} is {units.score(best.mean)}"
+    verb = "is" if best.finding.is_confirmed else "is estimated at"
+    score = f"{units.split}{units.metric} {verb} {units.score(best.mean)}"
     if sum(not standing.finding.not_judged for standing in analysis.standings) == 1:
         return Answer(f"Only {best.name} was scored, so there is nothing to compare.", [f"Its {score}."])
     if not best.kept:
@@ -131,6 +132,8 @@ def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
         is_erratic = spans.get(verdict.challenger or "", 0) > 5 * spans[verdict.leader] > 0
         if is_erratic and not _is_settled(verdict) and analysis.summary.doubt != "tuning":
             yield f"It is the erratic scores of {verdict.challenger} that make this bound so wide."
+    elif analysis.summary.doubt != "tuning":
+        yield "The runs are too few to say how much better another may be."
 
     # A reader who compares the scores would otherwise take this for a mistake.
     beaten = next((each for each in analysis.ranked if each.name not in verdict.shortlist), None)

@@ -10,6 +10,8 @@ from typing import Any
 from steepest.report.drawing import DrawingError
 from steepest.report.vega import to_svg
 
+MISSING = "-"  # A table shows this in place of a value.
+
 
 def printable(text: object) -> str:
     """Text with escapes in place of what could steer a terminal, reorder a line or break XML."""
@@ -71,6 +73,13 @@ class Table:
     def cells(self) -> list[list[Cell]]:
         """The heading row, then the others."""
         return [[each if isinstance(each, Cell) else Cell(each) for each in row] for row in (self.columns, *self.rows)]
+
+    def without_empty_columns(self) -> "Table":
+        """The same table without the columns in which no row has a value."""
+        heading, *rows = self.cells
+        full = [index for index in range(len(heading)) if any(row[index].text not in ("", MISSING) for row in rows)]
+        heading, *rows = ([row[index] for index in full] for row in (heading, *rows))
+        return Table(heading, rows, "".join(self.align[index] for index in full), self.caption)
 
 
 @dataclass(frozen=True)

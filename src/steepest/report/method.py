@@ -28,7 +28,7 @@ def method(analysis: Analysis) -> str:
 
 def _training(analysis: Analysis) -> Iterator[str]:
     study, task = analysis.study, analysis.study.task
-    scored = task.metric if analysis.has_one_score else f"test {task.metric}"
+    scored = Units.of(analysis).split + task.metric
     yield f"We compared {count(len(study.contenders), 'optimizer')} on {task.name}, by {scored}."
     if task.steps is not None:
         model = "a model" if task.parameters is None else f"a model of {count(task.parameters, 'parameter')}"

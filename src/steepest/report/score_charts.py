@@ -27,7 +27,7 @@ _LOOK = {
 
 
 @dataclass(frozen=True)
-class Row:
+class IntervalRow:
     """One optimizer's estimate and the repeats behind it, in the units of the axis."""
 
     name: str
@@ -48,7 +48,7 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
         points = {f"{unit} {repeat}: {units.score(score)}": units.scaled(score) for repeat, score in shown}
         estimate = Interval(*map(units.scaled, each.finding.interval or (each.mean or 0.0,) * 3))
         is_shortlisted = bool(status(each.name, analysis.verdict, len(ranked)))
-        rows.append(Row(each.name, estimate, units.score(each.mean), is_shortlisted, points))
+        rows.append(IntervalRow(each.name, estimate, units.score(each.mean), is_shortlisted, points))
     caption = f"Small dots are the scores of single {unit}s, and large marks those in the table."
     if most < analysis.repeats:
         caption += f" Only {most:,} evenly spaced {unit}s have a dot."
@@ -66,12 +66,12 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
 
 
 def gaps_figure(analysis: Analysis, gaps: dict[str, Interval], baseline: str, width: int = _WIDTH) -> Iterator[Figure]:
-    """Each optimizer's gap to the baseline, if there are any."""
-    if not gaps:
+    """Each optimizer's gap to the baseline, if any gap has an interval to draw."""
+    if not any(all(map(isfinite, gap)) for gap in gaps.values()):
         return
     units, higher = Units.of(analysis), analysis.study.task.higher_is_better
     rows = [
-        Row(name, Interval(*map(units.scaled, gap)), units.number(gap.mean, "+"), gap.low > 0 or gap.high < 0)
+        IntervalRow(name, Interval(*map(units.scaled, gap)), units.number(gap.mean, "+"), gap.low > 0 or gap.high < 0)
         for name, gap in gaps.items()
     ]
     low, high = focus([0.0, *(row.estimate.mean for row in rows)], higher)
@@ -85,7 +85,7 @@ def gaps_figure(analysis: Analysis, gaps: dict[str, Interval], baseline: str, wi
 
 def interval_figure(
     name: str,
-    rows: list[Row],
+    rows: list[IntervalRow],
     title: str,
     span: tuple[float, float],
     caption: str,

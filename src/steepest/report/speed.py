@@ -8,7 +8,7 @@ from steepest.analysis import Analysis, Standing
 from steepest.analysis.speedups import Speedup, Speedups, length_of, run_time_ratio
 from steepest.analysis.words import count, listing
 from steepest.report.blocks import Block, Cell, Figure, Table
-from steepest.report.score_charts import Column, Row, interval_figure, labelled_bars
+from steepest.report.score_charts import Column, IntervalRow, interval_figure, labelled_bars
 from steepest.report.units import MISSING, Units, curve_split, duration
 from steepest.stats import FEWEST_REPEATS, Interval
 
@@ -24,7 +24,7 @@ def cost_of_the_leader(analysis: Analysis) -> Iterator[str]:
         steps, others = (length_of(study, each) or 0 for each in (leader, other))
         yield f"That is at equal time, in which it takes {count(steps, 'step')} and {other.name} takes {others:,}."
         return
-    advice = 'With equal="time", it would get fewer.' if study.task.steps else ""
+    advice = 'With equal="time", it would get fewer steps.' if study.task.steps else ""
     own, theirs = leader.facts.step_seconds, other.facts.step_seconds
     if (slower := run_time_ratio(leader, other)) and slower.low > 0:
         if slower.low > 1 and slower.mean > _SLOWER:
@@ -65,7 +65,7 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis, with_figure: bool
     split = units.split if found.across_lengths else curve_split(analysis)
     goal = f"a {split}{units.metric} of {units.score(found.target)}"
     if analysis.study.target is None:
-        goal += f", where the curve of {found.baseline} ends"
+        goal += f", where {found.baseline} ends"
     source = (
         "It is interpolated between whole runs, each tuned for its length."
         if found.across_lengths
@@ -80,12 +80,10 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis, with_figure: bool
     caption = f"How many times sooner than {found.baseline} each reaches {goal}. {source}"
     if not with_figure:
         yield f"Speed-ups over {found.baseline}, to {goal}:"
-    yield Table(columns, rows, "l" + "rr" * len(kinds), caption)
+    yield Table(columns, rows, "l" + "rr" * len(kinds), caption).without_empty_columns()
     if few := [name for name, each in found.by_name.items() if not each.is_paired and _is_estimated(each.steps)]:
-        yield (
-            f"There is no interval for {listing(few, most=6)}, for want of {FEWEST_REPEATS} seeds in common with "
-            f"{found.baseline}."
-        )
+        names = listing(few, most=6)
+        yield f"An interval needs {FEWEST_REPEATS} seeds in common with {found.baseline}, so there is none for {names}."
     if with_figure:
         yield from _figure(found, kinds)
 
@@ -120,8 +118,10 @@ def _figure(found: Speedups, kinds: list[str]) -> Iterator[Figure]:
             if _is_estimated(value := getattr(each, kind)):
                 mean, low, high = _supported(value)
                 label = f"{name}, {kind}" if len(kinds) > 1 else name
-                rows.append(Row(label, Interval(mean, low or -inf, high), _cells(each, value)[0], low > 1 or high < 1))
-    if rows:
+                rows.append(
+                    IntervalRow(label, Interval(mean, low or -inf, high), _cells(each, value)[0], low > 1 or high < 1)
+                )
+    if any(row.estimate.low > 0 and row.estimate.high < inf for row in rows):
         means = [1.0, *(row.estimate.mean for row in rows)]
         caption = (
             "Right of the dashed line is faster. Bars are 95% intervals, and blue diamonds have ones that exclude 1."

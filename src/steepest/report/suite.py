@@ -23,7 +23,7 @@ def full_page(overview: Overview, unreadable: dict[str, str], folders: dict[str,
     ]
     return _page(
         overview,
-        Section("", [trend.answer(overview) or answer(overview), *_notes(overview, unreadable)]),
+        Section("", [*_activity(overview), trend.answer(overview) or answer(overview), *_notes(overview, unreadable)]),
         Section("Optimizers by tasks", [suite_table(overview, list(overview.analyses), links)]),
         Section("Against the baseline", [*trend.gap_figures(overview), *trend.gap_tables(overview, across=3)]),
         Section("Best learning rates", list(trend.lr_figures(overview))),
@@ -40,7 +40,11 @@ def terminal_page(overview: Overview, unreadable: dict[str, str]) -> Page:
     headlines = Notes([f"{task}: {answers.answer(analysis).headline}" for task, analysis in overview.analyses.items()])
     blocks: list[Block] = [*tables, *trend.gap_tables(overview, across=2), *_speedups(overview, with_figure=False)]
     blocks += [headlines, *_notes(overview, unreadable)]
-    return _page(overview, Section("", [*blocks, trend.answer(overview) or answer(overview)]))
+    return _page(overview, Section("", [*blocks, trend.answer(overview) or answer(overview), *_activity(overview)]))
+
+
+def _activity(overview: Overview) -> list[str]:
+    return [f"{task}: {text}" for task, analysis in overview.analyses.items() for text in wording.activity(analysis)]
 
 
 def _speedups(overview: Overview, with_figure: bool) -> list[Block]:
@@ -70,7 +74,7 @@ def suite_table(overview: Overview, tasks: list[str], links: dict[str, str] | No
         scores = [Cell(units[task].number(means[task]), _shortlisted(name, overview.analyses[task])) for task in tasks]
         rows.append([Cell(name, overall), Cell(rank, overall), *scores])
     headings = [Cell(f"{task}: {units[task].label}", link=(links or {}).get(task)) for task in tasks]
-    caption = "Test scores, and ranks averaged over the tasks (1 is best)."
+    caption = "Scores, and ranks averaged over the tasks (1 is best)."
     if any(analysis.verdict for analysis in overview.analyses.values()):
         caption += " In a task's column with a verdict, the best is among those in bold with 95% confidence."
     return Table(["optimizer", "mean rank", *headings], rows, "lr" + "r" * len(tasks), caption)

@@ -25,38 +25,38 @@ def status(name: str, verdict: Verdict | None, rivals: int) -> str:
 def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
     """The shortlist and then the rest, each best first. Columns with nothing in them are left out."""
     units, standings, study = Units.of(analysis), analysis.standings, analysis.study
-    columns = {  # The verdict comes second, so that a phone shows it.
-        "optimizer": [each.name for each in standings],
-        "verdict": [_verdict_word(analysis, each) for each in standings],
-        "score": [units.number(each.mean) for each in standings],
-        "95% interval": [units.limits(each.finding.interval) for each in standings],
-    }
-    caption = [_scores_caption(analysis)]
+    verdict, caption = analysis.verdict, [_scores_caption(analysis, units)]
+    columns = [  # The verdict comes second, so that a phone shows it.
+        ("optimizer", [each.name for each in standings]),
+        ("verdict", [_verdict_word(analysis, each) for each in standings]),
+        (units.split + units.label, [units.number(each.mean) for each in standings]),
+    ]
     if leads := _leads_unlike_scores(analysis):
-        del columns["95% interval"]
-        columns["vs leader, same seeds"] = [units.number(leads.get(each.name), "+") for each in standings]
+        columns.append(("vs leader, same seeds", [units.number(leads.get(each.name), "+") for each in standings]))
         caption.append("Each is compared with the leader on the seeds that both had.")
+    else:
+        columns.append(("95% interval", [units.limits(each.finding.interval) for each in standings]))
     if has_headroom(analysis):
-        columns["headroom"] = [_headroom(each, units) for each in standings]
+        columns.append(("headroom", [_headroom(each, units) for each in standings]))
         caption.append(HEADROOM)
     if analysis.summary.unit == "seed":
-        columns["seeds"] = [str(len(each.finding.scores) or MISSING) for each in standings]
+        columns.append(("seeds", [str(len(each.finding.scores) or MISSING) for each in standings]))
     if study.equal == "time":
-        columns["steps"] = [f"{length_of(study, each):,}" for each in standings]
-    further = [(name, [_further(each.metric(name)) for each in standings]) for name in analysis.metrics]
-    if with_gaps and analysis.verdict and (gaps := analysis.verdict.gaps):
-        further.append((f"gap to {study.baseline}", [units.estimate(gaps.get(each.name)) for each in standings]))
+        columns.append(("steps", [f"{length_of(study, each):,}" for each in standings]))
+    columns += [(name, [_further(each.metric(name)) for each in standings]) for name in analysis.metrics]
+    if with_gaps and verdict and verdict.gaps:
+        columns.append(
+            (f"gap to {study.baseline}", [units.estimate(verdict.gaps.get(each.name)) for each in standings])
+        )
         caption.append("The intervals of the gaps hold all at once.")
-    further.append(("lr", [setting((each.finding.settings or {}).get("lr", MISSING)) for each in standings]))
+    columns.append(("lr", [setting((each.finding.settings or {}).get("lr", MISSING)) for each in standings]))
 
-    named = [(units.split + units.label if name == "score" else name, texts) for name, texts in columns.items()]
-    shown = [named[0], *(column for column in (*named[1:], *further) if set(column[1]) - {"", MISSING})]
     rows = []
     for row, each in enumerate(standings):
-        is_shortlisted = bool(status(each.name, analysis.verdict, len(analysis.ranked)))
-        rows.append([Cell(texts[row], is_shortlisted and index < 3) for index, (_, texts) in enumerate(shown)])
-    align = "".join("l" if name in ("optimizer", "verdict") else "r" for name, _ in shown)
-    return Table([name for name, _ in shown], rows, align, " ".join(caption))
+        is_shortlisted = bool(status(each.name, verdict, len(analysis.ranked)))
+        rows.append([Cell(texts[row], is_shortlisted and index < 3) for index, (_, texts) in enumerate(columns)])
+    align = "ll".ljust(len(columns), "r")
+    return Table([name for name, _ in columns], rows, align, " ".join(caption)).without_empty_columns()
 
 
 def has_headroom(analysis: Analysis) -> bool:
@@ -91,15 +91,15 @@ def _further(mean: float | None) -> str:
     return MISSING if mean is None else f"{mean:#.4g}".rstrip(".")
 
 
-def _scores_caption(analysis: Analysis) -> str:
+def _scores_caption(analysis: Analysis, units: Units) -> str:
     task, unit = analysis.study.task, analysis.summary.unit
-    scored = f"The {task.metric}" if analysis.has_one_score else f"Test {task.metric}"
+    scored = f"The {units.split}{task.metric}"
     if unit == "seed":
         text = f"{scored} on {task.name}, at each optimizer's recommended settings."
     else:
         text = f"{scored} on {task.name}: the mean of {count(analysis.repeats, unit)}."
     if not all(isclose(each.mean or 0.0, fmean(each.scores)) for each in analysis.ranked):
-        text += " Scores allow for the luck of the seeds that each one had."
+        text += " These are estimates, which allow for the luck of the seeds that each optimizer had."
     if analysis.verdict and len(analysis.ranked) > 1:
         text += " With 95% confidence the best optimizer is among those in bold."
     return text
@@ -116,7 +116,9 @@ def gaps_table(analysis: Analysis) -> Iterator[Table]:
         caption = f"{baseline} is beaten: these intervals are wider than that test needs, as they hold all at once."
     elif gap and baseline in verdict.shortlist and not gap.low <= 0 <= gap.high:
         caption = f"These are the gaps at the settings found. The verdict asks for more, so {baseline} is not beaten."
-    yield Table(["optimizer", f"gap to {baseline}", "simultaneous 95% interval"], rows, "lrr", caption)
+    yield Table(
+        ["optimizer", f"gap to {baseline}", "simultaneous 95% interval"], rows, "lrr", caption
+    ).without_empty_columns()
 
 
 def settings_table(analysis: Analysis) -> Iterator[Table]:
@@ -141,7 +143,9 @@ def settings_table(analysis: Analysis) -> Iterator[Table]:
                 Cell("; ".join(remarks), strong=True),
             ]
         )
-    yield Table(["optimizer", "searched", "recommended", "runs", "diverged", ""], rows, "lllrrl")
+    yield Table(
+        ["optimizer", "searched", "recommended", "runs", "diverged", ""], rows, "lllrrl"
+    ).without_empty_columns()
 
 
 def needed_table(analysis: Analysis) -> Iterator[str | Table]:

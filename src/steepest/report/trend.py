@@ -90,7 +90,7 @@ def gap_figures(overview: Overview) -> Iterator[Figure]:
         caption = (
             f"Each optimizer's score minus that of {overview.baseline}, both tuned again at each point; "
             f"{'up' if higher else 'down'} is better. Bars are 95% intervals that hold all at once at each point; "
-            "one that reaches the axis' end may have no limit."
+            "one that reaches the end of the axis may have no limit."
         )
         title = f"gap to {overview.baseline} ({units.gap_label})"
         yield _along("gaps", overview, gaps, title, (min(low, 0), max(high, 0)), caption)
@@ -102,7 +102,7 @@ def lr_figures(overview: Overview) -> Iterator[Figure]:
     best = {point: {each.name: best_lr(each) for each in analysis.ranked} for point, analysis in analyses.items()}
     if analyses and (series := _series(overview, lambda point, name: best[point].get(name), float)):
         means = [lr.mean for each in series.values() for lr in each.values()]
-        caption = "The recommended learning rate. A bar shows where the best may lie; at the axis' end it has no limit."
+        caption = "The recommended learning rate. A bar shows where the best may lie, as far as the axis goes."
         yield _along("rates", overview, series, "best learning rate", (min(means) / 5, max(means) * 5), caption)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from steepest.analysis import Analysis
 from steepest.analysis.words import count as count
 from steepest.analysis.words import listing as listing
+from steepest.report.blocks import MISSING as MISSING
 from steepest.stats import Interval
 
-MISSING = "-"
 SPLITS = {"train": "training", "val": "validation", "test": "test"}
 
 
@@ -28,7 +28,8 @@ class Units:
         size = next((abs(mean) for mean in means if mean), 1.0)
         span = abs(means[len(means) // 2] - means[0]) if means else 0.0
         digits = min(max(ceil(log10(size) - log10(span)) + 1, 4), 9) if span else 4
-        return cls(analysis.study.task.metric, size, digits, "" if analysis.has_one_score else "test ")
+        split = "validation " if means and analysis.is_untested(analysis.ranked[0]) else "test "
+        return cls(analysis.study.task.metric, size, digits, "" if analysis.has_one_score else split)
 
     @property
     def is_percent(self) -> bool:

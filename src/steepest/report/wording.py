@@ -38,7 +38,8 @@ def activity(analysis: Analysis) -> Iterator[str]:
     """What is running, what is spent and the time left, while the study runs."""
     if (now := analysis.study.activity) is None:
         return
-    text = f"The study is running. It has spent {round(now.spent, 1):g} runs, and has up to {round(now.left, 1):g} left"
+    text = f"The study is running, as of {time.strftime('%Y-%m-%d %H:%M')}. "
+    text += f"It has spent {round(now.spent, 1):g} runs, and has up to {round(now.left, 1):g} left"
     if now.expected_end is not None and (seconds := now.expected_end - time.time()) > 0:
         text += f", which take about {duration(seconds, digits=2)}"
     yield f"{text}. Now training: {'; '.join(now.running)}." if now.running else f"{text}."
@@ -123,8 +124,8 @@ def on_standings(analysis: Analysis) -> Iterator[str]:
 def _on_runs(analysis: Analysis) -> Iterator[str]:
     ranked, unit = analysis.ranked, analysis.summary.unit
     unconfirmed = [each for each in ranked if not each.finding.is_confirmed]
-    for is_untested, names in _grouped((_is_untested(analysis, each), each.name) for each in unconfirmed):
-        text = f"{names} had no run on a fresh seed, so the score comes from tuning runs"
+    for is_untested, names in _grouped((analysis.is_untested(each), each.name) for each in unconfirmed):
+        text = f"No run on a fresh seed confirms the score of {names}. It is estimated from tuning runs"
         yield f"{text}, which see only the validation data." if is_untested else f"{text}."
     if failing := [each.name for each in ranked if any(run.outcome.error for run in each.failures)]:
         yield f"Some runs of {listing(failing, most=10)} failed, and count in no score. report.html has the errors."
@@ -141,10 +142,6 @@ def _on_runs(analysis: Analysis) -> Iterator[str]:
     if analysis.tuned_more:
         names = listing([f"{each.name} ({', '.join(each.facts.space)})" for each in analysis.tuned_more], most=6)
         yield f"More settings were tuned for {names} than for others."
-
-
-def _is_untested(analysis: Analysis, standing: Standing) -> bool:
-    return not analysis.has_one_score and any(run.outcome.test is None for run in standing.kept)
 
 
 def _learned_nothing(analysis: Analysis, standing: Standing) -> bool:
