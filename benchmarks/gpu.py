@@ -13,10 +13,11 @@ from unittest import mock
 import torch
 from gpu_studies import studies
 from optimizers import time_steps
-from optimizers_field import CYCLE, FACTORING, WHOLE_TENSOR, ours, rivals, shapes_for
+from optimizers_field import CYCLE, FACTORING, RULES, WHOLE_TENSOR, ours, rivals, shapes_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steepest.optim.engine import cuda, graphs, planner
+from steepest import optim
+from steepest.optim.engine import bundles, cuda, graphs, planner
 
 ELEMENTWISE = ("adamw", "momentum", "nadam", "lion")
 STEP_ROWS = {
@@ -31,7 +32,12 @@ def steps():
     options = SimpleNamespace(device="cuda", alone=False, seconds=0.2)
     for size, rules in STEP_ROWS.items():
         for rule in rules:
-            yield f"{size} {rule}", time_steps(rule, size, options) | {"graphs allowed": graphs.Section.usable}
+            yield f"{size} {rule}", time_steps(rule, size, options)
+            name, settings = RULES[rule]
+            if getattr(optim, name).multiplies_matrices:
+                with mock.patch.dict(RULES, {rule: (name, settings | {"graph": True})}):
+                    row = time_steps(rule, size, options)
+                yield f"{size} {rule} graph", row | {"graphs allowed": graphs.StackGraph.usable}
             torch.cuda.empty_cache()
 
 
@@ -59,11 +65,11 @@ class Launches(TorchDispatchMode):
 
         return Launcher
 
-    def section(self, run=graphs.Section._run):
-        def counted(section, settings):
+    def on_stacks(self, run=bundles.Bundle.on_stacks):
+        def counted(bundle, *args):
             before = self.count
-            run(section, settings)
-            if section.small:
+            run(bundle, *args)
+            if bundle._captures is not None:
                 self.recorded += self.count - before - 1
 
         return counted
@@ -78,7 +84,7 @@ def count_launches(build, shapes):
     with (
         Launches() as launches,
         mock.patch.dict(planner.LAUNCHERS, meta=launches.launcher()),
-        mock.patch.object(graphs.Section, "_run", launches.section()),
+        mock.patch.object(bundles.Bundle, "on_stacks", launches.on_stacks()),
     ):
         for _ in range(2):
             launches.count = launches.recorded = 0

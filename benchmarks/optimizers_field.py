@@ -67,7 +67,7 @@ _FIELD = {
     "lamb": ("Lamb", {"max_grad_norm": 0.0}),
     "prodigy": ("Prodigy", {}),
     "soap": ("SOAP", {}),
-    "mars": ("MARS", {"optimize_1d": True}),
+    "mars": ("MARS", {}),
     "normuon": ("NorMuon", {"update_scale": "match_rms", "weight_decay": 0.1}),
     "scion": ("SCION", {"constraint": True}),
     "klsoap": ("KLSOAP", {}),
@@ -108,7 +108,7 @@ def rivals(rule):
     name, settings = RULES[rule]
     if rule == "muon":
         return {"torch": torch.optim.Muon}
-    if rule == "nadamw":
+    if rule == "nadamw":  # torch's differs only in its momentum schedule, which costs nothing.
         name, settings = "NAdam", {"weight_decay": 0.01, "decoupled_weight_decay": True}
     if hasattr(torch.optim, name):
         build = partial(getattr(torch.optim, name), **settings)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from steepest import optim
+from steepest.optim import matrix
 from steepest.optim.engine import cuda, planner
 
 CLASSES = {
@@ -32,8 +33,15 @@ RULES = CLASSES | {
     "cautious": functools.partial(optim.NAdamW, cautious=True),
 }
 MATRIX = [name for name, value in CLASSES.items() if issubclass(value, optim.MatrixOptimizer)]
-# Most tests' tensors belong to no model, and looking for one takes longer than the test.
-RULES |= {name: functools.partial(RULES[name], model=nn.Module()) for name in MATRIX}
+
+
+def without_a_model(build, *args, **kwargs):
+    """Most tests' tensors belong to no model, and looking for one takes longer than the test."""
+    with mock.patch.object(matrix, "models_holding", return_value=[]):
+        return build(*args, **kwargs)
+
+
+RULES |= {name: functools.partial(without_a_model, RULES[name]) for name in MATRIX}
 WHOLE_TENSOR = ["Adafactor", "LAMB", "Prodigy", "MARS", "cautious", *MATRIX]
 ELEMENTWISE = [name for name in RULES if name not in WHOLE_TENSOR]
 

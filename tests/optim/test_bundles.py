@@ -6,7 +6,6 @@ import weakref
 import pytest
 import torch
 from optim_catalog import (
-    MATRIX,
     PATHS,
     RULES,
     WHOLE_TENSOR,
@@ -24,8 +23,7 @@ from optim_catalog import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steepest import optim
-from steepest.optim.engine import bundler, cuda, graphs
-from steepest.optim.engine.stacks import Stack
+from steepest.optim.engine import bundler, cuda
 from steepest.optim.rules import prodigy
 
 SEPARABLE = [name for name in WHOLE_TENSOR if name != "Prodigy"]
@@ -153,6 +151,7 @@ def test_prodigys_estimate_is_the_same_in_tensors_as_a_gpu_keeps_it(settings, mo
     optimizer = optim.Prodigy(params, **settings)
     assert_close(train(optimizer, params, 30), expected, 1e-5)
     assert optimizer.param_groups[0]["d"].item() > 1e-4
+    assert type(optimizer.state_dict()["param_groups"][0]["d"]) is float
     twins = [value.requires_grad_() for value in values(params)]
     resumed = optim.Prodigy(twins)
     resumed.load_state_dict(optimizer.state_dict())
@@ -186,47 +185,6 @@ def test_gradients_and_the_optimizer_are_freed_without_a_collection(name):
     assert references[0]() is None
     del optimizer
     assert references[1]() is None
-
-
-def double_and_count(stack):
-    stack.work.mul_(2)
-    stack.factor("calls").add_(1)
-
-
-@pytest.mark.parametrize("outcome", ["right", "wrong", "fails"])
-def test_a_graph_is_kept_only_if_it_replays_the_plain_work(outcome, monkeypatch, recwarn):
-    monkeypatch.setattr(graphs.Section, "usable", True)
-    stack = Stack(torch.empty(2, 2), [{}], False, torch.empty(4), {})
-    stack.work.fill_(1)
-    section = graphs.Section(double_and_count, [stack], True)
-    section()
-
-    class Recording:
-        def __init__(self, settings):
-            double_and_count(stack)  # as the warm-up does
-            if outcome == "fails":
-                raise RuntimeError("operation not permitted when stream is capturing")
-
-        def replay(self):
-            double_and_count(stack) if outcome == "right" else stack.work.mul_(2)
-
-    graph = section.run_and_record((), Recording)
-    assert (stack.work.unique().item(), stack.factors["calls"].item()) == (4, 2)
-    assert (graph is not None) == graphs.Section.usable == (len(recwarn) == 0) == (outcome == "right")
-
-
-@needs_gpu
-@pytest.mark.filterwarnings("error:The optimizer's step goes on without")
-@pytest.mark.parametrize("own_stream", [False, True])
-@pytest.mark.parametrize("name", [*MATRIX, "Adafactor"])
-def test_steps_in_a_cuda_graph_are_the_plain_ones(name, own_stream, monkeypatch):
-    captures, capture = [], graphs.Section._capture
-    monkeypatch.setattr(graphs.Section, "_capture", lambda *args: captures.append(1) or capture(*args))
-    with on_path("cuda"), torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
-        replayed = trajectory(RULES[name], 10, SHAPES)
-        monkeypatch.setattr(graphs.Section, "usable", False)
-        assert_close(replayed, trajectory(RULES[name], 10, SHAPES))
-    assert captures
 
 
 @needs_gpu

@@ -9,6 +9,7 @@ from optim_catalog import CLASSES, MATRIX, assert_close, assert_equal, make_para
 from torch import nn
 
 from steepest import optim
+from steepest.optim import groups
 
 
 class Holder(nn.Module):
@@ -137,8 +138,8 @@ def test_the_user_can_overrule_the_choice():
     chosen = optim.SOAP(model, roles={"last.*": "matrix", "conv.weight": "other"}).choice().matrices
     assert set(chosen) == HIDDEN - {"conv.weight"} | {"last.weight"}
     for key in ("matrix_rule", "use_muon"):
-        groups = [{"params": model.last.parameters(), key: True}, {"params": model.hidden.parameters(), key: False}]
-        assert optim.Muon(groups).choice().matrices == ("last.weight",)
+        own = [{"params": model.last.parameters(), key: True}, {"params": model.hidden.parameters(), key: False}]
+        assert optim.Muon(own).choice().matrices == ("last.weight",)
     with pytest.raises(ValueError, match="matches no parameter"):
         optim.Muon(model, roles={"lsat.*": "matrix"})
     with pytest.raises(ValueError, match="Invalid role"):
@@ -194,4 +195,44 @@ def test_muon_groups_a_model_as_the_checkpoints_of_release_01_do():
     model = mixed()
     names = {param: name for name, param in model.named_parameters()}
     first, second, _ = ([names[param] for param in group["params"]] for group in optim.Muon(model).param_groups)
-    assert (first[:3], second) == (["stem.weight", "conv.weight", "scale.gamma"], ["table.weight", "last.weight"])
+    assert (first[:2], second) == (["stem.weight", "conv.weight"], ["table.weight", "last.weight"])
+
+
+def test_gains_with_axes_of_length_one_are_spared_decay_and_narrow_layers_are_not():
+    model = Holder(
+        scale=Holder(gamma=(1, 3, 1, 1), row=(1, 4), weight=(3, 1, 1)),
+        normed=nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 3, 1)),
+        narrow=nn.Sequential(nn.Linear(1, 4, bias=False), nn.Conv1d(4, 1, 1, bias=False)),
+    )
+    names = {param: name for name, param in model.named_parameters()}
+    decayed, _ = ([names[param] for param in group["params"]] for group in optim.parameter_groups(model))
+    assert decayed == ["normed.parametrizations.weight.original1", "narrow.0.weight", "narrow.1.weight"]
+
+
+@pytest.mark.parametrize("build", [optim.Muon, optim.SOAP, lambda model: optim.AdamW(optim.parameter_groups(model))])
+def test_a_checkpoint_from_before_gains_were_spared_goes_on_with_its_own_groups(build, monkeypatch):
+    model = mixed()
+    with monkeypatch.context() as patch:
+        patch.setattr(groups, "_is_gain", lambda *_: False)
+        saver = build(model)
+    train(saver, list(model.parameters()), 3)
+    twin = copy.deepcopy(model)
+    loader = build(twin)
+    assert len(loader.param_groups[-1]["params"]) == len(saver.param_groups[-1]["params"]) + 2
+    loader.load_state_dict(saver.state_dict())
+    assert_equal(train(loader, list(twin.parameters()), 2, start=3), train(saver, list(model.parameters()), 2, start=3))
+
+
+def test_copies_of_a_models_weights_are_matched_by_name_or_refused():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
+    copies = {name: param.detach().clone() for name, param in model.named_parameters()}
+    assert optim.Muon(copies.items(), model=model).choice().matrices == ("1.weight",)
+    with pytest.raises(ValueError, match=r"model= does not hold the parameter of shape \(9, 4\)"):
+        optim.Muon(copies.values(), model=model)
+
+    optimizer = optim.Muon([*model.parameters(), torch.ones(())], model=model)  # A loss may have a scale of its own.
+    with pytest.raises(ValueError, match="does not hold"):
+        optimizer.add_param_group({"params": [torch.ones(4, 4)]})
+    optimizer.add_param_group({"params": [torch.ones(4, 4)], "matrix_rule": False})
+    optimizer.add_param_group({"params": model.append(nn.Embedding(3, 4))[-1].parameters()})
+    assert [tensor.role for tensor in optimizer.choice().tensors[-3:]] == ["vector", "other", "embedding"]

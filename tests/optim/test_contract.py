@@ -22,6 +22,8 @@ from optim_catalog import (
     trajectory,
     values,
 )
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.optim import lr_scheduler
 
 SHAPES = [(3, 3), (5,)]
@@ -177,6 +179,22 @@ def test_resumes_exactly(build, dtype):
     assert_equal(train(resumed, params_of(resumed), 2, start=2), train(optimizer, params, 2, start=2))
     assert_equal(resumed.state_dict()["state"], optimizer.state_dict()["state"])
     assert {value.dtype for own in resumed.state.values() for value in own.values()} <= {torch.float32}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_resumes_exactly_through_torch_distributed_checkpoint(build, tmp_path):
+    """That loader fills only the state that one step with no gradient and no learning rate makes."""
+    model = torch.nn.ParameterList(make_params(SHAPES))
+    optimizer = build(model.named_parameters(), weight_decay=0.1)
+    train(optimizer, list(model), 5)
+    optimizer.zero_grad()
+    twin = copy.deepcopy(model)
+    resumed = build(twin.named_parameters())
+    checkpoint.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    checkpoint.load(state := get_optimizer_state_dict(twin, resumed), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(twin, resumed, state, options=StateDictOptions(strict=bool(optimizer.state)))
+    assert_equal(resumed.state_dict()["state"], optimizer.state_dict()["state"])
+    assert_equal(train(resumed, list(twin), 3, start=5), train(optimizer, list(model), 3, start=5))
 
 
 def test_steps_inside_torch_compile(build):

@@ -20,7 +20,7 @@ SHARDED = [name for name in RULES if name != "ESGD"]
 CHECKS = [
     *(f"ddp {name} {path}" for name in RULES for path in ("fused", "foreach")),
     *(f"fsdp {name} {path}" for name in SHARDED for path in ("fused", "foreach")),
-    *(f"checkpoint {name} fused" for name in ("AdamW", "NAdam", "Muon", "LAMB")),
+    *(f"checkpoint {name} fused" for name in ("AdamW", "NAdam", "Muon", "LAMB", "SOAP", "KLSOAP")),
 ]
 
 

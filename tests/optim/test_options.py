@@ -30,6 +30,8 @@ ELSEWHERE |= {("SGD", "nesterov"), ("Adafactor", "eps"), ("Prodigy", "safeguard_
 
 
 def another(name, value):
+    if value == "match_rms_adamw":
+        return "original"
     if name in VALUES:
         return VALUES[name]
     if isinstance(value, tuple):
@@ -91,9 +93,16 @@ def test_a_cautious_step_is_the_plain_one_masked_and_rescaled(name, float64):
         cautious.step(lambda: 1.0)
         for before, param, twin in zip(start, params, twins, strict=True):
             mask = (before - param) * param.grad > 0
-            assert_close(twin, before - (before - param) * mask * mask.numel() / (mask.sum() + 1), 1e-12)
+            assert_close(twin, before - (before - param) * mask * mask.numel() / mask.sum().clamp(min=1), 1e-12)
             masked += int(((before != param) & ~mask).sum())
     assert masked
+
+
+def test_caution_lengthens_a_step_at_most_a_thousandfold():
+    table = torch.zeros(5000, 2)
+    table.grad = torch.zeros(5000, 2).index_fill_(0, torch.tensor(0), 1)
+    optim.AdamW([table], lr=1e-3, cautious=True).step()
+    assert table[0].tolist() == pytest.approx([-1, -1])
 
 
 @pytest.mark.parametrize("name", sorted(WITHOUT_MOMENTUM))
@@ -107,7 +116,7 @@ def test_caution_masks_neither_decay_nor_steps_too_small_for_the_weight():
     optimizer = optim.AdamW([param], lr=1e-4, weight_decay=0, cautious=True)
     param.grad = torch.tensor([1.0, 1.0, 0.0])
     optimizer.step()
-    assert_close(param[1:], torch.tensor([1 - 1e-4, 1.0]), 1e-7)
+    assert_close(param[1:], torch.tensor([1 - 1.5e-4, 1.0]), 1e-7)
     optimizer.param_groups[0]["weight_decay"] = 100
     optimizer.step()
     assert param[2].item() == pytest.approx(0.99)

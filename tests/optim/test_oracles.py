@@ -28,7 +28,7 @@ CASES = [
     ("ADOPT", {}, "ADOPT", {"clip_lambda": lambda step: (step - 1) ** 0.25}),
     ("AdEMAMix", DECAY | {"alpha": 5.0}, "AdEMAMix", {"weight_decouple": True}),
     ("AdEMAMix", {"alpha": 5.0, "warmup_steps": 10}, "AdEMAMix", {"t_alpha_beta3": 10}),
-    ("MARS", DECAY | {"eps": 0.0, "gamma": 0.1}, "MARS", {"optimize_1d": True}),
+    ("MARS", DECAY | {"eps": 0.0, "gamma": 0.1, "optimize_1d": True}, "MARS", {}),
 ]
 
 
@@ -101,11 +101,6 @@ def test_a_run_goes_on_from_another_packages_checkpoint(name, package, oracle, f
     assert_close(train(ours, twins, 5, start=5), train(theirs, params, 5, start=5), 1e-11)
 
 
-def test_nadamw_is_torchs_nadam_with_decoupled_decay(foreach):
-    expected = trajectory(torch.optim.NAdam, 25, weight_decay=0.01, decoupled_weight_decay=True)
-    assert_close(trajectory(optim.NAdamW, 25, foreach=foreach), expected, 1e-11)
-
-
 @pytest.fixture
 def exact_newton_schulz(monkeypatch):
     """pytorch_optimizer's iterates in bf16, which would hide small mistakes."""
@@ -142,12 +137,6 @@ def test_scion_agrees_with_pytorch_optimizer(constrained, foreach, exact_newton_
     assert_close(trajectory(ours, 25, shapes), trajectory(oracle, 25, shapes), 1e-7)  # its rms has an ε of 1e-8
 
 
-def test_klsoap_agrees_with_pytorch_optimizer(foreach):
-    settings = DECAY | {"lr": 0.01, "shapes": [(5, 5), (5, 5), (3, 4, 2)]}  # of full rank from the first step
-    expected = trajectory(field.KLSOAP, 25, **settings)
-    assert_close(trajectory(optim.KLSOAP, 25, foreach=foreach, **settings), expected, 1e-6)
-
-
 @pytest.mark.parametrize(("limit", "frequency"), [(100, 1), (4, 3)])
 def test_kron_agrees_with_pytorch_optimizer_on_the_same_noise(limit, frequency, foreach, monkeypatch):
     draws = itertools.count()
@@ -157,6 +146,7 @@ def test_kron_agrees_with_pytorch_optimizer_on_the_same_noise(limit, frequency, 
         return kron.probe(like.shape, 0, step, like.device).to(dtype)
 
     monkeypatch.setattr(torch, "randn_like", same_noise)
+    monkeypatch.setattr(kron, "_DAMPING", 0)  # which the oracle lacks
     settings = DECAY | {"lr": 0.01, "shapes": MATRICES}
     ours = {"max_precondition_dim": limit, "precondition_frequency": frequency, "foreach": foreach}
     theirs = {"max_size_triangular": limit, "pre_conditioner_update_probability": 1 / frequency}
@@ -210,10 +200,3 @@ def test_shampoo_is_its_equations_on_torchs_adam(float64):
         expected = 0.98 * param - 0.1 * direction * probe.norm() / direction.norm()
         ours.step()
         assert_close(param, expected, 1e-9)
-
-
-@pytest.mark.parametrize(("name", "extra"), [("Lion", {}), ("MARS", {"optimize_1d": True})])
-def test_cautious_steps_agree_with_pytorch_optimizer(name, extra, foreach):
-    settings = DECAY | {"cautious": True} | ({} if name == "Lion" else {"eps": 0.0})
-    expected = trajectory(getattr(field, name), 25, **settings, **extra)
-    assert_close(trajectory(getattr(optim, name), 25, foreach=foreach, **settings), expected, 1e-10)

@@ -13,6 +13,8 @@ import torch
 from optim_catalog import RULES, assert_close, backward, values
 
 FILES = sorted(Path(__file__).parent.glob("checkpoints-*.pt"))
+# These now follow their authors' code, so from an older checkpoint their steps differ by up to this share.
+CHANGED_IN_0_3 = {"KLSOAP": 1e-3, "Kron": 1e-4, "NAdamW": 0.5, "cautious": 1}
 DTYPES = (torch.float32, torch.bfloat16)
 
 
@@ -35,12 +37,36 @@ def record(name):
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_training_goes_on_from_a_released_checkpoint(file):
     for name, saved in torch.load(file, weights_only=True).items():
-        params = [weight.requires_grad_() for weight in saved["weights"]]
+        params = [weight.clone().requires_grad_() for weight in saved["weights"]]
         optimizer = RULES[name](params)
         optimizer.load_state_dict(saved["optimizer"])
         single, half = train(optimizer, params, 2)
+        if name in CHANGED_IN_0_3 and file.stem < "checkpoints-0.3":
+            moved = torch.dist(saved["after"][0], saved["weights"][0])
+            assert torch.dist(single, saved["after"][0]) < CHANGED_IN_0_3[name] * moved
+            continue
         assert_close({name: single}, {name: saved["after"][0]})
         assert_close({name: half}, {name: saved["after"][1]}, 2**-7)
+
+
+def test_nadam_with_decoupled_decay_goes_on_exactly_from_the_nadamw_of_release_0_2():
+    saved = torch.load(Path(__file__).with_name("checkpoints-0.2.pt"), weights_only=True)["NAdamW"]
+    params = [weight.requires_grad_() for weight in saved["weights"]]
+    optimizer = RULES["NAdam"](params, decoupled_weight_decay=True)
+    optimizer.load_state_dict(saved["optimizer"])
+    assert_close(train(optimizer, params, 2)[0], saved["after"][0])
+
+
+def test_soap_goes_on_from_a_first_step_that_made_no_moments():
+    """Those of releases 0.1 and 0.2 made none."""
+    params, twins = ([torch.linspace(-1, 2, 4).view(shape).requires_grad_() for shape in [(2, 2), 4]] for _ in "ab")
+    saver, loader = RULES["SOAP"](params), RULES["SOAP"](twins)
+    train(saver, params, 1)
+    saved = copy.deepcopy(saver.state_dict())
+    for state in saved["state"].values():
+        del state["exp_avg"], state["exp_avg_sq"]
+    loader.load_state_dict(saved)
+    assert_close(train(loader, twins, 2), train(saver, params, 2))
 
 
 def test_every_rule_has_a_checkpoint():

@@ -12,18 +12,18 @@ _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
 _ADAMW = _DECOUPLED | _ADAM | {"weight_decay": 0.01}
 _ADAMW_PART = {"adamw_lr_ratio": 1.0, "adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8}
 _MUON = _DECOUPLED | _ADAMW_PART | {"lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True, "ns_steps": 5}
-_SOAP = _ADAMW | {"precondition_frequency": 10, "max_precondition_dim": 10_000}
+_SOAP = _ADAMW | {"precondition_frequency": 10, "max_precondition_dim": "auto"}
 
 MATRIX_DEFAULTS: dict[str, dict[str, Any]] = {
     "Muon": _MUON | {"ns_coefficients": (3.4445, -4.775, 2.0315), "eps": 1e-7, "adjust_lr_fn": None},
-    "NorMuon": _MUON | {"beta2": 0.95, "eps": 1e-10},
+    "NorMuon": _MUON | {"beta2": 0.95, "eps": 1e-10, "adjust_lr_fn": "match_rms_adamw"},
     "SOAP": _SOAP | {"lr": 3e-3, "betas": (0.95, 0.95)},
-    "KLSOAP": _SOAP | {"betas": (0.9, 0.98), "eps": 1e-9},
-    "Shampoo": _ADAMW | {"precondition_frequency": 20, "max_precondition_dim": 8192, "damping": 1e-6},
+    "KLSOAP": _SOAP | {"betas": (0.9, 0.98)},
+    "Shampoo": _ADAMW | {"precondition_frequency": 20, "max_precondition_dim": "auto", "damping": 1e-6},
     "Kron": _DECOUPLED
     | _ADAMW_PART
     | {"lr": 3e-4, "momentum": 0.9}
-    | {"precondition_lr": 0.1, "precondition_frequency": None, "max_precondition_dim": 8192},
+    | {"precondition_lr": 0.1, "precondition_frequency": None, "max_precondition_dim": "auto"},
     "Scion": _DECOUPLED
     | {"lr": 2**-12, "weight_decay": 1.0, "momentum": 0.9, "radius": 50.0, "sign_radius": 3000.0, "ns_steps": 5},
 }
@@ -37,7 +37,7 @@ DEFAULTS: dict[str, dict[str, Any]] = MATRIX_DEFAULTS | {
     "AdamW": _ADAMW | {"amsgrad": False},
     "Adamax": _ADAM | {"lr": 2e-3, "weight_decay": 0},
     "NAdam": _COUPLED | _ADAM | {"lr": 2e-3, "momentum_decay": 4e-3},
-    "NAdamW": _ADAMW | {"lr": 2e-3, "momentum_decay": 4e-3},
+    "NAdamW": _ADAMW,
     "RAdam": _COUPLED | _ADAM,
     "AAdam": _COUPLED | _ADAM | {"variant": "paper"},
     "AdaBound": _COUPLED | _ADAM | {"final_lr": 0.1, "gamma": 1e-3, "amsbound": False},
@@ -54,7 +54,10 @@ DEFAULTS: dict[str, dict[str, Any]] = MATRIX_DEFAULTS | {
     "Adan": _DECOUPLED | _ADAM | {"betas": (0.98, 0.92, 0.99)},
     "ADOPT": _COUPLED | _ADAM | {"betas": (0.9, 0.9999), "eps": 1e-6},
     "AdEMAMix": _DECOUPLED | _ADAM | {"betas": (0.9, 0.999, 0.9999), "alpha": 2.0, "warmup_steps": 0},
-    "MARS": _DECOUPLED | _ADAM | {"lr": 3e-3, "betas": (0.95, 0.99), "gamma": 0.025},
+    "MARS": _DECOUPLED
+    | _ADAM
+    | {"lr": 3e-3, "betas": (0.95, 0.99), "gamma": 0.025}
+    | {"optimize_1d": False, "adamw_lr_ratio": 1.0, "adamw_betas": (0.9, 0.95)},
     "ScheduleFreeAdamW": _DECOUPLED | _ADAM | {"lr": 0.0025, "warmup_steps": 0, "r": 0.0, "weight_lr_power": 2.0},
     "Prodigy": _DECOUPLED
     | _ADAM

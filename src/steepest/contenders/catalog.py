@@ -48,7 +48,7 @@ OPTIMIZERS = {
     "prodigy": Builtin("Prodigy", "Adam that estimates its own step size", {"safeguard_warmup": True}),
     "muon": Builtin("Muon", "Orthogonalised momentum for hidden matrices", {"adjust_lr_fn": "match_rms_adamw"}),
     "soap": Builtin("SOAP", "Adam in the eigenbasis of Shampoo"),
-    "nadamw": Builtin("NAdamW", "NAdam with decoupled weight decay"),
+    "nadamw": Builtin("NAdamW", "AdamW with Nesterov momentum, as in AlgoPerf"),
     "shampoo": Builtin("Shampoo", "Kronecker-factored preconditioning, at the length of Adam's step"),
     "kron": Builtin("Kron", "PSGD, which learns to whiten the momentum"),
     "klsoap": Builtin("KLSOAP", "SOAP with factors that are fitted together"),

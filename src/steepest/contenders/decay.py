@@ -37,6 +37,8 @@ def read_switch(settings: Mapping[str, Any]) -> bool | None:
 def decay_form(optimizer: Any, group: Mapping[str, Any]) -> DecayForm:
     """Tell what a group's `weight_decay` does: as its switch says, or else as is usual for a class of that name."""
     names = [kind.__name__ for kind in type(optimizer).__mro__]
+    if any(kind.__module__.startswith("bitsandbytes.") and "Adam" in kind.__name__ for kind in type(optimizer).__mro__):
+        return "decoupled"  # bitsandbytes has one Adam, which decays as AdamW does.
     switch = read_switch({**vars(optimizer), **group})  # Apex and DeepSpeed keep theirs on the optimizer.
     if switch or (switch is None and any(re.search("(Adam|SGD)W", name) for name in names)):
         return "decoupled"

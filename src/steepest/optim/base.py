@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import numpy as np
@@ -35,9 +35,22 @@ class Options(TypedDict, total=False):
     capturable: bool
     differentiable: bool
     cautious: bool
+    graph: bool
 
 
-_NOT_NEGATIVE = {"lr": "learning rate", "eps": "epsilon value", "weight_decay": "weight_decay value"}
+class ModelGroups(list[Group]):
+    """What `parameter_groups` gives. It knows the groups by which checkpoints of releases 0.1 and 0.2 were saved."""
+
+    former: list[list[Tensor]]
+
+
+_NOT_NEGATIVE = {
+    "lr": "learning rate",
+    "eps": "epsilon value",
+    "weight_decay": "weight_decay value",
+    "adamw_lr_ratio": "adamw_lr_ratio",
+    "adamw_eps": "adamw_eps",
+}
 
 
 def check_range(name: str, value: Any, low: float = 0, high: float = math.inf, *, open_low: bool = False) -> None:
@@ -124,6 +137,14 @@ class BaseOptimizer(Optimizer):
     shared_options: ClassVar[tuple[str, ...]] = ()
     """Options that have one value for all groups."""
 
+    multiplies_matrices: ClassVar[bool] = False
+    """Whether the step has matrix products, which `graph=True` replays as a CUDA graph."""
+
+    checkpoint_defaults: ClassVar[Group] = {}
+    """Hyperparameters that older checkpoints lack, with the values at which those runs go on as they were."""
+
+    _former_groups: Sequence[list[Tensor]] = ()
+
     def __init__(self, params: Params, defaults: Group, **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
@@ -131,6 +152,8 @@ class BaseOptimizer(Optimizer):
         defaults = {key: _plain(value) for key, value in defaults.items()}
         self.check_group(defaults)
         self._bundlers: dict[Hashable, Bundler] = defaultdict(Bundler)
+        if isinstance(params, ModelGroups):
+            self._former_groups = params.former
         super().__init__(params, defaults)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -154,6 +177,8 @@ class BaseOptimizer(Optimizer):
                     check_range(name, value)
         for index, beta in enumerate(group.get("betas", ())):
             check_beta(f"beta parameter at index {index}", beta)
+        for beta in group.get("adamw_betas", ()):
+            check_beta("adamw_betas", beta)
         for other in ("foreach", "differentiable"):
             if group.get("fused") and group.get(other):
                 raise RuntimeError(f"`fused` and `{other}` cannot be `True` together.")
@@ -161,21 +186,16 @@ class BaseOptimizer(Optimizer):
             raise ValueError(f"{type(self).__name__} supports neither capturable=True nor differentiable=True")
         if self.always_decouples and not group.get("decoupled_weight_decay", True):
             raise ValueError(f"{type(self).__name__} does not support decoupled_weight_decay=False")
+        if group.get("graph") and not self.multiplies_matrices:
+            raise ValueError(f"graph=True replays matrix products, and {type(self).__name__} has none")
         if group.get("cautious") and not self.has_momentum(group):
             raise ValueError(f"cautious=True needs a momentum to mask, and this {type(self).__name__} has none")
         if group.get("cautious") and (group.get("capturable") or group.get("differentiable")):
             raise ValueError("cautious=True goes with neither capturable=True nor differentiable=True")
 
-    def bundles(
-        self,
-        key: Hashable,
-        params: list[Tensor],
-        stacked: list[bool] | None = None,
-        counters: Mapping[str, float] | None = None,
-    ) -> Iterator[Bundle]:
-        """The parameters, sorted for a whole-tensor step. `key` tells this list from the optimizer's others."""
-        counters = self.counters if counters is None else counters
-        return self._bundlers[key].bundles(self, params, stacked or [False] * len(params), counters)
+    def bundles(self, key: Hashable, params: list[Tensor]) -> Iterator[Bundle]:
+        """Sort parameters into bundles for a whole-tensor step. `key` tells this list from the optimizer's others."""
+        return self._bundlers[key].bundles(self, params, [False] * len(params), self.counters)
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
         """Update `params`: those of `param_groups[index]` that have gradients."""
@@ -235,7 +255,10 @@ class BaseOptimizer(Optimizer):
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             rest = dict(saved["state"])
             groups = [self.complete_group(group) for group in saved["param_groups"]]
-            if [len(group["params"]) for group in groups] == [len(group["params"]) for group in self.param_groups]:
+            sizes = [len(group["params"]) for group in groups]
+            if sizes != self._group_sizes() and sizes == list(map(len, self._former_groups)):
+                self.param_groups = [{"params": list(params)} for params in self._former_groups]
+            if sizes == self._group_sizes():
                 for group, own in zip(groups, self.param_groups, strict=True):
                     for key, param in zip(group["params"], own["params"], strict=True):
                         if state := rest.pop(key, None):
@@ -244,14 +267,23 @@ class BaseOptimizer(Optimizer):
                             states[param] = {name: self._adopt(param, name, value) for name, value in state.items()}
             return {**saved, "state": rest, "param_groups": groups}
 
+        own_groups = self.param_groups
         with (
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
         ):
-            self._load_state_dict(state_dict)
+            try:
+                self._load_state_dict(state_dict)
+            except ValueError:
+                self.param_groups = own_groups
+                raise
+
+    def _group_sizes(self) -> list[int]:
+        return [len(group["params"]) for group in self.param_groups]
 
     def complete_group(self, saved: Group) -> Group:
         """Fill in the switches that older checkpoints lack. A missing number means another optimizer wrote it."""
+        saved = self.checkpoint_defaults | saved
         missing = {key: value for key, value in self.defaults.items() if key not in saved}
         if foreign := [key for key, value in missing.items() if not isinstance(value, bool | None)]:
             raise ValueError(f"this checkpoint is not {type(self).__name__}'s: it has no {', '.join(foreign)}")
@@ -266,6 +298,11 @@ class BaseOptimizer(Optimizer):
             return value.detach().clone()
         dtype = layout.STATE_DTYPES.get(param.dtype) if value.is_floating_point() else None
         return value.detach().to(device=param.device, dtype=dtype, copy=True)
+
+
+def is_blank_step(optimizer: Optimizer) -> bool:
+    """Tell whether all learning rates are 0, as in the step with which torch.distributed.checkpoint makes the state."""
+    return not any(group["lr"] for group in optimizer.param_groups)
 
 
 def with_gradients(group: Group) -> list[Tensor]:

@@ -8,10 +8,13 @@ from steepest.optim.roles import MATRIX_ROLES, Role
 
 
 class Assignment(NamedTuple):
+    """One tensor of a matrix optimizer, and the update rule that it gets."""
+
     name: str
     shape: tuple[int, ...]  # empty while a lazy layer has none
     role: Role
     rule: str
+    skipped_axes: tuple[int, ...] = ()  # those that are too long for a square preconditioner
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Choice:
         return chosen / max(1, sum(math.prod(tensor.shape) for tensor in self.tensors))
 
     def __str__(self) -> str:
-        rows = [(name, "×".join(map(str, shape)), role, rule) for name, shape, role, rule in self.tensors]
+        rows = []
+        for name, shape, role, rule, skipped in self.tensors:
+            note = "; ".join(f"no square preconditioner for axis {axis} ({shape[axis]} long)" for axis in skipped)
+            rows.append((name, "×".join(map(str, shape)), role, rule, note))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,12 +1,13 @@
 """The base class of rules for hidden matrices, which leave a model's other tensors to AdamW."""
 
+import weakref
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, get_args
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_beta, check_range, plain_arithmetic
+from steepest.optim.base import Group, Options, Params, Unpack, check_range, plain_arithmetic
 from steepest.optim.choice import Assignment, Choice
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine.bundles import Bundle
@@ -21,9 +22,6 @@ _RANGES = {
     "momentum": (0, 1),
     "ns_steps": (0, 99),
     "precondition_frequency": (1,),
-    "max_precondition_dim": (0,),
-    "adamw_lr_ratio": (0,),
-    "adamw_eps": (0,),
 }
 
 
@@ -50,6 +48,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
 
     recordable: ClassVar[bool] = False
     always_decouples: ClassVar[bool] = True
+    multiplies_matrices: ClassVar[bool] = True
     matrix_counters: ClassVar[dict[str, float]] = {"step": 0.0}
     matrix_state: ClassVar[str]
     """How the name of some state begins that only a matrix has."""
@@ -62,10 +61,10 @@ class MatrixOptimizer(ElementwiseOptimizer):
             model, params = params, self.groups_of(params)
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-        if not isinstance(params, Tensor | set):  # which torch refuses
+        if not isinstance(params, Tensor | set | list):  # torch refuses the first two.
             params = list(params)  # type: ignore[assignment]
-        self._findings = {} if model is None else survey(model)
-        self._searches, self._patterns, self._built = model is None, patterns, False
+        self._findings: dict[Tensor, Finding] = {}
+        self._model, self._patterns, self._built = None if model is None else weakref.ref(model), patterns, False
         super().__init__(params, defaults, **options)  # type: ignore[misc]
         self._built = True
         if model is None and not patterns and all(isinstance(item, Tensor) and item.ndim == 2 for item in params):
@@ -84,7 +83,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
         return super().__getstate__() | {"_findings": findings, "_patterns": self._patterns}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_findings": {}, "_patterns": {}, "_searches": True, "_built": True} | vars(self) | state)
+        super().__setstate__({"_findings": {}, "_patterns": {}, "_model": None, "_built": True} | vars(self) | state)
 
     @staticmethod
     def groups_of(model: nn.Module) -> list[Group]:
@@ -108,14 +107,23 @@ class MatrixOptimizer(ElementwiseOptimizer):
         """What `choice` calls the rule for a role."""
         return type(self).__name__ if role in MATRIX_ROLES else "AdamW"
 
+    def state_size(self, param: Tensor, role: Role, group: Group) -> int:
+        """Count, roughly, the numbers that are kept for a hidden matrix."""
+        return param.numel()
+
+    def skipped_axes(self, group: Group) -> list[tuple[int, ...]]:
+        """List, for each of the group's tensors, the axes that are too long to be preconditioned."""
+        return [()] * len(group["params"])
+
     def choice(self) -> Choice:
-        """The name, shape, role and rule of each tensor."""
+        """Show the name, shape, role and update rule of each tensor. Print the result for a table."""
         tensors = []
         for index, group in enumerate(self.param_groups):
-            for place, (param, role) in enumerate(zip(group["params"], self._roles(group), strict=True)):
+            rows = zip(group["params"], self.roles(group), self.skipped_axes(group), strict=True)
+            for place, (param, role, skipped) in enumerate(rows):
                 name = self._name(group, place) or f"param_groups[{index}][{place}]"
                 shape = () if nn.parameter.is_lazy(param) else tuple(param.shape)
-                tensors.append(Assignment(name, shape, role, self.rule_of(role)))
+                tensors.append(Assignment(name, shape, role, self.rule_of(role), skipped))
         return Choice(tuple(tensors))
 
     def check_group(self, group: Group) -> None:
@@ -123,8 +131,6 @@ class MatrixOptimizer(ElementwiseOptimizer):
         for name, limits in _RANGES.items():
             if group.get(name) is not None:
                 check_range(name, group[name], *limits)
-        for beta in group.get("adamw_betas", ()):
-            check_beta("adamw_betas", beta)
         for role in group.get("roles", ()):
             _check_role(role)
 
@@ -132,8 +138,12 @@ class MatrixOptimizer(ElementwiseOptimizer):
         if isinstance(param_group, dict) and "eps" in param_group and "adamw_eps" in self.defaults:
             param_group.setdefault("adamw_eps", param_group["eps"])
         super().add_param_group(param_group)
-        if self._built:
-            self._assign_roles()
+        try:
+            if self._built:
+                self._assign_roles()
+        except ValueError:
+            self.param_groups.pop()
+            raise
 
     def adamw_group(self, group: Group) -> Group:
         """The group as the elementwise `update` sees it."""
@@ -145,7 +155,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
         matrices, stacked, others, roles = [], [], [], []
-        for param, role in zip(group["params"], self._roles(group), strict=True):
+        for param, role in zip(group["params"], self.roles(group), strict=True):
             if param.grad is None:
                 continue
             if role in MATRIX_ROLES:
@@ -159,8 +169,15 @@ class MatrixOptimizer(ElementwiseOptimizer):
                 refuse_flattened(others[0])  # every matrix has passed for a vector
             self.step_others(index, others, roles, group)
         if matrices:
+            bundles = self._bundlers[index, "matrices"].bundles(
+                self,
+                matrices,
+                stacked,
+                self.matrix_counters,
+                lambda param, is_stack: self.state_size(param, "stack" if is_stack else "matrix", group),
+            )
             with plain_arithmetic():
-                for bundle in self.bundles((index, "matrices"), matrices, stacked, self.matrix_counters):
+                for bundle in bundles:
                     self.step_matrices(bundle, group)
 
     def check_loaded(self, param: Tensor, state: State, group: Group) -> None:
@@ -169,11 +186,13 @@ class MatrixOptimizer(ElementwiseOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a checkpoint, with the choice that it was saved with."""
-        own_roles = [self._roles(group) for group in self.param_groups]
+        own = {
+            p: role for group in self.param_groups for p, role in zip(group["params"], self.roles(group), strict=True)
+        }
         super().load_state_dict(state_dict)
-        for group, roles in zip(self.param_groups, own_roles, strict=True):
-            if "roles" not in group:  # torch's, or release 0.1's
-                group["roles"] = list(map(self._role_in_state, group["params"], roles))
+        for group in self.param_groups:
+            if "roles" not in group:  # The checkpoint is torch's, or release 0.1's.
+                group["roles"] = [self._role_in_state(param, own[param]) for param in group["params"]]
 
     def _is_matrix_state(self, state: State) -> bool:
         return any(name.startswith(self.matrix_state) for name in state)
@@ -185,7 +204,8 @@ class MatrixOptimizer(ElementwiseOptimizer):
             return "matrix"
         return "other" if otherwise in MATRIX_ROLES else otherwise
 
-    def _roles(self, group: Group) -> list[Role]:
+    def roles(self, group: Group) -> list[Role]:
+        """Give the role of each of the group's tensors."""
         if not _has_roles(group):  # its list of parameters was edited
             self._assign_roles()
         forced, roles = _forced(group), group["roles"]
@@ -205,11 +225,29 @@ class MatrixOptimizer(ElementwiseOptimizer):
     def _assign_roles(self) -> None:
         groups = [group for group in self.param_groups if not _has_roles(group)]
         unknown = [param for group in groups for param in group["params"] if param not in self._findings]
-        if unknown and self._searches:
-            for model in models_holding(unknown):
-                self._findings |= survey(model)
+        model = self._model() if self._model else None
+        if unknown:
+            for holder in models_holding(unknown) if model is None else [model]:
+                self._findings |= survey(holder)
+        for group in groups if model is not None else ():
+            self._find_copies(group)
         for group in groups:
             group["roles"] = [self._decide(param, self._name(group, i)) for i, param in enumerate(group["params"])]
+
+    def _find_copies(self, group: Group) -> None:
+        """Match tensors that the model does not hold to its own by name, and refuse matrices that have no match."""
+        by_name = {finding.name: finding for finding in self._findings.values()}
+        for place, param in enumerate(group["params"]):
+            if param in self._findings:
+                continue
+            if (name := self._name(group, place)) in by_name:
+                self._findings[param] = by_name[name]
+            elif role_by_name(param, name) in MATRIX_ROLES and _forced(group) is None:
+                raise ValueError(
+                    f"model= does not hold the parameter {name or f'of shape {tuple(param.shape)}'}, so "
+                    f"{type(self).__name__} cannot tell whether it is a hidden matrix. Pass copies as (name, tensor) "
+                    "pairs with the model's names, or put it in a group with matrix_rule=True or False."
+                )
 
     def _decide(self, param: Tensor, name: str) -> Role:
         role = self._findings.get(param, Finding(name, role_by_name(param, name))).role

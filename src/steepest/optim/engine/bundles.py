@@ -11,7 +11,7 @@ These numbers stay on the device, so nothing waits for it.
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from torch import Tensor
 from steepest.optim.engine import caution, foreach, layout
 from steepest.optim.engine.counters import Counters, SharedCounters
 from steepest.optim.engine.cuda import KernelUnavailable
-from steepest.optim.engine.graphs import Section
+from steepest.optim.engine.graphs import StackGraph
 from steepest.optim.engine.planner import LAUNCHERS, new_buffer
 from steepest.optim.engine.program import Group, Program, Rule, is_per_tensor, program_for, wants_kernel
 from steepest.optim.engine.stacks import Scratch, Stack, room_for
@@ -42,7 +42,10 @@ class _Pass(NamedTuple):
 
 
 class Bundle:
-    """Parameters of one device, dtype and step count. `values` are they themselves, or whole and flat copies."""
+    """Parameters of one device, dtype and step count. `values` are they themselves, or whole and flat copies.
+
+    `captures` counts the CUDA graphs made for these parameters so far. With None, none is made.
+    """
 
     def __init__(
         self,
@@ -53,13 +56,13 @@ class Bundle:
         counters: Counters | SharedCounters,
         names: tuple[str, ...],
         scratch: Scratch,
-        small: bool,
+        captures: Counter[Hashable] | None,
     ) -> None:
         self.params, self.values, self._stacked = params, values, stacked
-        self._states, self._scratch, self._small = states, scratch, small
+        self._states, self._scratch, self._captures = states, scratch, captures
         self._counters, self._names = counters, names
         self._passes: dict[tuple[Any, ...], _Pass] = {}
-        self._sections: dict[Callable[..., None], Section] = {}
+        self._graphs: dict[Callable[..., None], StackGraph] = {}
         self._numbers: dict[str, Tensor] = {}
         self._buffers: dict[str, list[Tensor]] = {}
         self._stacks: list[Stack] = []
@@ -186,11 +189,15 @@ class Bundle:
             self._work = [rows[index] for index in range(len(rows))]
         return self._stacks
 
-    def on_stacks(self, function: Callable[..., None], *settings: Hashable) -> None:
-        """`function(stack, *settings)` for each shape. It must be fit for a CUDA graph, and read no tensor's value."""
-        if function not in self._sections:
-            self._sections[function] = Section(function, self.stacks, self._small)
-        self._sections[function](*settings)
+    def on_stacks(self, group: Group, function: Callable[..., None], *settings: Hashable) -> None:
+        """Call `function(stack, *settings)` for each shape. It must be fit for a CUDA graph, and read no value."""
+        if group.get("graph") and self._captures is not None and self.values[0].is_cuda:
+            if function not in self._graphs:
+                self._graphs[function] = StackGraph(function, self.stacks, self._captures)
+            self._graphs[function](*settings)
+        else:
+            for stack in self.stacks:
+                function(stack, *settings)
 
     def _plan(self, rule: Rule, group: Group, counts: list[float]) -> _Pass:
         first = self.values[0]

@@ -1,6 +1,6 @@
 """Cautious steps (Liang et al., 2024), made from any rule: only elements that go down their gradient move.
 
-θ ← θ − u·[ug > 0]·n/(k + 1), where k of the tensor's n elements have ug > 0
+θ ← θ − u·[ug > 0]·n/max(k, n/1000), where k of the tensor's n elements have ug > 0
 """
 
 import functools
@@ -10,6 +10,9 @@ from typing import Any
 from steepest.optim.engine.symbols import Kind, Symbol, apply
 
 Update = Callable[..., Any]
+
+# Without it, the few rows that move in a large embedding would take steps of any length.
+_LEAST_SHARE = 1e-3
 
 
 class _Rehearsal:
@@ -47,6 +50,6 @@ def passes(update: Update) -> tuple[Update, Update]:
 
     def move(p: Symbol, g: Symbol, s: Any, h: Any) -> Symbol:
         start, step = _split(p, update(p, g, s, h))
-        return start - step * _agrees(step, g) * (s["size"] / (s["moving"] + 1))
+        return start - step * _agrees(step, g) * (s["size"] / apply("maximum", s["moving"], s["size"] * _LEAST_SHARE))
 
     return count, move

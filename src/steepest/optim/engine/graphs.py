@@ -1,8 +1,10 @@
-"""Replays the tensor code of a step as one CUDA graph, where launching its kernels takes longer than running them."""
+"""CUDA graphs: a safe capture, and the replay of a step's matrix products for `graph=True`."""
 
+import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,60 +12,88 @@ from torch import Tensor
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.engine.torch_versions import matmul_precision
 
-# Calls that must be alike before one is captured. A scheduled number would otherwise be captured at every step.
+logger = logging.getLogger(__name__)
+
+# So many calls must be alike before one is captured. A scheduled number would otherwise be captured at every step.
 _REPEATS = 3
 _MOST_CAPTURES = 4
 _TOLERANCE = 1e-2
 
+Result = TypeVar("Result")
 
-class Section:
-    """Calls `function(stack, *settings)` for each stack. It may change only the stack's `work` and factors."""
+
+def capture(work: Callable[[], Result], stream: Any) -> tuple[Any, Result]:
+    """Record `work()` on `stream`, whose device it must use. Give the graph, and what `work` returned.
+
+    The work must have run on its streams before, since libraries cannot set themselves up during a capture.
+    """
+    graph = torch.cuda.CUDAGraph()
+    # torch keeps a cuBLAS workspace for each stream, and frees them when another graph is destroyed or torch.compile
+    # records one. With none left before the capture, the graph makes its own in its private pool. With none left
+    # after it, no other work is given those.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        # A failed capture leaves its stream current, so the caller's is put back. Other threads, such as a
+        # DataLoader's, may go on using the device.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+        ):
+            result = work()
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+    return graph, result
+
+
+class StackGraph:
+    """Calls `function(stack, *settings)` for each stack, and replays that as one graph once the calls repeat.
+
+    The function may change only a stack's `work` and factors. `captures` counts each function's captures. It outlives
+    this object, which is made anew whenever the set of parameters with gradients changes.
+    """
 
     usable = True
 
-    def __init__(self, function: Callable[..., None], stacks: list[Stack], small: bool) -> None:
-        self._function, self._stacks = function, stacks
-        self._device = stacks[0].work.device
-        self.small = small  # else a graph saves little, and its temporaries would hold on to much memory
+    def __init__(self, function: Callable[..., None], stacks: list[Stack], captures: Counter[Hashable]) -> None:
+        self._function, self._stacks, self._captures = function, stacks, captures
         self._conditions: Hashable = None
-        self._repeats = self._captures = 0
-        self.graph: Any = None
+        self._repeats = 0
+        self._graph: Any = None
 
     def __call__(self, *settings: Hashable) -> None:
-        if self.small and self._device.type == "cuda" and Section.usable:
-            with torch.cuda.device(self._device):
-                self._on_cuda(settings)
-        else:
-            self._run(settings)
+        conditions = settings, matmul_precision("cuda")
+        if conditions != self._conditions:
+            self._conditions, self._repeats, self._graph = conditions, 0, None
+        self._repeats += 1
+        with torch.cuda.device_of(self._stacks[0].work):
+            if self._graph is not None:
+                self._graph.replay()
+            elif self._repeats == _REPEATS and self._may_capture():
+                self._graph = self._run_and_record(settings)
+            else:
+                self._run(settings)
+
+    def _may_capture(self) -> bool:
+        self._captures[self._function] += 1
+        if self._captures[self._function] == _MOST_CAPTURES + 1:
+            logger.info("The optimizer's step keeps changing, so no more CUDA graphs are captured for it.")
+        return StackGraph.usable and self._captures[self._function] <= _MOST_CAPTURES
 
     def _run(self, settings: tuple[Hashable, ...]) -> None:
         for stack in self._stacks:
             self._function(stack, *settings)
 
-    def _on_cuda(self, settings: tuple[Hashable, ...]) -> None:
-        conditions = (settings, torch.cuda.current_stream().cuda_stream, matmul_precision("cuda"))
-        if conditions != self._conditions:
-            self._conditions, self._repeats, self.graph = conditions, 0, None
-        self._repeats += 1
-        if self.graph is not None:
-            self.graph.replay()
-        elif self._repeats == _REPEATS and self._captures < _MOST_CAPTURES:
-            self._captures += 1
-            self.graph = self.run_and_record(settings, self._capture)
-        else:
-            self._run(settings)
-
-    def run_and_record(self, settings: tuple[Hashable, ...], capture: Callable[[Any], Any]) -> Any:
-        """Do the work plainly. Gives a graph of it too, if one can be made that does the same from the same start."""
+    def _run_and_record(self, settings: tuple[Hashable, ...]) -> Any:
+        """Do the work plainly. Give a graph of it too, if one can be made that does the same from the same start."""
         tensors = [tensor for stack in self._stacks for tensor in (stack.work, *stack.factors.values())]
         before = [tensor.clone() for tensor in tensors]
         self._run(settings)
         after = [tensor.clone() for tensor in tensors]
         try:
-            graph = capture(settings)
+            graph = self._capture(settings)
             torch._foreach_copy_(tensors, before)
             graph.replay()
-            if not all(tensor.isfinite().all() for tensor in after):  # a diverged run proves nothing
+            if not all(tensor.isfinite().all() for tensor in after):  # A diverged run proves nothing.
                 return None
             if all(map(_agree, tensors, after)):
                 return graph
@@ -72,30 +102,19 @@ class Section:
             problem = str(error)
         finally:
             torch._foreach_copy_(tensors, after)
-        Section.usable = False
+        StackGraph.usable = False
         warnings.warn(f"The optimizer's step goes on without a CUDA graph: {problem}", stacklevel=2)
         return None
 
     def _capture(self, settings: tuple[Hashable, ...]) -> Any:
-        home = torch.cuda.current_stream()
-        # cuBLAS has a workspace for each stream, which a graph goes on using. A caller with streams of its own may
-        # replay several graphs at once, so its graph stays on its stream. Otherwise each shape gets a branch.
-        branching = home == torch.cuda.default_stream()
-        branches = [torch.cuda.Stream() if branching else home for _ in self._stacks]
-        self._run_on(branches, settings)  # libraries set themselves up on a new stream, which cannot be captured
-        graph = torch.cuda.CUDAGraph()
-        # A failed capture leaves its own stream current, so ours is put back. Other threads, such as a DataLoader's,
-        # may go on using the device.
-        with (
-            torch.cuda.stream(home),
-            torch.cuda.graph(graph, stream=None if branching else home, capture_error_mode="thread_local"),
-        ):
-            self._run_on(branches, settings)
-        return graph
+        # Each shape gets a branch. The graph gets a new stream too, as torch's default one is on the first GPU.
+        branches = [torch.cuda.Stream() for _ in self._stacks]
+        self._run_on(branches, settings)
+        return capture(lambda: self._run_on(branches, settings), torch.cuda.Stream())[0]
 
     def _run_on(self, branches: list[Any], settings: tuple[Hashable, ...]) -> None:
         main = torch.cuda.current_stream()
-        others = [branch for branch in branches if branch != main]
+        others = [branch for branch in branches if branch != main]  # torch hands out the same 32 streams in turn.
         for branch in others:
             branch.wait_stream(main)
         try:

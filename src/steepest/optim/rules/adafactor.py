@@ -25,6 +25,8 @@ class Adafactor(BaseOptimizer):
 
     always_decouples: ClassVar[bool] = True
 
+    multiplies_matrices: ClassVar[bool] = True
+
     def __init__(
         self,
         params: Params,
@@ -73,7 +75,7 @@ def _step(bundle: Bundle, group: Group, factored: bool) -> None:
     if factored:
         bundle.run(_square, group)
         bundle.fill("weight", group["weight"])
-        bundle.on_stacks(_factor, float(floor))
+        bundle.on_stacks(group, _factor, float(floor))
     bundle.run(_measure, group)
     bundle.descend(_descend, group, ElementwiseOptimizer.decay)
 

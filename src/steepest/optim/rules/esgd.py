@@ -12,6 +12,7 @@ from steepest.optim.base import (
     Unpack,
     average_over_processes,
     check_range,
+    is_blank_step,
     with_gradients,
     world_size,
 )
@@ -93,6 +94,9 @@ class ESGD(ElementwiseOptimizer):
         first = self.param_groups[0]
         members = [(param, group) for group in self.param_groups for param in with_gradients(group)]
         if not members:
+            return
+        if is_blank_step(self) and not any(layout.dense_gradient(param).requires_grad for param, _ in members):
+            super().step_groups(loss)
             return
         shared = self.needs_graph and first["synchronize"] and world_size() > 1
         found_inf = getattr(self, "found_inf", None)

@@ -15,6 +15,7 @@ from steepest.optim.base import (
     average_over_processes,
     check_range,
     eager,
+    is_blank_step,
     world_size,
 )
 from steepest.optim.elementwise import ElementwiseOptimizer
@@ -81,6 +82,9 @@ class Eve(ElementwiseOptimizer):
         return super().step(closure if loss is None else lambda: loss)
 
     def step_groups(self, loss: Any) -> None:
+        if loss is None and is_blank_step(self):
+            super().step_groups(loss)
+            return
         if loss is None:
             raise ValueError(
                 "Eve needs the loss: call step(loss=loss), or step(closure) with a closure that returns it"

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from steepest.optim.engine.stacks import Stack
+from steepest.optim.factored import AxisLimit
 
 
 def set_identity(matrices: Tensor) -> None:
     matrices.diagonal(dim1=1, dim2=2).fill_(1)
 
 
-def squares(stack: Stack, name: str, limit: int, start: float | Callable[[Tensor], Any] = 0.0) -> dict[int, Tensor]:
-    """The square factor `name` of each axis that is no longer than `limit`."""
-    sizes = {axis: size for axis, size in enumerate(stack.shape) if 1 < size <= limit}
+def squares(
+    stack: Stack, name: str, limit: AxisLimit, start: float | Callable[[Tensor], Any] = 0.0
+) -> dict[int, Tensor]:
+    """The square factor `name` of each axis that `limit` allows."""
+    sizes = {axis: stack.shape[axis] for axis in limit.axes(stack.shape)}
     return {axis: stack.factor(f"{name}_{axis}", size, size, start=start) for axis, size in sizes.items()}
 
 
@@ -64,7 +67,7 @@ def average_gram(gram: Tensor, x: Tensor, axis: int, beta: float, weight: float)
     gram.baddbmm_(rows, rows.mT, beta=beta, alpha=weight)
 
 
-def average_grams(stack: Stack, limit: int, beta: float) -> None:
+def average_grams(stack: Stack, limit: AxisLimit, beta: float) -> None:
     """Of `work`, along each axis."""
     for axis, gram in squares(stack, "gram", limit).items():
         average_gram(gram, stack.work, axis, beta, 1 - beta)

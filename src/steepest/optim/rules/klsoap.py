@@ -7,25 +7,24 @@ from torch import Tensor, nn
 from steepest.optim.base import Group, Params, Unpack
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
-from steepest.optim.matrix import MatrixOptimizer, MatrixOptions, take_gradient
+from steepest.optim.factored import AxisLimit, FactoredOptimizer, MaxDim
+from steepest.optim.matrix import MatrixOptions, take_gradient
 from steepest.optim.rules import factors, soap
 
-# Steps at the start that all refresh the bases, which then change fast.
-_EARLY_STEPS = 10
-# Eigenvalues start at the first, and stay above the second.
-_FIRST_VALUE, _LEAST_VALUE = 1e-3, 4000.0**-2
+_FIRST_EIGENVALUE = 0.1
 
 
-class KLSOAP(MatrixOptimizer):
+class KLSOAP(FactoredOptimizer):
     """KL-SOAP (Lin et al., 2025). Each factor sees the gradient whitened by the other. For G of m rows and n columns:
 
         L ← β₂L + (1 − β₂)·GR⁻¹Gᵀ/n,  R ← β₂R + (1 − β₂)·GᵀL⁻¹G/m
-        θ ← (1 − ηλ)θ − η·Q(m/(√v + ε)), with m and v the uncorrected moments of Qᵀg
+        θ ← (1 − ηλ)(θ − η·Q(m/(√v + ε))), with m and v the uncorrected moments of Qᵀg
 
     Q is as in `SOAP`, and the inverses come from it and from averages of the eigenvalues. The first step only finds
     Q. All but hidden matrices take AdamW's step.
     """
 
+    longest_axis: ClassVar[int] = 10_000
     matrix_state: ClassVar[str] = "gram_"
 
     def __init__(
@@ -33,11 +32,11 @@ class KLSOAP(MatrixOptimizer):
         params: Params | nn.Module,
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.98),
-        eps: float = 1e-9,
+        eps: float = 1e-8,
         weight_decay: float = 0.01,
         *,
         precondition_frequency: int = 10,
-        max_precondition_dim: int = 10_000,
+        max_precondition_dim: MaxDim = "auto",
         **options: Unpack[MatrixOptions],
     ) -> None:
         super().__init__(
@@ -55,22 +54,29 @@ class KLSOAP(MatrixOptimizer):
         )
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
-        limit, moves = group["max_precondition_dim"], bundle.step - 1
+        limit, beta2, moves = self.axis_limit(group), float(group["betas"][1]), bundle.step - 1
         bundle.run(take_gradient, group)
         if not moves:
             for stack in bundle.stacks:
                 for axis, gram in factors.squares(stack, "gram", limit).items():
-                    factors.average_gram(gram, stack.work, axis, 0, _share(stack, axis))
+                    factors.average_gram(gram, stack.work, axis, beta2, (1 - beta2) * _share(stack, axis))
                 soap.find_bases(stack, limit)
+                _eigenvalues(stack, limit)
+            bundle.run(soap.make_moments, group)
             bundle.finish()
             return
-        bundle.on_stacks(_rotate, limit, float(group["betas"][1]))
+        bundle.on_stacks(group, _rotate, limit, beta2)
         bundle.run(soap.normalise_work, group)
-        bundle.on_stacks(soap.rotate_back, limit)
-        self.descend_along_work(bundle, group, group["lr"])
-        if moves < _EARLY_STEPS or moves % group["precondition_frequency"] == 0:
+        bundle.on_stacks(group, soap.rotate_back, limit)
+        self.descend_along_work(bundle, group, group["lr"] * (1 - group["lr"] * group["weight_decay"]))
+        if moves % group["precondition_frequency"] == 0:
             for stack in bundle.stacks:
                 soap.refresh_bases(stack, limit, sort=False)
+
+
+def _eigenvalues(stack: Stack, limit: AxisLimit) -> dict[int, Tensor]:
+    sizes = {axis: stack.shape[axis] for axis in limit.axes(stack.shape)}
+    return {axis: stack.factor(f"eigenvalues_{axis}", size, start=_FIRST_EIGENVALUE) for axis, size in sizes.items()}
 
 
 def _share(stack: Stack, axis: int) -> float:
@@ -78,10 +84,10 @@ def _share(stack: Stack, axis: int) -> float:
     return stack.shape[axis] / stack.shape.numel()
 
 
-def _rotate(stack: Stack, limit: int, beta: float) -> None:
+def _rotate(stack: Stack, limit: AxisLimit, beta: float) -> None:
     """Rotate the gradient, and on the way update each factor and its eigenvalues."""
     bases, grams = soap.bases(stack, limit), factors.squares(stack, "gram", limit)
-    values = {axis: stack.factor(f"eigenvalues_{axis}", stack.shape[axis], start=_FIRST_VALUE) for axis in bases}
+    values = _eigenvalues(stack, limit)
     scales = {axis: factors.along(own.rsqrt(), axis, stack.work) for axis, own in values.items()}
 
     def whiten(x: Tensor, but: int) -> Tensor:
@@ -97,6 +103,6 @@ def _rotate(stack: Stack, limit: int, beta: float) -> None:
         factors.average_gram(grams[axis], whiten(partly, axis), axis, beta, (1 - beta) * _share(stack, axis))
         others = [other + 1 for other in range(len(stack.shape)) if other != axis]
         estimate = whiten(rotated, axis).square().mean(others)
-        values[axis].lerp_(estimate, 1 - beta).clamp_(min=_LEAST_VALUE)
+        values[axis].lerp_(estimate, 1 - beta).clamp_(min=min(max(stack.shape[axis], 10), 4000) ** -2)
     if rotated is not None:
         stack.work.copy_(rotated)

@@ -9,20 +9,23 @@ from torch import Tensor, nn
 from steepest.optim.base import Group, Params, Unpack, check_beta
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
-from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
+from steepest.optim.factored import AxisLimit, FactoredOptimizer, MaxDim
+from steepest.optim.matrix import MatrixOptions
 from steepest.optim.ops import Value, average
 from steepest.optim.rules import factors
 
 _LARGEST_RMS = 1.1
+_DAMPING = torch.finfo(torch.float32).eps ** 0.5
 
 
-class Kron(MatrixOptimizer):
+class Kron(FactoredOptimizer):
     """PSGD Kron (Li, 2018 and 2022). Q is a Kronecker product of one triangular factor for each axis.
 
         m ← μm + (1 − μ)g,  m̂ = m/(1 − μᵗ)
         θ ← (1 − ηλ)θ − η·QᵀQm̂, shortened to an rms of 1.1 if it is longer
 
-    Q is fitted with noise V ~ N(0, I). With A = Qm̂ and B = Q⁻ᵀV unfolded along an axis, that axis's factor takes
+    Q is fitted with noise V ~ N(0, I). With A = Q(m̂ + 0.00035·mean|m̂|·V) and B = Q⁻ᵀV unfolded along an axis, that
+    axis's factor takes
 
         Q ← Q − precondition_lr·triu(AAᵀ − BBᵀ)·Q/‖AAᵀ + BBᵀ‖₂
 
@@ -32,6 +35,8 @@ class Kron(MatrixOptimizer):
     """
 
     matrix_counters: ClassVar[dict[str, float]] = {"step": 0.0, "since_fit": 0.0}
+    longest_axis: ClassVar[int] = 8192
+    squares_per_axis: ClassVar[int] = 1
     matrix_state: ClassVar[str] = "momentum_buffer"
 
     def __init__(
@@ -43,7 +48,7 @@ class Kron(MatrixOptimizer):
         *,
         precondition_lr: float = 0.1,
         precondition_frequency: int | None = None,
-        max_precondition_dim: int = 8192,
+        max_precondition_dim: MaxDim = "auto",
         seed: int = 0,
         adamw_lr_ratio: float = 1.0,
         adamw_betas: tuple[float, float] = (0.9, 0.95),
@@ -74,7 +79,7 @@ class Kron(MatrixOptimizer):
         check_beta("precondition_lr", group["precondition_lr"])
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
-        limit, waited = group["max_precondition_dim"], bundle.counts["since_fit"] + 1
+        limit, waited = self.axis_limit(group), bundle.counts["since_fit"] + 1
         due = waited >= (group["precondition_frequency"] or _annealed_wait(bundle.step))
         bundle.counts["since_fit"] = 0 if due else waited
         bundle.run(_take_momentum, group)
@@ -82,7 +87,7 @@ class Kron(MatrixOptimizer):
             for stack in bundle.stacks:
                 noise = probe(stack.shape, group["seed"], bundle.step, stack.work.device)
                 _fit(stack, limit, noise.to(stack.work.dtype), group["precondition_lr"])
-        bundle.on_stacks(_precondition, limit)
+        bundle.on_stacks(group, _precondition, limit)
         self.descend_along_work(bundle, group, group["lr"])
 
 
@@ -101,7 +106,7 @@ def _take_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
     s.work = s.momentum_buffer / (1 - h.momentum**s.step)
 
 
-def _factors(stack: Stack, limit: int) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+def _factors(stack: Stack, limit: AxisLimit) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
     """The triangular ones and the diagonal ones."""
     triangles = factors.squares(stack, "triangle", limit, factors.set_identity)
     rest = [axis for axis in range(len(stack.shape)) if axis not in triangles]
@@ -114,16 +119,19 @@ def _scale(x: Tensor, diagonals: dict[int, Tensor], power: int) -> Tensor:
     return x
 
 
-def _precondition(stack: Stack, limit: int) -> None:
+def _precondition(stack: Stack, limit: AxisLimit) -> None:
     triangles, diagonals = _factors(stack, limit)
     x = _scale(factors.multiply(factors.multiply(stack.work, factors.transposed(triangles)), triangles), diagonals, 2)
     longest = _LARGEST_RMS * math.sqrt(stack.shape.numel())
     torch.mul(x, (longest / factors.norms(x)).clamp_(max=1), out=stack.work)
 
 
-def _fit(stack: Stack, limit: int, noise: Tensor, rate: float) -> None:
+def _fit(stack: Stack, limit: AxisLimit, noise: Tensor, rate: float) -> None:
     triangles, diagonals = _factors(stack, limit)
-    a = _scale(factors.multiply(stack.work, factors.transposed(triangles)), diagonals, 1)
+    # A little of the noise keeps Q from growing without bound in directions that no gradient takes.
+    typical = stack.work.abs().mean(tuple(range(1, stack.work.ndim)), keepdim=True)
+    a = stack.work.addcmul(typical, noise, value=_DAMPING)
+    a = _scale(factors.multiply(a, factors.transposed(triangles)), diagonals, 1)
     b = _scale(noise.expand_as(a), diagonals, -1)
     for axis, q in triangles.items():
         b = factors.fold(torch.linalg.solve_triangular(q.mT, factors.unfold(b, axis), upper=False), axis, b)

@@ -1,23 +1,28 @@
 """MARS, AdamW on a gradient whose variance is reduced."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range
+from steepest.optim.base import Group, Options, Params, Unpack, check_range, plain_arithmetic
 from steepest.optim.bundled import BundledOptimizer
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.ops import Value, maximum, sqrt
-from steepest.optim.rules.adam import adam_step, update_moments
+from steepest.optim.rules.adam import Adam, adam_step, update_moments
 
 
 class MARS(BundledOptimizer):
     """MARS-AdamW (Yuan et al., 2024) in its approximate form, where g′ is the previous step's gradient.
 
-    c = g + γβ₁/(1 − β₁)·(g − g′), shortened to norm 1 in each tensor where it is longer
-    θ takes AdamW's step on c
+    As in the authors' code, only tensors with two axes take this step, unless `optimize_1d` is set. The others take
+    AdamW's, at η·adamw_lr_ratio and the group's `weight_decay`: the authors fix those at `lr_1d` and `weight_decay_1d`.
+
+        c = g + γβ₁/(1 − β₁)·(g − g′), shortened to norm 1 in each tensor where it is longer
+        θ takes AdamW's step on c
     """
+
+    checkpoint_defaults: ClassVar[Group] = {"optimize_1d": True, "adamw_lr_ratio": 1.0, "adamw_betas": (0.9, 0.95)}
 
     def __init__(
         self,
@@ -28,14 +33,26 @@ class MARS(BundledOptimizer):
         weight_decay: float = 0,
         *,
         gamma: float = 0.025,
+        optimize_1d: bool = False,
+        adamw_lr_ratio: float = 1.0,
+        adamw_betas: tuple[float, float] = (0.9, 0.95),
         **options: Unpack[Options],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "gamma": gamma}
+        defaults |= {"optimize_1d": optimize_1d, "adamw_lr_ratio": adamw_lr_ratio, "adamw_betas": adamw_betas}
         super().__init__(params, defaults | {"decoupled_weight_decay": True}, **options)
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
         check_range("gamma", group["gamma"])
+
+    def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
+        others = [] if group["optimize_1d"] else [param for param in params if param.ndim != 2]
+        adamw = group | {"lr": group["lr"] * group["adamw_lr_ratio"], "betas": group["adamw_betas"]}
+        with plain_arithmetic():
+            for bundle in self.bundles((index, "adamw"), others):
+                bundle.descend(Adam.update, adamw, ElementwiseOptimizer.decay)
+        super().step_group(index, [param for param in params if param.ndim == 2] if others else params, group)
 
     def step_bundle(self, bundle: Bundle, group: Group) -> None:
         bundle.run(_measure, group)

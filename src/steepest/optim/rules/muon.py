@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from steepest.optim.base import Group, Params, Unpack
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
-from steepest.optim.groups import parameter_groups
+from steepest.optim.groups import split_groups
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
 from steepest.optim.ops import Value, average
 from steepest.optim.rules.newton_schulz import QUINTIC, orthogonalise
@@ -89,16 +89,12 @@ class Muon(MatrixOptimizer):
         tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
         second = {param for module in tables + layers[-1:] for param in module.parameters()}
         second |= {param for name, param in model.named_parameters() if _SECOND_GROUP.search(name)}
-        groups = parameter_groups(model)
-        if groups and "weight_decay" not in groups[0]:
-            weights = groups[0]["params"]
-            groups[:1] = [{"params": [p for p in weights if (p in second) == side]} for side in (False, True)]
-        return [group for group in groups if group["params"]]
+        return split_groups(model, lambda weights: [[p for p in weights if (p in second) == x] for x in (False, True)])
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
         bundle.run(take_momentum, group)
         iteration = (tuple(map(float, group["ns_coefficients"])), group["ns_steps"], float(group["eps"]))
-        bundle.on_stacks(_orthogonalise, iteration, group["adjust_lr_fn"])
+        bundle.on_stacks(group, _orthogonalise, iteration, group["adjust_lr_fn"])
         self.descend_along_work(bundle, group, group["lr"])
 
     def complete_group(self, saved: Group) -> Group:

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from steepest.optim.base import Group, Options, Params, Unpack, check_range
 from steepest.optim.elementwise import ElementwiseOptimizer
-from steepest.optim.ops import Value
-from steepest.optim.rules.adam import corrected_root, update_moments
+from steepest.optim.ops import Value, average
+from steepest.optim.rules.adam import adam_step, corrected_root, update_moments
 
 
 class NAdam(ElementwiseOptimizer):
@@ -67,19 +67,27 @@ class NAdam(ElementwiseOptimizer):
         return p - (now + ahead) / (corrected_root(s.exp_avg_sq, beta2, s.step) + h.eps)
 
 
-class NAdamW(NAdam):
-    """NAdam with decoupled weight decay, as `AdamW` is to `Adam`."""
+class NAdamW(ElementwiseOptimizer):
+    """AdamW with Nesterov momentum, as AlgoPerf and timm define it. Unlike `NAdam`, it has no momentum schedule.
+
+    θ ← (1 − ηλ)θ − η·(β₁m + (1 − β₁)g)/(1 − β₁ᵗ)/(√v̂ + ε), with Adam's m and v̂
+    """
 
     always_decouples: ClassVar[bool] = True
 
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor = 2e-3,
+        lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
-        momentum_decay: float = 4e-3,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, momentum_decay, True, **options)
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "decoupled_weight_decay": True}
+        super().__init__(params, defaults, **options)
+
+    @staticmethod
+    def update(p: Value, g: Value, s: Any, h: Any) -> Value:
+        update_moments(g, s, h.betas)
+        return p - adam_step(h.lr, average(s.exp_avg, g, h.betas[0]), s.exp_avg_sq, s.step, h)

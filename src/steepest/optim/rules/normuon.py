@@ -14,16 +14,23 @@ from steepest.optim.rules import factors
 from steepest.optim.rules.muon import take_momentum
 from steepest.optim.rules.newton_schulz import orthogonalise
 
+_SCALINGS = ["match_rms_adamw", "original"]
+
 
 class NorMuon(MatrixOptimizer):
-    """NorMuon (Li et al., 2025). With Muon's nearly orthogonal U, of m rows and n columns:
+    """NorMuon (Li et al., 2025). By default `lr` is on AdamW's scale, and not on that of the authors' code.
+
+    For theirs, where 0.02 is usual, pass `adjust_lr_fn="original"`. With Muon's nearly orthogonal U, of m rows and n
+    columns:
 
         v ← β₂v + (1 − β₂)·(the mean of U² in each row),  Û = U/(√v + ε)
-        θ ← (1 − ηλ)θ − 0.2η√(mn)·Û/‖Û‖
+        θ ← (1 − ηλ)θ − η·length·Û/‖Û‖
 
-    So the step is about as long as AdamW's, which all but hidden matrices take, as in `Muon`.
+    The length is 0.2√(mn) with "match_rms_adamw", and ‖U‖·√max(1, m/n) with "original". A convolution has one row for
+    each output channel. All but hidden matrices take AdamW's step, as in `Muon`.
     """
 
+    checkpoint_defaults: ClassVar[Group] = {"adjust_lr_fn": "match_rms_adamw"}
     matrix_counters: ClassVar[dict[str, float]] = {}
     matrix_state: ClassVar[str] = "momentum_buffer"
 
@@ -38,6 +45,7 @@ class NorMuon(MatrixOptimizer):
         beta2: float = 0.95,
         eps: float = 1e-10,
         ns_steps: int = 5,
+        adjust_lr_fn: str = "match_rms_adamw",
         adamw_lr_ratio: float = 1.0,
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
@@ -53,6 +61,7 @@ class NorMuon(MatrixOptimizer):
                 "beta2": beta2,
                 "eps": eps,
                 "ns_steps": ns_steps,
+                "adjust_lr_fn": adjust_lr_fn,
                 "adamw_lr_ratio": adamw_lr_ratio,
                 "adamw_betas": adamw_betas,
                 "adamw_eps": adamw_eps,
@@ -64,19 +73,23 @@ class NorMuon(MatrixOptimizer):
     def check_group(self, group: Group) -> None:
         super().check_group(group)
         check_beta("beta2", group["beta2"])
+        if group["adjust_lr_fn"] not in _SCALINGS:
+            raise ValueError(f"Invalid adjust_lr_fn: {group['adjust_lr_fn']!r} is not one of {_SCALINGS}")
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
         bundle.run(take_momentum, group)
-        bundle.on_stacks(_normalise_rows, group["ns_steps"], float(group["beta2"]), float(group["eps"]))
-        self.descend_along_work(bundle, group, 0.2 * group["lr"])
+        settings = group["ns_steps"], float(group["beta2"]), float(group["eps"]), group["adjust_lr_fn"]
+        bundle.on_stacks(group, _normalise_rows, *settings)
+        self.descend_along_work(bundle, group, group["lr"])
 
 
-def _normalise_rows(stack: Stack, steps: int, beta: float, eps: float) -> None:
+def _normalise_rows(stack: Stack, steps: int, beta: float, eps: float, scaling: str) -> None:
     orthogonalise(work := stack.work, steps=steps)
     lengths = torch.linalg.vector_norm(work, dim=tuple(range(2, work.ndim)))
     rows, size = stack.shape[0], stack.shape.numel()
     average = stack.factor("row_var", rows).lerp_(lengths.square().mul_(rows / size), 1 - beta)
     tiny = torch.finfo(work.dtype).tiny
     scales = average.sqrt().add_(eps).clamp_(min=tiny).reciprocal_().where(lengths != 0, 0)
-    scales.div_(factors.norms(lengths * scales).div_(math.sqrt(size)).clamp_(min=tiny))
+    wanted = factors.norms(lengths) * math.sqrt(max(1, rows**2 / size)) if scaling == "original" else 0.2 * size**0.5
+    scales.div_(factors.norms(lengths * scales).clamp_(min=tiny)).mul_(wanted)
     work.mul_(factors.along(scales, 0, work))

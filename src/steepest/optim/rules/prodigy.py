@@ -89,10 +89,15 @@ class Prodigy(BundledOptimizer):
             first["d"] = first["d_max"] = first["d0"]
         new.update({key: first[key] for key in _ESTIMATE})
 
+    def state_dict(self) -> dict[str, Any]:
+        """Save the state. The estimate is saved as plain numbers on any device, so that a loader knows its form."""
+        saved = super().state_dict()
+        return saved | {"param_groups": list(map(_with_plain_estimate, saved["param_groups"]))}
+
     def complete_group(self, saved: Group) -> Group:
         if saved.get("slice_p", 1) != 1 or not saved.get("decouple", True):  # options of prodigyopt
             raise ValueError("this checkpoint has slice_p or decouple=False, which Prodigy does not support")
-        return super().complete_group(saved | {key: float(saved[key]) for key in _ESTIMATE if key in saved})
+        return super().complete_group(_with_plain_estimate(saved))
 
     def complete_state(self, param: Tensor, state: dict[str, Any], group: Group) -> dict[str, Any]:
         state = super().complete_state(param, state, group)
@@ -127,6 +132,10 @@ class Prodigy(BundledOptimizer):
                 bundle.descend(_descend, group)
 
 
+def _with_plain_estimate(group: Group) -> Group:
+    return group | {key: float(group[key]) for key in _ESTIMATE if key in group}
+
+
 def _total(numbers: Tensor, home: Tensor) -> Value:
     total = numbers.sum().to(home.device)
     return total.item() if total.is_cpu else total
@@ -158,6 +167,7 @@ def _rate(s: Any, h: Any) -> Value:
 def _accumulate(p: Value, g: Value, s: Any, h: Any) -> None:
     moved = s.p0 - p
     if h.lr == 0:
+        s.s = s.s  # This still makes the state, which torch.distributed.checkpoint needs of such a step.
         return
     d, rate = s["d"], _rate(s, h)
     update_moments(d * g, s, h.betas)

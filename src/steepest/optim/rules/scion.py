@@ -18,7 +18,10 @@ _SIGNED = ("embedding", "output")
 
 
 class Scion(MatrixOptimizer):
-    """Scion (Pethick et al., 2025), with the radii of its language models. It has no AdamW part.
+    """Scion (Pethick et al., 2025), whose `momentum` is the usual one: the authors' 0.1 is 0.9 here.
+
+    Their `scale` is `radius` or `sign_radius`, by default those of their language models, and their `unconstrained` is
+    `weight_decay=0`. There is no AdamW part, and the weights are not initialised as they do it.
 
         d ← μd + (1 − μ)g,  θ ← (1 − ηλ)θ − ηU
 
@@ -26,7 +29,7 @@ class Scion(MatrixOptimizer):
         embeddings and outputs   U = sign_radius·sign(d)/(a row's length)
         all else                 U = radius·d/rms(d)
 
-    With λ = 1 the weights are drawn into balls of those radii, and λ = 0 is the unconstrained form.
+    With λ = 1 the weights are drawn into balls of those radii.
     """
 
     counters: ClassVar[dict[str, float]] = {}
@@ -62,7 +65,7 @@ class Scion(MatrixOptimizer):
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
         bundle.run(take_momentum, group)
-        bundle.on_stacks(_spectral, group["ns_steps"])
+        bundle.on_stacks(group, _spectral, group["ns_steps"])
         self.descend_along_work(bundle, group, group["lr"] * group["radius"])
 
     def step_others(self, index: int, params: list[Tensor], roles: list[Role], group: Group) -> None:

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from steepest.optim.base import Group, Params, Unpack, check_range
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
-from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
+from steepest.optim.factored import AxisLimit, FactoredOptimizer, MaxDim
+from steepest.optim.matrix import MatrixOptions
 from steepest.optim.ops import Value
 from steepest.optim.rules import factors
 from steepest.optim.rules.adam import adam_step, update_moments
 
 
-class Shampoo(MatrixOptimizer):
+class Shampoo(FactoredOptimizer):
     """Shampoo (Gupta, Koren and Singer, 2018) with Adam grafting (Shi et al., 2023), the form that won AlgoPerf.
 
         L ← β₂L + (1 − β₂)GGᵀ,  R ← β₂R + (1 − β₂)GᵀG,  S = L^(−1/4)·m·R^(−1/4), with Adam's m
@@ -25,6 +26,7 @@ class Shampoo(MatrixOptimizer):
     times the largest eigenvalue. Until the first ones, and for all but hidden matrices, the step is AdamW's.
     """
 
+    longest_axis: ClassVar[int] = 8192
     matrix_state: ClassVar[str] = "graft_length"
 
     def __init__(
@@ -36,7 +38,7 @@ class Shampoo(MatrixOptimizer):
         weight_decay: float = 0.01,
         *,
         precondition_frequency: int = 20,
-        max_precondition_dim: int = 8192,
+        max_precondition_dim: MaxDim = "auto",
         damping: float = 1e-6,
         **options: Unpack[MatrixOptions],
     ) -> None:
@@ -60,17 +62,17 @@ class Shampoo(MatrixOptimizer):
         check_range("damping", group["damping"], open_low=True)
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
-        limit, frequency = group["max_precondition_dim"], group["precondition_frequency"]
+        limit, frequency = self.axis_limit(group), group["precondition_frequency"]
         bundle.run(_take_gradient, group)
-        bundle.on_stacks(factors.average_grams, limit, float(group["betas"][1]))
+        bundle.on_stacks(group, factors.average_grams, limit, float(group["betas"][1]))
         bundle.run(_take_adams_step, group)
-        bundle.on_stacks(_measure)
+        bundle.on_stacks(group, _measure, limit)
         if bundle.step >= frequency:
             if bundle.step % frequency == 0:
                 for stack in bundle.stacks:
                     _take_roots(stack, limit, group["damping"])
             bundle.run(_take_momentum, group)
-            bundle.on_stacks(_precondition, limit)
+            bundle.on_stacks(group, _precondition, limit)
         self.descend_along_work(bundle, group, group["lr"])
 
 
@@ -87,12 +89,17 @@ def _take_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
     s.work = s.exp_avg
 
 
-def _measure(stack: Stack) -> None:
+def _roots(stack: Stack, limit: AxisLimit) -> dict[int, Tensor]:
+    return factors.squares(stack, "root", limit, factors.set_identity)
+
+
+def _measure(stack: Stack, limit: AxisLimit) -> None:
+    _roots(stack, limit)  # The first step makes all the state.
     stack.factor("graft_length").copy_(factors.norms(stack.work).flatten())
 
 
-def _take_roots(stack: Stack, limit: int, damping: float) -> None:
-    roots = factors.squares(stack, "root", limit, factors.set_identity)
+def _take_roots(stack: Stack, limit: AxisLimit, damping: float) -> None:
+    roots = _roots(stack, limit)
     for axis, root in roots.items():
         values, vectors = factors.eigendecomposition(stack.factors[f"gram_{axis}"])
         # Grafting sets the length, so any multiple of the root will do. This one cannot overflow.
@@ -100,8 +107,8 @@ def _take_roots(stack: Stack, limit: int, damping: float) -> None:
         torch.bmm(vectors * (relative + damping).pow(-0.5 / len(roots)).unsqueeze(1), vectors.mT, out=root)
 
 
-def _precondition(stack: Stack, limit: int) -> None:
-    direction = factors.multiply(stack.work, factors.squares(stack, "root", limit, factors.set_identity))
+def _precondition(stack: Stack, limit: AxisLimit) -> None:
+    direction = factors.multiply(stack.work, _roots(stack, limit))
     length = factors.norms(direction)
     scale = (stack.factors["graft_length"].view_as(length) / length).where(length != 0, 0)
     torch.mul(direction, scale, out=stack.work)

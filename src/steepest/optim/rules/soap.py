@@ -7,13 +7,14 @@ from torch import Tensor, nn
 from steepest.optim.base import Group, Params, Unpack
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
-from steepest.optim.matrix import MatrixOptimizer, MatrixOptions, take_gradient
+from steepest.optim.factored import AxisLimit, FactoredOptimizer, MaxDim
+from steepest.optim.matrix import MatrixOptions, take_gradient
 from steepest.optim.ops import Value, sqrt
 from steepest.optim.rules import factors
 from steepest.optim.rules.adam import update_moments
 
 
-class SOAP(MatrixOptimizer):
+class SOAP(FactoredOptimizer):
     """SOAP (Vyas et al., 2024). For each axis of a tensor, Q holds the eigenvectors of an average of GGᵀ along it.
 
         m ← β₁m + (1 − β₁)g,  v ← β₂v + (1 − β₂)(Qᵀg)²
@@ -24,6 +25,7 @@ class SOAP(MatrixOptimizer):
     is AdamW, begun one step late.
     """
 
+    longest_axis: ClassVar[int] = 10_000
     matrix_state: ClassVar[str] = "gram_"
 
     def __init__(
@@ -35,7 +37,7 @@ class SOAP(MatrixOptimizer):
         weight_decay: float = 0.01,
         *,
         precondition_frequency: int = 10,
-        max_precondition_dim: int = 10_000,
+        max_precondition_dim: MaxDim = "auto",
         **options: Unpack[MatrixOptions],
     ) -> None:
         super().__init__(
@@ -59,23 +61,29 @@ class SOAP(MatrixOptimizer):
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
         if s.step == 1:
+            make_moments(p, g, s, h)
             return p
         update_moments(g, s, h.betas)
         return p * (1 - h.lr * h.weight_decay) - _rate(h.lr, h.betas, h.weight_decay, s.step - 1) * _direction(s, h)
 
+    def check_loaded(self, param: Tensor, state: dict[str, Any], group: Group) -> None:
+        if state.get("step") != 1:  # Releases 0.1 and 0.2 made the moments in the second step.
+            super().check_loaded(param, state, group)
+
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
-        limit, beta2, moves = group["max_precondition_dim"], float(group["betas"][1]), bundle.step - 1
+        limit, beta2, moves = self.axis_limit(group), float(group["betas"][1]), bundle.step - 1
         bundle.run(take_gradient, group)
         if not moves:
             for stack in bundle.stacks:
                 factors.average_grams(stack, limit, beta2)
                 find_bases(stack, limit)
+            bundle.run(make_moments, group)
             bundle.finish()
             return
-        bundle.on_stacks(_rotate, limit, beta2)
+        bundle.on_stacks(group, _rotate, limit, beta2)
         # Both moments are kept in the rotated space, which saves a rotation at each step.
         bundle.run(normalise_work, group)
-        bundle.on_stacks(rotate_back, limit)
+        bundle.on_stacks(group, rotate_back, limit)
         self.descend_along_work(bundle, group, _rate(group["lr"], group["betas"], group["weight_decay"], moves))
         if moves % group["precondition_frequency"] == 0:
             for stack in bundle.stacks:
@@ -90,30 +98,35 @@ def _direction(s: Any, h: Any) -> Value:
     return s.exp_avg / (sqrt(s.exp_avg_sq) + h.eps)
 
 
+def make_moments(p: Value, g: Value, s: Any, h: Any) -> None:
+    """The first step makes all the state, since torch.distributed.checkpoint loads no more than it finds then."""
+    s.exp_avg = s.exp_avg_sq = 0
+
+
 def normalise_work(p: Value, g: Value, s: Any, h: Any) -> None:
     update_moments(s.work, s, h.betas)
     s.work = _direction(s, h)
 
 
-def bases(stack: Stack, limit: int) -> dict[int, Tensor]:
+def bases(stack: Stack, limit: AxisLimit) -> dict[int, Tensor]:
     return factors.squares(stack, "basis", limit, factors.set_identity)
 
 
-def find_bases(stack: Stack, limit: int) -> None:
+def find_bases(stack: Stack, limit: AxisLimit) -> None:
     for axis, basis in bases(stack, limit).items():
         basis.copy_(factors.eigenvectors(stack.factors[f"gram_{axis}"]))
 
 
-def _rotate(stack: Stack, limit: int, beta: float) -> None:
+def _rotate(stack: Stack, limit: AxisLimit, beta: float) -> None:
     factors.average_grams(stack, limit, beta)
     stack.work.copy_(factors.multiply(stack.work, bases(stack, limit)))
 
 
-def rotate_back(stack: Stack, limit: int) -> None:
+def rotate_back(stack: Stack, limit: AxisLimit) -> None:
     stack.work.copy_(factors.multiply(stack.work, factors.transposed(bases(stack, limit))))
 
 
-def refresh_bases(stack: Stack, limit: int, sort: bool) -> None:
+def refresh_bases(stack: Stack, limit: AxisLimit, sort: bool) -> None:
     """One power iteration, to whose bases m is carried over. `sort` first orders them, and v, by their eigenvalues."""
     own = bases(stack, limit)
     m, v = factors.multiply(stack.gather("exp_avg"), factors.transposed(own)), stack.gather("exp_avg_sq")
