@@ -1,6 +1,6 @@
 """How often the verdict on imported runs breaks its promises, by simulation, and how long `steepest judge` takes.
 
-python benchmarks/judging.py [STUDIES]
+python benchmarks/judging.py [STUDIES]    # 0 for the timings alone
 """
 
 import subprocess
@@ -111,8 +111,8 @@ def error_rates(world: World, studies: int) -> dict[str, float]:
     return {key: counts[key] / studies for key in (*PROMISES, "found", "naive")}
 
 
-def seconds(settings: int, seeds: int) -> float:
-    """Of the whole command, with its report, on four optimizers."""
+def seconds(settings: int, seeds: int) -> str:
+    """Until the command has printed its verdict on four optimizers, and until it has saved its report."""
     random, rates = np.random.default_rng(0), np.geomspace(1e-4, 1e-1, settings)
     runs = [(name, rate, seed) for name in "abcd" for rate in rates for seed in range(seeds)]
     lines = [f"run-{row},finished,{','.join(map(str, run))},{random.random()}" for row, run in enumerate(runs)]
@@ -120,13 +120,18 @@ def seconds(settings: int, seeds: int) -> float:
         Path(folder, "runs.csv").write_text("\n".join(["Name,State,optimizer,lr,seed,val_loss", *lines]))
         command = [sys.executable, "-m", "steepest", "judge", "runs.csv", "--score", "val_loss", "--minimize"]
         start = time.perf_counter()
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        return time.perf_counter() - start
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            printed = time.perf_counter() - start
+            process.stdout.read()
+        assert process.returncode == 0
+        return f"the verdict in {printed:.2f} s, and the report in {time.perf_counter() - start:.2f} s"
 
 
 if __name__ == "__main__":
+    print(f"20 rows: {seconds(1, 5)}\n100,000 rows: {seconds(25, 1000)}")
+    studies = int(sys.argv[1]) if sys.argv[1:] else 4000
     print(f"{'':38}", *(f"{key:>9}" for key in (*PROMISES, "found", "naive")))
-    for title, world in WORLDS.items():
-        rates = error_rates(world, int(sys.argv[1]) if sys.argv[1:] else 4000)
+    for title, world in WORLDS.items() if studies else ():
+        rates = error_rates(world, studies)
         print(f"{title:38}", *(f"{rate:9.1%}" for rate in rates.values()), flush=True)
-    print(f"20 rows: {seconds(1, 5):.1f} s; 100,000 rows: {seconds(25, 1000):.1f} s")

@@ -39,6 +39,18 @@ def test_a_log_of_several_learning_rates_must_tell_its_runs_apart(judged, scores
     assert scores(judged(steady.to_csv())) == ENDS
 
 
+def test_a_resumed_run_may_log_an_epoch_twice(scores, log):
+    steady = log.drop(columns=["lr", "mystery"]).assign(val_loss=log.val_loss.where(log.epoch != 1))
+    assert scores(steepest.judge(pd.concat([steady, steady[steady.epoch == 2]]), False, score="val_loss")) == ENDS
+
+
+def test_a_sweep_with_one_name_and_a_crashed_run_is_no_log(judged, scores, log):
+    ends = log[log.epoch == 3].drop(columns="mystery").assign(name="train", lr=0.1)
+    sweep = pd.concat([ends, ends.tail(1).assign(lr=0.3, epoch=1)])
+    results = judged(sweep.to_csv())
+    assert (scores(results), results.recommended["sgd"]) == (ENDS, {"lr": 0.1})
+
+
 def test_one_curve_for_each_optimizer_is_no_evidence(judged, log):
     assert judged(log[log.seed == 0].drop(columns="seed").to_csv()).verdict is None
 

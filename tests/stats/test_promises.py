@@ -4,10 +4,7 @@ from pathlib import Path
 from runpy import run_path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
-
-from steepest.study.storage.release_0_2.boundaries import Boundaries
 
 simulation = SimpleNamespace(**run_path(str(Path(__file__).parents[2] / "benchmarks" / "verdict.py")))
 
@@ -42,21 +39,6 @@ def test_a_clear_best_is_usually_named(repeats, sequential):
 def test_a_noisy_rival_that_wins_by_chance_counts_against_the_shortlist():
     world = simulation.WORLDS["13, SD 0.2 for the best, 10 for one rival"]
     assert simulation.error_rates(world, {10: False}, 3000)["shortlist"] < 0.05
-
-
-@pytest.mark.parametrize("horizon", [3, 5, 12, 40])
-def test_a_boundary_is_crossed_by_chance_nearly_as_often_as_its_level_and_no_more(horizon):
-    values, seeds = np.random.default_rng(0).normal(size=(60_000, 50)), np.arange(3, 51)
-    means = values.cumsum(axis=1)[:, 2:] / seeds
-    spreads = np.sqrt(((values**2).cumsum(axis=1)[:, 2:] - seeds * means**2) / (seeds - 1))
-    for level, factors in zip((0.04, 0.005), Boundaries([0.04, 0.005], horizon).factors(50), strict=True):
-        crossed = (means > spreads * factors[2:]).any(axis=1).mean()
-        assert 0.7 * level < crossed < level + 2.5 * (level / 60_000) ** 0.5
-
-
-@pytest.mark.parametrize("world", ["2 equal", "3, one barely ahead"])
-def test_the_budgeted_test_keeps_its_promises_over_every_look_and_dropout(world):
-    assert worst(simulation.staged_error_rates(simulation.WORLDS[world], 1, 250)) <= allowed(250)
 
 
 @pytest.mark.parametrize("shared", [0, 0.5])

@@ -32,10 +32,11 @@ def group(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]
 
 def changing_settings(rows: list[Row]) -> set[int] | None:
     """The places of the settings that change in the course of a run, as a schedule's do. None if this is no log."""
-    alike = [each for each in group(rows, _identity) if len({row.length for row in each}) > 1]
+    groups = group(rows, _identity)
+    alike = [each for each in groups if len({row.length for row in each}) > 1]
     starts = [min(row.length for row in each) for each in alike]
-    # The curves of a log begin together, where a table's runs that stopped early each have a length of their own.
-    if not alike or not (rows[0].run_id or 2 * max(Counter(starts).values()) > len(alike)):
+    # Most curves of a log begin together. In a table of runs, those that stopped early have lengths of their own.
+    if 2 * max(Counter(starts).values(), default=0) <= len(groups) or any(row.is_declared for row in rows):
         return None
     changing = set()
     for each, start in zip(alike, starts, strict=True):
@@ -57,13 +58,15 @@ def ends_of_curves(rows: list[Row], changing: Collection[int]) -> list[Row] | No
     for curve in group(rows, curve_of):
         curve.sort(key=lambda row: (row.length, row.ending != "blank"))
         scored = [row for row in curve if row.ending != "blank"]
-        if len({row.length for row in scored}) < len(scored) and not curve[0].run_id:
+        is_one_run = not changing and (curve[0].seed is not None or curve[0].run_id)  # It may have been resumed.
+        if len({row.length for row in scored}) < len(scored) and not is_one_run:
             return None
         # A run that went on to the end with empty scores has not stopped early: pandas saves a NaN as nothing.
         end = scored[-1] if scored and not scored[-1].length < horizon <= curve[-1].length else curve[-1]
         columns = zip(*(row.settings for row in curve), strict=True)
-        peaks = (max((v for v in column if isinstance(v, int | float)), default=column[0]) for column in columns)
-        ends.append(end._replace(settings=tuple(peaks)))
+        peaks = tuple(max((v for v in each if isinstance(v, int | float)), default=each[0]) for each in columns)
+        last_rows = [row for row in scored if row.length == end.length] or [end]
+        ends += [row._replace(settings=peaks) for row in last_rows]
     return ends
 
 

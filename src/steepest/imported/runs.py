@@ -240,10 +240,11 @@ def _read_seeds(table: TextTable, headings: list[str], is_named: bool) -> list[A
         worded = [position for position, seed in enumerate(column) if isinstance(seed, str)]
         if worded and not is_named and any(isinstance(seed, int) for seed in column):
             raise table.error(worded[0], name, f'. Delete the row if it is no run, or else pass --seed "{name}".')
+    unknown_seeds = [None] * len(table.frame)
     varying = list(dict.fromkeys(tuple(column) for column in columns if len(set(column)) > 1))
     if len(varying) > 1:
         return ["/".join(map(str, seed)) if set(seed) != {None} else None for seed in zip(*varying, strict=True)]
-    return list((varying or [each for each in columns if each[0] is not None] or [[None] * len(table.frame)])[0])
+    return list(varying[0]) if varying else next((each for each in columns if each[0] is not None), unknown_seeds)
 
 
 def spelling(optimizer: str) -> str:

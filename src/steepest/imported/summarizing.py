@@ -117,9 +117,8 @@ def _dimension(values: list[Any]) -> Dimension:
 def _edges(best: dict[str, Any], tried: dict[str, list[Any]]) -> Iterator[Edge]:
     """The best of two values is always at an end, which is worth saying only of the learning rate."""
     for name, values in tried.items():
-        space, value = _dimension(values), best.get(name)
-        is_at_end = value != 0 and value is not None and value in (space.low, space.high)  # Nothing lies below 0.
-        if is_at_end and (name == "lr" or len(values) > 2):
+        space, value = _dimension(values), best.get(name, 0)
+        if value != 0 and value in (space.low, space.high) and (name == "lr" or len(values) > 2):  # 0 is a true limit.
             yield Edge(name, "low" if value == space.low else "high", value)
 
 

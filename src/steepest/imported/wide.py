@@ -44,10 +44,10 @@ def stack_optimizers(table: TextTable, settings: Sequence[str] | None, seeds: li
     if settings is None and not seeds:
         _ask_what_rows_are(table, names, [name for name in roles if name not in shared and name not in names])
     stacked = table.frame[[*seeds, *shared, *names]]
-    if not seeds:
+    if not seeds or "" in table[seeds[0]]:
         _refuse_means(table, names)
-        if all(len(set(table[name])) == 1 for name in shared):  # Rows that differ in a setting may share a seed.
-            stacked = stacked.assign(seed=list(map(str, range(len(stacked)))))
+    if not seeds and all(len(set(table[name])) == 1 for name in shared):  # Rows of other settings may share a seed.
+        stacked = stacked.assign(seed=list(map(str, range(len(stacked)))))
     return _stack(replace(table, frame=stacked), names, "optimizer")
 
 
@@ -94,4 +94,4 @@ def _refuse_means(table: TextTable, names: list[str]) -> None:
         if (has_more_digits or places[row] > places[row - 1] + 1) and all(
             is_mean([value for value in column[: row + 1] if isinstance(value, int | float)]) for column in columns
         ):
-            raise table.error(row, names[0], ", the mean of the rows above. Delete the row, or add a column of seeds.")
+            raise table.error(row, names[0], ", the mean of the rows above. Delete the row, or give it a seed.")

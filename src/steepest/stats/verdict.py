@@ -36,10 +36,10 @@ class Verdict:
     shortlist: list[str]  # holds the true best; best mean first
     gaps: dict[str, Interval]  # each one's score minus the baseline's; the intervals hold all at once
     negligible: float  # a regret up to this is too small to matter
-    more_repeats: int | None  # about how many would settle a tie: 0 if it is settled, None if over 1,000
+    more_repeats: int | None  # about how many would settle a tie: 0 if it is settled, None if repeats cannot
     repeats: int
     sequential: bool
-    more_runs: int | None = None  # in a budgeted study, the runs that `more_repeats` would take
+    more_runs: int | None = None  # in a study with a budget, the runs that `more_repeats` would take
     leads: dict[str, Lead] = field(default_factory=dict)  # where counts are uneven, over each rival, the closest first
 
     def __str__(self) -> str:
@@ -59,13 +59,16 @@ class Verdict:
             return
         shortlist = ", ".join(map(str, self.shortlist))
         yield f"{self.leader} leads, but there is no clear winner. The shortlist: {shortlist}."
+        if not isfinite(self.regret):
+            yield "The runs so far set no bound on how far it may be behind."
+            return
         yield f"With 95% confidence no other beats {self.leader} by more than {self.regret:.3g}."
         if self.more_repeats == 0:
             yield "That is too small to matter."
         elif self.more_repeats is None:
-            yield f"It would take over {MOST_FORECAST_REPEATS:,} more repeats to settle it."
+            yield "More repeats alone are unlikely to settle it."
         else:
-            yield f"About {self.more_repeats} more repeat{'s' * (self.more_repeats > 1)} would settle it."
+            yield f"About {self.more_repeats} more {'repeats' if self.more_repeats > 1 else 'repeat'} would settle it."
 
 
 @dataclass(frozen=True)
