@@ -4,9 +4,11 @@ from itertools import count
 
 import pytest
 
-from steepest.execution.shipping import pack_whole
-from steepest.runners.command.inside.orders import Orders, Swap
-from steepest.runners.command.launching import Launcher
+from steepest import Contender
+from steepest.runners.command.inside.orders import ChildConfig
+from steepest.runners.command.launching import Launcher, Limits
+from steepest.runners.command.replacement import make_swap
+from steepest.runners.command.snapshot import Snapshot
 
 
 @pytest.fixture
@@ -30,18 +32,26 @@ def write(project):
 
 @pytest.fixture
 def launcher(project):
-    return Launcher(project, project / "study" / "outputs")
+    """Makes a launcher on a new snapshot of the project."""
+    return lambda: Launcher(Snapshot.take(project, project / "study", {}), [project / "study" / "ledgers"])
 
 
 @pytest.fixture
-def launch(launcher):
-    """Start a command once. With `own_rate`, `factory` or else its own optimizer steps at `settings`."""
+def launch(launcher, project):
+    """Start a command once, on a new snapshot unless one is given `on`.
+
+    With `own_rate`, `factory` or else the script's own optimizer steps at `settings`. A `swap` says the same directly.
+    """
     numbers = count()
 
-    def launch(*arguments, shift=0, seed=0, factory=None, own_rate=None, variables=None, **settings):
-        swap = own_rate and Swap(factory and pack_whole(factory), pack_whole(settings), own_rate)
+    def launch(*arguments, shift=0, seed=0, factory=None, own_rate=None, variables=None, on=None, **settings):
+        swap, probe_steps, label = (settings.pop(name, None) for name in ("swap", "probe_steps", "label"))
+        limits = settings.pop("limits", Limits())
+        if own_rate:
+            swap = make_swap(Contender("rival" if factory else "yours", factory or "adamw"), settings, own_rate)
         arguments = [sys.executable if word == "python" else str(word) for word in arguments]
-        home = launcher.outputs / str(next(numbers))
-        return launcher.launch(arguments, variables or {}, Orders(seed, shift, swap), home)
+        home = project / "study" / "run-outputs" / "yours" / str(next(numbers))
+        config = ChildConfig(seed, shift, swap, probe_steps, label=label)
+        return (on or launcher()).launch(arguments, variables or {}, config, home, limits)
 
     return launch

@@ -36,8 +36,8 @@ def test_unseeded_processes_are_repeatable_and_differ_from_each_other(launch, wr
     assert len({*first, *other}) == 4
 
 
-def test_the_users_sitecustomize_and_path_are_as_they_are_alone(launch, write, project):
+def test_the_users_sitecustomize_and_path_are_as_they_are_alone(launch, write):
     write("lib/sitecustomize.py", "GREETING = 'hello'; print('once')")
-    write("train.py", "import sys, sitecustomize; print(sitecustomize.GREETING, sys.path[:2], sys.argv)")
-    finished = launch("python", "train.py", "a b;c", variables={"PYTHONPATH": "lib"})
-    assert finished.output.decode() == f"once\nhello {[str(project), str(project / 'lib')]} ['train.py', 'a b;c']\n"
+    write("train.py", "import os, sys, sitecustomize as own; print(own.GREETING, *map(os.path.relpath, sys.path[:2]))")
+    finished = launch("python", "train.py", variables={"PYTHONPATH": "lib"})
+    assert finished.output.decode() == "once\nhello . lib\n"

@@ -15,11 +15,13 @@ from steepest.cli.options import (
     Out,
     Plain,
     Precision,
+    Slurm,
     Threads,
     Verbose,
     Workers,
     option,
     show,
+    slurm_options,
 )
 from steepest.errors import SteepestError
 
@@ -98,10 +100,7 @@ def compare(
     device: Devices = None,
     precision: Precision = None,
     cluster: Cluster = None,
-    slurm: Annotated[
-        list[str] | None,
-        option("A resource of each job, such as gres=gpu:1. Repeat it.", panel=WHERE, metavar="KEY=VALUE"),
-    ] = None,
+    slurm: Slurm = None,
     plain: Plain = False,
     verbose: Verbose = False,
 ) -> None:
@@ -120,7 +119,7 @@ def compare(
         raise SteepestError(f"Give a task or --command, not both. Is {tasks[0]} outside the command's quotes?")
     if command is not None and ((score is None and score_pattern is None) or maximize is None):
         raise SteepestError("--command needs --score, the text printed before the score, and --minimize or --maximize.")
-    options["slurm"] = dict(map(_key_and_value, slurm)) if slurm else None
+    options["slurm"] = slurm_options(slurm) if slurm else None
     from steepest import Command, api
 
     if vary is not None:
@@ -134,12 +133,6 @@ def compare(
         named = Command(command, higher_is_better=bool(maximize), **script)
     results = api.compare(named, optimizer or None, fast=not plain, progress=not dry_run, **options)
     (print if dry_run else show)(results)
-
-
-def _key_and_value(text: str) -> tuple[str, str | bool]:
-    """A key alone is a flag, such as "exclusive"."""
-    key, equals, value = text.partition("=")
-    return key, value if equals else True
 
 
 def _number_or_text(word: str) -> Any:

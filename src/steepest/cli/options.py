@@ -37,7 +37,17 @@ Precision = Annotated[
 DryRun = Annotated[bool, option("Check everything, print the cost from scratch, and stop.", "--dry-run")]
 Plain = Annotated[bool, option("Turn off every speed-up, workers included.", "--plain", panel=WHERE)]
 Cluster = Annotated[str | None, option("A Dask scheduler's address, or slurm for a script.", panel=WHERE)]
+Slurm = Annotated[
+    list[str] | None,
+    option("A resource of each job, such as gres=gpu:1. Repeat it.", panel=WHERE, metavar="KEY=VALUE"),
+]
 Verbose = Annotated[bool, option("Say what is decided, and why.", "--verbose", "-v", callback=_log_decisions)]
+
+
+def slurm_options(texts: list[str]) -> dict[str, str | bool]:
+    """Read each KEY=VALUE. A key alone is a flag, such as "exclusive"."""
+    parts = (text.partition("=") for text in texts)
+    return {key: value if equals else True for key, equals, value in parts}
 
 
 def show(results: Any) -> None:

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from steepest.contenders.contender import Contender
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError, require_count
 from steepest.execution.site import Site
 from steepest.files import existing_paths
-from steepest.runners.base import Occasion, Runner, Trainable
+from steepest.runners.base import Runner, StudyContext, Trainable
 from steepest.runners.command import field
+from steepest.runners.command.scoring import Scoring
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")  # ${…} is Hydra's, or a shell's
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -34,19 +35,28 @@ class Command(Trainable):
         arguments: The program and its arguments, as a list or as one text. No shell runs it. `{seed}`, `{steps}` and
             `{out}`, a folder for the run to keep files in, are filled in. So are `{optimizer}` and `{lr}`, and then
             nothing is replaced.
-        score: The text that the script prints before its score, such as "val loss". The last such number counts.
+        score: The text that the script prints before its score, such as "val loss", or its column, key or tag.
         higher_is_better: False for a loss or an error.
+        score_at: "end" for the last score, "best", or "mean:N" for the mean of the last N.
+        score_from: A CSV or JSON file that the script writes, "tensorboard" or "wandb"; by default its output.
+        score_pattern: A regular expression whose one group captures the score in a line of text.
         steps: What `{steps}` is filled with.
         name: For reports and the default folder; by default the script's.
-        folder: The working folder; by default the current one. No run changes it.
-        reads: Files and folders that native code reads. An edit to them makes new runs.
+        folder: The working folder; by default the current one. Runs work in a snapshot of it.
+        reads: Files and folders that count as the script's inputs, though Python does not open them.
         version: Change it to make new runs, when something has changed that cannot be seen.
+
+    Example:
+        `compare(Command("python train.py", score="val loss", higher_is_better=False), ["muon"], runs=8)`
     """
 
     arguments: str | Sequence[Any]
     _: KW_ONLY
-    score: str
+    score: str = ""
     higher_is_better: bool
+    score_at: str = "end"
+    score_from: str | os.PathLike[str] | None = None
+    score_pattern: str | None = None
     steps: int | None = None
     name: str = ""
     folder: str | os.PathLike[str] = "."
@@ -57,13 +67,12 @@ class Command(Trainable):
         words = _split(self.arguments) if isinstance(self.arguments, str) else list(map(str, self.arguments))
         object.__setattr__(self, "arguments", tuple(words))
         object.__setattr__(self, "folder", Path(self.folder).expanduser().resolve())
-        object.__setattr__(self, "reads", existing_paths(self.reads))
+        object.__setattr__(self, "reads", tuple(path.absolute() for path in existing_paths(self.reads)))
         if all(map(_ASSIGNMENT.match, words)):
             raise SteepestError('The command is empty. Give one such as "python train.py".')
-        if not isinstance(self.score, str) or not self.score.strip():
-            raise SteepestError('score must be the text that the script prints before its score, such as "val loss".')
         if not isinstance(self.higher_is_better, bool | np.bool_):
             raise SteepestError(f"higher_is_better must be True or False, not {self.higher_is_better!r}.")
+        _ = self.scoring  # This checks the score options.
         if not os.path.isdir(self.folder):
             raise SteepestError(f"There is no folder {self.folder}.")
         if self.steps is not None:
@@ -76,6 +85,17 @@ class Command(Trainable):
                 "the script's own rate."
             )
         object.__setattr__(self, "name", self.name or _name(words))
+
+    @property
+    def scoring(self) -> Scoring:
+        source = None if self.score_from is None else os.fspath(self.score_from)
+        return Scoring(self.score, bool(self.higher_is_better), self.score_at, source, self.score_pattern)
+
+    @property
+    def named_paths(self) -> list[Path]:
+        """The files and folders that its arguments name, even as in `--data=train.bin`."""
+        paths = (os.path.join(self.folder, word.rpartition("=")[2]) for word in self.arguments)
+        return [Path(os.path.normpath(path)) for path in paths if os.path.exists(path)]
 
     @property
     def placeholders(self) -> set[str]:
@@ -95,12 +115,17 @@ class Command(Trainable):
 
         return [_PLACEHOLDER.sub(text, word) for word in self.arguments]
 
-    def filled(self, values: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
-        """The program with its arguments, and the environment variables that stood before it."""
+    def filled(self, values: Mapping[str, Any], path: str | None = None) -> tuple[list[str], dict[str, str]]:
+        """The program with its arguments, and the environment variables that stood before it.
+
+        Args:
+            values: What the placeholders are filled with.
+            path: The PATH that the program will be looked for on; by default this process's.
+        """
         words, variables = self.with_values(values), {}
         while _ASSIGNMENT.match(words[0]):
             name, _, variables[name] = words.pop(0).partition("=")
-        if not os.path.dirname(words[0]) and not shutil.which(words[0], path=variables.get("PATH")):
+        if not os.path.dirname(words[0]) and not shutil.which(words[0], path=variables.get("PATH", path)):
             # As in a virtual environment that was not activated.
             words[0] = shutil.which(words[0], path=os.path.dirname(sys.executable)) or words[0]
         return words, variables
@@ -108,15 +133,20 @@ class Command(Trainable):
     def field(self, optimizers: Any) -> Any:
         return field.with_yours(optimizers) if self.replaces else field.as_named(optimizers)
 
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion) -> Runner:
+    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext) -> Runner:
         from steepest.runners.command.runner import runner_for
 
-        return runner_for(self, contenders, tuning, site, occasion)
+        return runner_for(self, contenders, tuning, site, context)
 
 
 def _split(text: str) -> list[str]:
+    text = text.replace("\\\n", " ")
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if sys.platform == "win32":  # There a backslash is part of a path.
+        lexer.escape = ""
     try:
-        words = shlex.split(text.replace("\\\n", " "))
+        words = list(lexer)
     except ValueError as error:
         raise SteepestError(f"The command cannot be read: {error}.") from error
     if operator := next((word for word in words if _SHELL_ONLY.fullmatch(word) and f" {word} " in f" {text} "), None):

@@ -1,43 +1,58 @@
-"""Starts the command once, with the working folder guarded, and gathers what it left."""
+"""Starts the command once, in a workspace, and keeps what it showed in the run's folder."""
 
-import itertools
 import json
+import math
 import os
 import pickle
-import re
+import secrets
+import shutil
+import socket
 import subprocess
 import sys
 import time
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import Any, NamedTuple
 
 from steepest.errors import SteepestError
-from steepest.files import DEFAULT_FOLDER
-from steepest.runners.command.inside.orders import CHANNEL, HALT, JOURNAL, ORDERS, READS, Orders
-from steepest.runners.command.mirror import Mirror, remove
+from steepest.identity.environment import is_live
+from steepest.runners.command import file_kinds
+from steepest.runners.command.inside.files import ACCESSES, GUARD_CONFIG, GuardConfig
+from steepest.runners.command.inside.marks import OUT, OUTPUT, SCORE_SUFFIXES
+from steepest.runners.command.inside.orders import CHANNEL, HALT, JOURNAL, ORDERS, ChildConfig
+from steepest.runners.command.snapshot import Snapshot, remove, write_privately
+from steepest.runners.command.workspace import Workspace
 
-OUTPUT, OUT = "output.txt", "out"
-_SCRATCH, _CHANNEL = ".scratch", ".channel"
-_BOOT = Path(__file__).parent / "inside" / "boot"
+BOOT = Path(__file__).parent / "inside" / "boot"  # On PYTHONPATH, it prepares each Python process of a script.
+MOST_KEPT_FILES = 1000  # A script may unpack a data set of text files in each run.
+LEASE_SECONDS = 30  # A killed run's ledger still covers what it wrote so long after its last sign of life.
+_CHANNEL, _FILES, _FINISHED, _UNLEARNED = ".channel", "files", "finished.json", ".accesses"
+
+
+class Access(NamedTuple):
+    """Something that a run used. A path is relative if the run reached it through its copy of the working folder."""
+
+    kind: str  # "read", "library", "write", "listing" or "variable"
+    size: int  # -1 if the file was absent; for a write, the bytes that it kept
+    changed: int  # the file's time, in nanoseconds
+    name: str
 
 
 @dataclass(frozen=True)
 class Finished:
     """All that one start of the command showed."""
 
-    status: int | None  # None if it was halted
+    home: Path  # the run's folder
+    status: int | None  # None if it was ended, as it had asked to be or had hung
     output: bytes
     events: list[dict[str, Any]]
-    reads: list[tuple[str, str]]  # kinds and names
     seconds: float
-    began: int  # in nanoseconds
-    file: Path  # of its output
+    longest_silence: float = 0.0  # in seconds
+    files: dict[str, Path] = field(default_factory=dict)  # Each table that it wrote is kept, under the user's name.
+    appended_at: dict[str, int] = field(default_factory=dict)  # These files had so many bytes before the run.
+    accesses: list[Access] = field(default_factory=list)  # They are dropped once the study has learned from them.
 
     def all(self, event: str) -> list[dict[str, Any]]:
         return [each for each in self.events if each["event"] == event]
@@ -47,178 +62,225 @@ class Finished:
         lead = min(self.all("optimizer"), key=lambda each: each["rank"], default={}).get("process")
         return [each for each in self.all(event) if each["process"] == lead]
 
+    def save(self) -> None:
+        files = {name: str(path.relative_to(self.home)) for name, path in self.files.items()}
+        fields = {name: value for name, value in vars(self).items() if name not in ("home", "output", "accesses")}
+        write_privately(self.home / _UNLEARNED, json.dumps(self.accesses))
+        write_privately(self.home / _FINISHED, json.dumps(fields | {"files": files}))
 
+    @classmethod
+    def load(cls, home: Path) -> "Finished | None":
+        """Return what is kept in a run's folder, or None if that run has not ended."""
+        if not ((home / _FINISHED).exists() and (home / OUTPUT).exists()):
+            return None
+        fields = json.loads((home / _FINISHED).read_bytes())
+        fields["files"] = {name: home / path for name, path in fields["files"].items()}
+        accesses = json.loads((home / _UNLEARNED).read_bytes()) if (home / _UNLEARNED).exists() else []
+        return cls(home, output=(home / OUTPUT).read_bytes(), accesses=list(map(Access._make, accesses)), **fields)
+
+    def drop_accesses(self) -> None:
+        (self.home / _UNLEARNED).unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        """Have the run trained again when it is next asked for. Its output stays until then."""
+        (self.home / _FINISHED).unlink(missing_ok=True)
+
+
+class Limits(NamedTuple):
+    """When a command is ended, in seconds."""
+
+    silence: float = math.inf  # It has hung if it prints nothing for so long.
+    training: float = math.inf  # A dry run has seen enough so long after the first step.
+    total: float = math.inf
+
+
+NO_LIMITS = Limits()
+
+
+@dataclass(frozen=True)
 class Launcher:
-    """Starts commands in `folder`. They see all its files and change none; what they keep goes under `outputs`."""
+    """Starts commands from a snapshot, on any machine that sees the study's folder."""
 
-    def __init__(self, folder: Path, outputs: Path) -> None:
-        self.folder, self.outputs = folder, outputs
-        self.has_overlay: bool | None = None  # until it has been tried
-        # Installed packages and downloads are caches, which every run would otherwise fill anew.
-        caches = {Path.home() / ".cache", Path(sys.prefix), *(file.parent for file in folder.glob("*/pyvenv.cfg"))}
-        self.caches = [cache for cache in caches if cache.is_dir() and folder in cache.resolve().parents]
-        # As when the folder for checkpoints is a link to a larger disk.
-        links = (link.resolve() for depth in ("*/", "*/*/") for link in folder.glob(depth) if link.is_symlink())
-        apart = {each for each in links if not (each.is_relative_to(folder) or folder.is_relative_to(each))}
-        self.linked = [str(each) for each in apart if each.is_dir() and _holds_results(each)]
+    snapshot: Snapshot
+    ledgers: list[Path]  # The first folder gets the list of what each run makes elsewhere. All of them are heeded.
+    is_alone: bool = True  # If runs go side by side, a table outside the working folder may be another run's.
 
     def launch(
         self,
         arguments: Sequence[str],
         variables: Mapping[str, str],
-        orders: Orders,
+        config: ChildConfig,
         home: Path,
+        limits: Limits = NO_LIMITS,
     ) -> Finished:
-        """`home` is the run's own folder."""
-        if not self.folder.is_dir():
-            raise SteepestError(f"A worker has no folder {self.folder}. A Command needs a disk that all workers share.")
-        with self._slot() as slot:
-            remove(home)
-            channel = home / _CHANNEL
-            channel.mkdir(parents=True)
-            orders = replace(orders, began=time.time_ns(), output=str(home / OUTPUT))
-            (home / OUT).mkdir()
-            (home / OUTPUT).touch()
-            try:
-                finished = self._overlaid(arguments, variables, orders, channel, slot)
-                return finished or self._mirrored(arguments, variables, orders, channel, slot)
-            finally:
-                remove(channel)
-                with suppress(OSError):
-                    (home / OUT).rmdir()
-
-    def halt(self, home: Path) -> None:
-        """End a run, even one on another machine."""
-        with suppress(FileNotFoundError):
-            (home / _CHANNEL / HALT).touch()
-
-    def tidy(self) -> None:
-        """Remove the copies that no run is using."""
-        for lock in (self.outputs / _SCRATCH).glob("*.lock"):
-            with suppress(Timeout), FileLock(lock, timeout=0):
-                remove(lock.with_suffix(""))
-
-    @contextmanager
-    def _slot(self) -> Iterator[Path]:
-        """Scratch space that no other run has, in any process."""
-        (self.outputs / _SCRATCH).mkdir(parents=True, exist_ok=True)
-        for number in itertools.count():
-            lock = FileLock(self.outputs / _SCRATCH / f"{number}.lock", timeout=0)
-            with suppress(Timeout):
-                lock.acquire()
-                break
+        """Run the command to its end. Whatever an earlier attempt left in `home`, the run's folder, is removed."""
+        if not self.snapshot.files.is_dir():
+            raise SteepestError(
+                f"A worker has no folder {self.snapshot.home}. Runs need a disk that all workers share."
+            )
+        remove(home)
+        channel, ledger = home / _CHANNEL, self.ledgers[0] / secrets.token_hex(8)
+        for folder in channel, home / OUT, ledger.parent:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (home / OUTPUT).touch(0o600)
+        began = (home / OUTPUT).stat().st_mtime_ns
+        config = replace(config, began=began, output=str(home / OUTPUT), home=str(home))
+        (channel / ORDERS).write_bytes(pickle.dumps(config, protocol=5))
+        delivered: list[str] = []
         try:
-            yield self.outputs / _SCRATCH / str(number)
+            with Workspace.claim(self.snapshot, str(home)) as workspace:
+                environment = self._environment(variables, config, workspace)
+                guard = GuardConfig(
+                    folder=self.snapshot.folder,
+                    copy=workspace.folder,
+                    unmoved=workspace.unmoved,
+                    private=[str(workspace.root), str(home)],
+                    caches=file_kinds.cache_folders(environment),
+                    began=began,
+                    ledger=str(ledger),
+                    ledger_folders=list(map(str, self.ledgers)),
+                )
+                (channel / GUARD_CONFIG).write_text(json.dumps(guard._asdict()), "utf-8")
+                finished = _supervise(list(map(workspace.moved, arguments)), environment, home, ledger, limits)
+                finished = self._gather(finished, workspace)
+                delivered = workspace.reset()
         finally:
-            lock.release()
-
-    def _overlaid(
-        self, arguments: Sequence[str], variables: Mapping[str, str], orders: Orders, channel: Path, slot: Path
-    ) -> Finished | None:
-        if self.has_overlay is False:
-            return None
-        remove(scratch := slot / "layers")
-        scratch.mkdir(parents=True)
-        through = [channel.parent, *self.caches]
-        layers: dict[str, Any] = {
-            "scratch": str(scratch),
-            "hidden": [str(self.outputs)],
-            "through": list(map(str, through)),
-        }
-        layers |= {"linked": self.linked, "is_proven": bool(self.has_overlay)}
-        try:
-            finished = _supervised(arguments, self.folder, os.environ | variables, orders, channel, layers)
-        finally:
-            remove(scratch)
-        self.has_overlay = finished is not None
+            _close_ledger(ledger, delivered)
+            remove(channel)
+            with suppress(OSError):
+                (home / OUT).rmdir()
+        finished.save()
         return finished
 
-    def _mirrored(
-        self, arguments: Sequence[str], variables: Mapping[str, str], orders: Orders, channel: Path, slot: Path
-    ) -> Finished:
-        mirror = Mirror(self.folder, slot / "copy", [self.outputs], [self.folder / DEFAULT_FOLDER, *self.caches])
-        mirror.refresh()
-        copy = mirror.place_of(self.folder)
-        spared = [str(place) for place in (self.outputs, *self.caches)]
+    def _environment(self, variables: Mapping[str, str], config: ChildConfig, workspace: Workspace) -> dict[str, str]:
+        live = {name: value for name, value in os.environ.items() if is_live(name)}
+        port = _free_port()
+        ports = {"MASTER_PORT": port, "PET_MASTER_PORT": port}  # torchrun reads the second.
+        defaults = {"PYTHONHASHSEED": str(config.seed), "GIT_OPTIONAL_LOCKS": "0"}
+        environment = defaults | self.snapshot.variables | live | ports | dict(variables)
+        environment = {name: workspace.moved(value) for name, value in environment.items()}
+        path = os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
+        return environment | {"PYTHONPATH": path, CHANNEL: os.path.join(config.home, _CHANNEL), "PWD": workspace.folder}
 
-        def moved(text: str) -> str:
-            """With the full paths that lead into the folder changed to lead into the copy."""
-            parts = re.split("([=:,])", text)
-            is_inside = (
-                Path(part).is_relative_to(self.folder) and not part.startswith(tuple(spared)) for part in parts
-            )
-            return "".join(str(mirror.root) * inside + part for part, inside in zip(parts, is_inside, strict=True))
+    def _gather(self, finished: Finished, workspace: Workspace) -> Finished:
+        """Add what the run used, and keep the tables that it wrote."""
+        home, traces = finished.home, workspace.traces()
+        accesses = _read_accesses(home, workspace)
+        seen = {access.name for access in accesses}
+        accesses += [Access("write", 0, 0, name) for name in traces.written]
+        accesses += [
+            Access("read", 0, 0, name) for name in traces.read if name not in seen and not file_kinds.is_document(name)
+        ]
+        sources = {name: Path(workspace.folder, name) for name in traces.written}
+        appended_at: dict[str, int] = {}
+        for access in (access for access in accesses if access.kind == "write"):
+            appended_at.setdefault(access.name, access.size)
+            if self.is_alone and os.path.isabs(access.name):
+                beside = workspace.place_of(Path(access.name))
+                sources[access.name] = beside if beside.exists() else Path(access.name)
+        files = {
+            f"{{out}}/{path.relative_to(home / OUT).as_posix()}": path for path in _tables((home / OUT).rglob("*"))
+        }
+        names = {path: name for name, path in sources.items()}
+        for path in _tables(names):
+            name = Path(names[path])
+            kept = files[name.as_posix()] = home / _FILES / name.relative_to(name.anchor)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, kept)
+        appended_at = {Path(name).as_posix(): size for name, size in appended_at.items() if size}
+        return replace(finished, files=files, appended_at=appended_at, accesses=accesses)
 
-        environment = {name: moved(value) for name, value in (os.environ | variables).items()}
-        orders = replace(orders, fenced=str(self.folder), unfenced=spared)
-        try:
-            finished = _supervised(list(map(moved, arguments)), copy, environment, orders, channel, None)
-        finally:
-            for path in mirror.rescue(self.outputs / "rescued"):
-                warnings.warn(
-                    f"{path} changed during a run. Its old content is in {self.outputs / 'rescued'}.", stacklevel=1
-                )
-        assert finished is not None
-        return replace(finished, reads=[(kind, name.removeprefix(str(mirror.root))) for kind, name in finished.reads])
+
+def halt(home: Path) -> None:
+    """End a run, even one on another machine."""
+    with suppress(FileNotFoundError):
+        (home / _CHANNEL / HALT).touch()
 
 
-def _holds_results(folder: Path) -> bool:
-    is_cache = (folder / "pyvenv.cfg").exists() or folder.is_relative_to(Path.home() / ".cache")
-    return (
-        not is_cache and folder.parts[1] not in ("dev", "proc", "sys") and not Path(sys.prefix).is_relative_to(folder)
-    )
+def _tables(paths: Iterable[Path]) -> list[Path]:
+    tables = [path for path in paths if path.suffix.lower() in SCORE_SUFFIXES and path.is_file()]
+    return sorted(tables, key=lambda path: (len(path.parts), path))[:MOST_KEPT_FILES]
 
 
-def _supervised(
-    arguments: Sequence[str],
-    folder: Path,
-    environment: dict[str, str],
-    orders: Orders,
-    channel: Path,
-    layers: dict[str, Any] | None,
-) -> Finished | None:
-    """None if the system allows no overlay."""
-    (channel / ORDERS).write_bytes(pickle.dumps(orders, protocol=5))
-    path = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
-    environment = {"PYTHONHASHSEED": str(orders.seed), **environment, "PYTHONPATH": path, CHANNEL: str(channel)}
-    request = {"arguments": arguments, "folder": str(folder), "environment": environment | {"PWD": str(folder)}}
+def _read_accesses(home: Path, workspace: Workspace) -> list[Access]:
+    """Return what the script's processes noted, with each path as the user knows it."""
+    file, accesses = home / _CHANNEL / ACCESSES, []
+    copy, root, own = workspace.folder + os.sep, str(workspace.root) + os.sep, str(home)
+    anchor = Path(workspace.snapshot.folder).anchor
+    for record in dict.fromkeys(os.fsdecode(file.read_bytes()).split("\0") if file.exists() else ()):
+        with suppress(ValueError):  # Machines that append to one file at once can tear a record.
+            kind, size, changed, name = record.split(" ", 3)
+            if name.startswith(copy) or name == workspace.folder:
+                name = name[len(copy) :]
+            elif name.startswith(root):
+                name = anchor + name[len(root) :]
+            if not name.startswith(own):
+                accesses.append(Access(kind, int(size), int(changed), name))
+    return accesses
+
+
+def _close_ledger(ledger: Path, delivered: list[str]) -> None:
+    """Leave a list of what the run made elsewhere and did not remove. The list's time is when the run ended."""
+    made = os.fsdecode(ledger.read_bytes()).split("\0") if ledger.exists() else []
+    if remaining := [path for path in (*made, *delivered) if os.path.lexists(path)]:
+        write_privately(ledger, os.fsencode("\0".join(remaining) + "\0"))
+    else:
+        ledger.unlink(missing_ok=True)
+
+
+def _free_port() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def _supervise(arguments: list[str], environment: dict[str, str], home: Path, ledger: Path, limits: Limits) -> Finished:
+    request = {"arguments": arguments, "folder": environment["PWD"], "environment": environment}
     began = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "steepest.runners.command.supervisor"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])},
-        start_new_session=True,  # Ctrl-C reaches only the driver, which then closes the pipe
+        start_new_session=True,  # Ctrl-C reaches only the driver, which then closes the pipe.
     ) as supervisor:
         assert supervisor.stdin is not None
         assert supervisor.stdout is not None
         try:
-            supervisor.stdin.write(json.dumps(request | {"output": orders.output, "layers": layers}).encode() + b"\n")
+            supervisor.stdin.write(json.dumps(request | {"output": str(home / OUTPUT)}).encode() + b"\n")
             supervisor.stdin.flush()
-            _wait(supervisor, channel / HALT, orders)
+            silence = _wait(supervisor, home, ledger, limits, is_queued=Path(arguments[0]).name == "srun")
         finally:
             supervisor.stdin.close()
             supervisor.wait()
         answer = json.loads(supervisor.stdout.read() or '{"status": -9}')
-    if "no_overlay" in answer:
-        return None
     if "unstartable" in answer:
         raise SteepestError(f"{arguments[0]} cannot be started: {answer['unstartable']}.")
-    events, reads = (_lines(channel / name) for name in (JOURNAL, READS))
-    output = Path(orders.output)
-    seconds = time.perf_counter() - began
-    return Finished(
-        answer["status"], output.read_bytes(), events, list(map(tuple, reads)), seconds, orders.began, output
-    )
+    events = list(map(json.loads, _journal(home).split(b"\n")[:-1]))
+    return Finished(home, answer["status"], (home / OUTPUT).read_bytes(), events, time.perf_counter() - began, silence)
 
 
-def _wait(supervisor: subprocess.Popen[bytes], halt: Path, orders: Orders) -> None:
-    printed, since = 0, time.monotonic()
-    while supervisor.poll() is None and not halt.exists() and time.monotonic() - since < orders.patience:
-        time.sleep(0.02)
-        if (size := os.path.getsize(orders.output)) != printed:
-            printed, since = size, time.monotonic()
+def _wait(supervisor: subprocess.Popen[bytes], home: Path, ledger: Path, limits: Limits, is_queued: bool) -> float:
+    """Wait until the command has ended or must be ended. Return the longest time for which it printed nothing."""
+    printed, longest_silence = 0, 0.0
+    began = last_printed = time.monotonic()
+    deadline = began + limits.total
+    while supervisor.poll() is None and not (home / _CHANNEL / HALT).exists():
+        time.sleep(min(0.01 + (time.monotonic() - began) / 200, 0.5))
+        now, size = time.monotonic(), (home / OUTPUT).stat().st_size
+        is_queued = is_queued and not _journal(home)
+        longest_silence = max(longest_silence, now - last_printed)
+        if size != printed or is_queued:
+            printed, last_printed = size, now
+        if deadline == math.inf and limits.training < math.inf and b'"sketch"' in _journal(home):
+            deadline = now + limits.training
+        if now - last_printed > limits.silence or now > deadline:
+            break
+        with suppress(FileNotFoundError):
+            os.utime(ledger, (time.time() + LEASE_SECONDS,) * 2)
+    return longest_silence
 
 
-def _lines(file: Path) -> list[Any]:
-    return list(map(json.loads, file.read_bytes().split(b"\n")[:-1])) if file.exists() else []
+def _journal(home: Path) -> bytes:
+    file = home / _CHANNEL / JOURNAL
+    return file.read_bytes() if file.exists() else b""

@@ -2,14 +2,10 @@
 
 import json
 import math
-import os
-import re
 import signal
 from pathlib import Path
 
-from steepest.errors import SteepestError
-from steepest.identity.readings import read_now
-from steepest.records import UNTOUCHED, Curves, Outcome, Planned, Reading
+from steepest.records import UNTOUCHED, Curves, Outcome, Planned
 from steepest.runners.command.field import YOURS
 from steepest.runners.command.inside.marks import OUTPUT
 from steepest.runners.command.inside.trackers import RunLabel
@@ -22,8 +18,6 @@ from steepest.runners.divergence import is_diverged_score
 from steepest.runners.scores import as_outcome
 
 MOST_POINTS = 200  # A curve is thinned to so many.
-_SHELL_VARIABLE = re.compile(rb"\$\{?([A-Z][A-Z0-9_]*)")
-_VOLATILE = {"PWD", "OLDPWD", "SHLVL"}
 
 
 def label_of(run: Planned, group: str, replaces: bool) -> RunLabel:
@@ -127,41 +121,3 @@ def _curves(series: Series) -> Curves:
         held_out_metric=[points[step].number for step in steps],
         held_out_seconds=seconds if len(seconds) == len(steps) else [],
     )
-
-
-def reading_of(finished: Finished, arguments: list[str], folder: Path, outputs: Path) -> Reading:
-    """What the run read, as it is outside the run. What it made for itself elsewhere does not count."""
-    named = [path for word in arguments if os.path.isfile(path := folder / word.rpartition("=")[2])]
-    reads = {*finished.reads, *(("file", os.path.normpath(path)) for path in named if _is_input(path, arguments))}
-    for path in named:
-        if path.suffix == ".sh":
-            variables = set(map(bytes.decode, _SHELL_VARIABLE.findall(path.read_bytes()))) - _VOLATILE
-            reads |= {("variable", name) for name in variables}
-    names = []
-    for kind, name in reads:
-        is_elsewhere = kind != "variable" and not Path(name).is_relative_to(folder)
-        if not (Path(name).is_relative_to(outputs) or (is_elsewhere and changed_since(name, finished.began))):
-            names.append(f"{kind}:{name}")
-    return read_now(names)
-
-
-def _is_input(path: Path, arguments: list[str]) -> bool:
-    """All but the program itself, unless that is a script."""
-    if str(path) != arguments[0]:
-        return True
-    with path.open("rb") as file:
-        return file.read(2) == b"#!"
-
-
-def changed_since(path: str, moment: int) -> bool:
-    try:
-        return os.stat(path).st_ctime_ns >= moment
-    except OSError:
-        return False
-
-
-def check_unedited(reading: Reading, folder: Path, began: int) -> None:
-    """Runs before and after an edit must not be compared."""
-    for kind, _, name in (each.partition(":") for each in reading.names):
-        if kind == "file" and Path(name).is_relative_to(folder) and changed_since(name, began):
-            raise SteepestError(f"{name} changed while the study ran. Start the study again: it will make new runs.")

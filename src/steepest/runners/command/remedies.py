@@ -12,3 +12,8 @@ RESUMES = (
     "The script resumes from an earlier run's checkpoint: {}. Every run must start afresh. "
     "Turn resuming off, move the checkpoint away, or give the script {{out}} as its folder for checkpoints."
 )
+OVERWRITES = (
+    "The script was about to change {}, which is outside the working folder and was not made by a run of this study. "
+    "It was stopped first, and the file is unharmed. Give the script {{out}} or a relative path inside the working "
+    "folder for what it saves, or move that file away."
+)

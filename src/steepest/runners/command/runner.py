@@ -2,280 +2,275 @@
 
 import json
 import tempfile
-import time
 import weakref
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from steepest.contenders import spaces
 from steepest.contenders.contender import Contender
-from steepest.contenders.entrants import USUAL_RATE, Entrant
-from steepest.contenders.knobs import Tuning
+from steepest.contenders.resolved import ResolvedOptimizer
+from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
-from steepest.execution import shipping
 from steepest.execution.site import Site
-from steepest.files import write_atomically
 from steepest.identity.fingerprint import fingerprint
-from steepest.identity.readings import digest_paths, still_holds
-from steepest.records import UNTOUCHED, Curves, Outcome, Planned, Reading, TaskFacts
-from steepest.runners.base import Extent, Finish, Occasion, Runner, Subject
+from steepest.records import SHORT_LENGTH, Outcome, Planned, TaskFacts
+from steepest.runners.base import Extent, Finish, Runner, StudyContext, Subject
 from steepest.runners.command import checks
 from steepest.runners.command.command import Command
-from steepest.runners.command.field import YOURS, ScriptFacts, has_own_decay, named_entrants, replacing_entrants
-from steepest.runners.command.inside.orders import TRYOUT_RATE, Swap
-from steepest.runners.command.launching import Finished
-from steepest.runners.command.outcomes import account, changed_since, check_unedited, outcome_of, reading_of
-from steepest.runners.command.remedies import BY_HAND, RESUMES
+from steepest.runners.command.field import YOURS, named_entrants, replacing_entrants
+from steepest.runners.command.inside.marks import MARKS
+from steepest.runners.command.inside.orders import Swap
+from steepest.runners.command.launchers import check_launcher
+from steepest.runners.command.launching import Finished, Limits
+from steepest.runners.command.outcomes import outcome_of
+from steepest.runners.command.remedies import RESUMES
+from steepest.runners.command.replacement import Replacement, observe
+from steepest.runners.command.resuming import ResumedCommand, open_inputs, save_call
+from steepest.runners.command.scores import find_series
+from steepest.runners.command.snapshot import remove
 from steepest.runners.command.starts import Start, Starter
+from steepest.runners.command.workspace import remove_idle_workspaces
 from steepest.seeds import derive
 
-OUTPUTS = "run-outputs"  # in the study's folder
-PATIENCE, LEAST_PATIENCE = 20, 300  # a run has hung if it is silent for so many first runs, and so many seconds
+PATIENCE, LEAST_PATIENCE = 20, 600  # A run has hung after so many of the first run's longest silences, and seconds.
+DRY_RUN_SECONDS = 10  # A dry run lets the script train for so long.
 
 
 def runner_for(
-    command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion
+    command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext
 ) -> Runner:
-    return (_Replacing if command.replaces else _Telling)(command, contenders, tuning, site, occasion)
+    return (_ReplacingRunner if command.replaces else _TellingRunner)(command, contenders, tuning, site, context)
 
 
 class _ScriptRunner:
-    """`known` is what the first runs showed. It is kept beside their output, for as long as what they read holds."""
+    """`known` is what the first runs showed. The study keeps it for this snapshot, seed and way of scoring."""
 
     subject: Subject
 
-    def __init__(self, command: Command, site: Site, occasion: Occasion) -> None:
-        self.command, self.occasion, self.site, self.began = command, occasion, site.one_at_a_time(), time.time_ns()
-        self.folder = Path(command.folder)
-        self.scratch = tempfile.TemporaryDirectory(prefix="steepest-") if occasion.folder is None else None
-        self.outputs = Path(occasion.folder or self.scratch.name).resolve() / OUTPUTS  # type: ignore[union-attr]
-        self.starter = Starter(command, site, self.outputs)
-        weakref.finalize(self, self.starter.launcher.tidy)
-        decisive = command.arguments, command.score.strip(), command.steps, command.version, str(self.folder)
-        self.key = fingerprint((*decisive, digest_paths(command.reads), self.site.identity))
-        self.file = self.outputs / f".first-runs-{self.key[:12]}-{occasion.seed}.json"
-        self.known: dict[str, Any] = json.loads(self.file.read_bytes()) if self.file.exists() else {}
-        if self.known and not still_holds(self.reading):
-            self.known = {}
-        self._be_patient()
-
-    def _be_patient(self) -> None:
-        if self.known.get("is_whole"):
-            self.starter.patience = max(LEAST_PATIENCE, PATIENCE * self.known["seconds"])
-
-    @property
-    def reading(self) -> Reading:
-        kept = self.known.get("reading")  # a dry run has none
-        return Reading(tuple(kept["names"]), kept["digest"]) if kept else Reading()
+    def __init__(self, command: Command, site: Site, context: StudyContext) -> None:
+        self.command, self.context, self.site, self.scoring = command, context, site.one_at_a_time(), command.scoring
+        if not isinstance(command, ResumedCommand):
+            check_launcher(command.filled({})[0], command.named_paths)
+        self.is_dry_run = context.folder is None
+        study = Path(context.folder or tempfile.mkdtemp(prefix="steepest-")).resolve()
+        if self.is_dry_run:
+            weakref.finalize(self, remove, study)
+        inputs = open_inputs(command, site, study, context.say)
+        weakref.finalize(self, remove_idle_workspaces, inputs.snapshot.home)
+        save_call(inputs.snapshot, command, context.arguments)
+        self.starter = Starter(command, site, study, inputs, self.is_dry_run)
+        self.key = inputs.snapshot.home.name
+        self.known_name = f"first runs {fingerprint((self.key, context.seed, self.scoring.key))}"
+        self.known: dict[str, Any] = context.recall(self.known_name) or {}
+        self.starter.patience = self.known.get("patience", self.starter.patience)
+        # A dry run has no folder that another machine could see.
+        self.can_start = not self.is_dry_run or self.starter.is_local
+        if not self.can_start:
+            context.say("The script was not started, as it would run on the cluster. The first run will check it.")
 
     @property
     def workers(self) -> int:
-        return self.starter.executor.workers if self.starter.executor else 1
+        return self.starter.workers
 
     def seconds(self, runs: Sequence[Planned]) -> float | None:
-        return len(runs) * self.known["seconds"] if "seconds" in self.known else None
+        return sum(run.length for run in runs) * self.known["seconds"] if "seconds" in self.known else None
 
     def remember(self, **facts: Any) -> None:
         self.known |= facts
-        write_atomically(self.file, json.dumps(self.known))
+        self.context.remember(self.known_name, self.known)
 
-    def facts(self, notes: list[str]) -> TaskFacts:
-        command, label = self.command, self.command.score.strip(" :='\"") or self.command.score
-        label = "printed accuracy" if label == "accuracy" else label  # which reports would take for a fraction
-        steps = command.steps or self.known.get("progress", {}).get("steps")
-        parameters = self.known.get("optimizer", {}).get("parameters")
-        facts = TaskFacts.of_own_loop(command.name, label, command.higher_is_better, steps)
-        return replace(facts, parameters=parameters, notes=notes)
-
-    def judge(self, start: Start, finished: Finished | str) -> Outcome:
-        if isinstance(finished, str):
-            return Outcome("failed", error=finished)
-        checks.check_any_run(finished, self.command.replaces)
-        outcome = outcome_of(finished, self.command.score)
-        outcome.reading = reading_of(finished, start.arguments, self.folder, self.outputs)
-        check_unedited(outcome.reading, self.folder, self.began)
-        return outcome
-
-    def run_first(self, start: Start) -> tuple[Finished, Outcome]:
-        outcome = self.judge(start, finished := self.starter.one(start))
-        checks.check_first_run(finished, outcome, self.command.score)
-        self.known |= {"reading": asdict(outcome.reading), "seconds": finished.seconds, "began": finished.began}
-        self.known["is_whole"] = outcome.status == "ok"
-        self._be_patient()
-        return finished, outcome
-
-
-class _Replacing(_ScriptRunner):
-    """Its first run is the untouched script's first confirming run. A probe of one step then tries the contenders."""
-
-    def __init__(
-        self, command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion
-    ) -> None:
-        occasion.check(replacing_entrants(contenders, tuning, None))
-        super().__init__(command, site, occasion)
-        self.first = Planned(UNTOUCHED, {}, derive(occasion.seed, "repeat", 0), "confirm", 0, 0)
-        self.own_decays = {contender.name for contender in contenders if has_own_decay(contender)}
-        self.starts: dict[int, str] = {}  # each seed's initial weights
-        try:
-            with FileLock(self.outputs / ".first-runs.lock", timeout=0):
-                if not self.known:
-                    self._meet_script()
-                script = self._script()
-                self.entrants = replacing_entrants(contenders, tuning, script)
-                left_out, only_adamw = self._try_out()
-                self.entrants = replacing_entrants(contenders, tuning, script, only_adamw)
-        except Timeout as error:
-            raise SteepestError(f"Another study is running in {occasion.folder}. Wait for it.") from error
-        notes = [f"{name} was left out: {reason}." for name, reason in left_out.items()]
-        if left_out and left_out.keys() == self.entrants.keys() - {YOURS, UNTOUCHED}:
-            raise SteepestError(" ".join([*notes, "That leaves nothing to compare."]))
-        for note in notes:
-            occasion.say(note)
-        entrants = {name: entrant for name, entrant in self.entrants.items() if name not in left_out}
-        key = fingerprint((self.key, script.rate))
-        self.subject = Subject(self.facts(notes), key, entrants, self.site.environment, baseline=YOURS)
-
-    def _meet_script(self) -> None:
-        if self.scratch:  # a dry run
-            finished = self._probe(self.first, {})
-        else:
-            self.occasion.say(f"Running {self.command.name} as it is. Each run's output goes to {self.outputs}.")
-            finished, outcome = self.run_first(self.starter.plan(self.first, self.key, Swap()))
-            if not finished.leading("sketch"):
-                raise SteepestError(account(finished, "The script's optimizer took no step with finite gradients."))
-            self.known |= {"progress": finished.leading("progress")[-1], "outcome": asdict(outcome)}
-        self.remember(optimizer=finished.leading("optimizer")[0], sketch=finished.leading("sketch")[0]["sketch"])
-
-    def _script(self) -> ScriptFacts:
-        """Its rate is the one that it built its optimizer with, unless its schedule peaks far from there."""
-        own = self.known["optimizer"]
-        peak = self.known.get("progress", {}).get("peak_rate") or own["rate"]
-        rate = own["rate"] if own["rate"] / 2 <= peak <= own["rate"] * 1.001 else spaces.rounded(peak)
-        if not rate > 0 and not self.scratch:
-            raise SteepestError("The script's learning rate is 0 in every step, so there is none to scale.")
-        return ScriptFacts(
-            own["factory"],
-            own["place"],
-            rate or USUAL_RATE,
-            own["decay"],
-            own["decay_form"],
-            own["momenta"],
-            own["builder"],
+    def describe(
+        self,
+        entrants: Mapping[str, ResolvedOptimizer],
+        steps: int | None = None,
+        parameters: int | None = None,
+        notes: Sequence[str] = (),
+    ) -> Subject:
+        """Return the study's subject, which has short runs if the command is told its length."""
+        command, scoring = self.command, self.scoring
+        facts = TaskFacts.of_own_loop(command.name, scoring.name, command.higher_is_better, command.steps or steps)
+        return Subject(
+            replace(facts, parameters=parameters, notes=list(notes), score_at=scoring.score_at),
+            self.key,
+            entrants,
+            self.site.environment,
+            short_length=SHORT_LENGTH if command.steps else None,
+            why_whole="" if command.steps else "Short runs need {steps} in the command.",
+            scoring=fingerprint(scoring.key),
         )
 
-    def _probe(self, run: Planned, tryouts: dict[str, Swap]) -> Finished:
-        finished = self.starter.one(self.starter.plan(run, self.key, Swap(), tryouts))
-        checks.check_any_run(finished, replaces=True)
-        if not finished.leading("tryouts"):
-            raise SteepestError(f"A probe of the script's first step failed. {account(finished)}")
-        return finished
+    def outcome(self, finished: Finished | str) -> Outcome:
+        if isinstance(finished, str):
+            return Outcome("failed", error=finished)
+        outcome = outcome_of(finished, self.scoring)
+        if outcome.status == "failed":
+            self.starter.failed.add(finished.home)
+        return outcome
 
-    def _try_out(self) -> tuple[dict[str, str], list[str]]:
-        """Who is left out and why, and who is AdamW on this model."""
-        tried: dict[str, str] = self.known.get("tried", {})
-        keys = {name: fingerprint((each.key, each.usual_settings)) for name, each in self.entrants.items()}
-        del keys[UNTOUCHED]
-        if due := [name for name, key in keys.items() if key not in tried]:
-            swaps = {name: self._swap(name, self.entrants[name].usual_settings, is_tryout=True) for name in due}
-            finished = self._probe(replace(self.first, seed=derive(self.occasion.seed, "probe")), swaps)
-            if finished.leading("sketch")[0]["sketch"] == self.known["sketch"]:
-                raise SteepestError(checks.NO_SEED)
-            (found,) = finished.leading("tryouts")
-            if YOURS in found["unfit"] or YOURS in found["deaf"]:
-                cause = found["unfit"].get(YOURS, 'it takes the same steps whatever group["lr"] is')
-                raise SteepestError(f"The rate of the script's optimizer cannot be scaled: {cause}. {BY_HAND}")
-            if found["deaf"]:
-                raise SteepestError(
-                    f'{found["deaf"][0]} takes the same steps whatever group["lr"] is, so it can follow neither the '
-                    "study's rate nor the script's schedule. Have it read its rate from there in each step."
-                )
-            unfit = {name: f"its step in this script raised {error}" for name, error in found["unfit"].items()}
-            self.known["only_adamw"] = [*self.known.get("only_adamw", ()), *map(keys.get, found["only_adamw"])]
-            self.remember(tried=(tried := tried | {keys[name]: unfit.get(name, "") for name in due}))
-        no_modes = checks.why_no_modes(self.known["progress"]) if "progress" in self.known else None
-        reasons = {name: tried[key] or (self.entrants[name].facts.has_modes and no_modes) for name, key in keys.items()}
-        only_adamw = [name for name, key in keys.items() if key in self.known["only_adamw"]]
-        return {name: reason.rstrip(".") for name, reason in reasons.items() if reason}, only_adamw
+    def learn_pace(self, run: Planned, finished: Finished) -> None:
+        """Learn how long a whole run takes, and how long it may be silent, from one that was sound."""
+        self.starter.patience = max(LEAST_PATIENCE, PATIENCE * finished.longest_silence / run.length)
+        self.remember(seconds=finished.seconds / run.length, patience=self.starter.patience)
 
-    def _swap(self, name: str, settings: dict[str, Any], is_tryout: bool = False) -> Swap:
-        if name == UNTOUCHED:
-            return Swap()
-        factory = None if name == YOURS else shipping.pack_whole(self.entrants[name].recipe.factory)
-        if is_tryout and name not in self.own_decays:  # or a deaf rule's weights would differ by their decay
-            settings = {name: value for name, value in settings.items() if name != "weight_decay"}
-        own_rate = TRYOUT_RATE if is_tryout else self._script().rate
-        return Swap(factory, shipping.pack_whole(settings), own_rate, name in self.own_decays)
+    def run_first(self, start: Start, limits: Limits) -> tuple[Finished, Outcome | None]:
+        """Train and check the first run. A dry run ends it at the `limits`, and then there is no outcome."""
+        if self.is_dry_run:
+            start = replace(start, limits=limits, config=replace(start.config, label=None))
+        finished = self.starter.one(start)
+        if self.is_dry_run and finished.status is None and not finished.all("diverged"):
+            self._report_part(finished)
+            return finished, None
+        outcome = outcome_of(finished, self.scoring)
+        if sentence := checks.check_first_run(finished, outcome, self.scoring):
+            self.context.say(sentence)
+            self.learn_pace(start.runs[0], finished)
+        return finished, outcome
+
+    def _report_part(self, finished: Finished) -> None:
+        """Say what a dry run has seen of a script that it did not let finish."""
+        marks = (finished.home / MARKS).read_bytes().splitlines() if (finished.home / MARKS).exists() else []
+        last = json.loads(marks[-1]) if marks else {}
+        pace = f"A run takes longer than the {finished.seconds:.0f} s for which it was tried."
+        if last.get("steps") and last["seconds"]:
+            step_seconds = last["seconds"] / last["steps"]
+            pace += f" Each 1,000 steps take about {1000 * step_seconds:,.3g} s."
+            if self.command.steps:
+                self.known["seconds"] = finished.seconds + self.command.steps * step_seconds - DRY_RUN_SECONDS
+        found = find_series(finished, self.scoring)
+        score = f"So far the score is read from: {found[0].where}" if found else "It has given no score yet."
+        self.context.say(
+            f"{pace} Only a whole run can check that the script ends well, gives a score with one reading, can be "
+            f"shortened and saves over no file of yours. {score}"
+        )
+
+
+class _ReplacingRunner(_ScriptRunner):
+    """Its first run is the untouched script. A probe of a few steps then tries the contenders."""
+
+    def __init__(
+        self, command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext
+    ) -> None:
+        context.check(usual := replacing_entrants(contenders, tuning, None))
+        super().__init__(command, site, context)
+        if not self.can_start:
+            self.subject = replace(self.describe(usual), baseline=YOURS)
+            return
+        first = Planned(YOURS, {}, derive(context.seed, "repeat", 0), "tune", 0, 0)
+        self.first = self.starter.plan(first, "untouched", Swap())
+        if "observed" not in self.known:
+            if not self.is_dry_run and Finished.load(self.first.home) is None:
+                context.say(f"Running {command.name} as it is. Each run's output goes to {self.starter.outputs}.")
+            self.remember(observed=observe(*self.run_first(self.first, Limits(training=DRY_RUN_SECONDS)), self.scoring))
+        # What a probe finds does not depend on the score options.
+        observed, tried_name = self.known["observed"], f"probes {self.key} {context.seed}"
+        self.replacement = Replacement(
+            contenders, tuning, observed, context.recall(tried_name) or {}, compresses=not command.steps
+        )
+        if swaps := self.replacement.due_probes():
+            probe = self.starter.plan(
+                replace(first, seed=derive(context.seed, "probe")), ascii([*swaps]), Swap(), swaps
+            )
+            finished = self.starter.one(probe)
+            finished.discard()
+            self.replacement.learn(finished)
+            context.remember(tried_name, self.replacement.tried)
+        entrants, notes = self.replacement.field()
+        for note in notes:
+            context.say(note)
+        self.initial_weights = {first.seed: observed["optimizers"][0]["start"]}
+        subject = self.describe(entrants, self.replacement.steps, self.replacement.parameters, notes)
+        if not command.steps:
+            subject = replace(subject, short_length=self.replacement.short_length, why_whole=self.replacement.why_whole)
+        key = fingerprint((self.key, self.replacement.key))
+        self.subject = replace(subject, key=key, baseline=YOURS, first_run=self.replacement.first_run(context.seed))
 
     def train(self, runs: Sequence[Planned], due: Collection[Planned], extent: Extent, finish: Finish) -> None:
-        check_unedited(self.reading, self.folder, self.began)
-        starts = []
-        for run in due:
-            if (run.name, run.seed) == (UNTOUCHED, self.first.seed) and (kept := self.known.get("outcome")):
-                finish([run], [Outcome(**kept | {"curves": Curves(**kept["curves"]), "reading": self.reading})])
-            else:
-                key = self.key + self.entrants[run.name].key
-                starts.append(self.starter.plan(run, key, self._swap(run.name, run.settings)))
-
         def note(start: Start, finished: Finished | str) -> None:
-            outcome = self.judge(start, finished)
-            if not isinstance(finished, str):
-                self._check_start(start.runs[0].seed, finished)
-            finish(start.runs, [outcome])
+            run, outcome = start.runs[0], self.outcome(finished)
+            if isinstance(finished, Finished):
+                self._check_initial_weights(run.seed, finished)
+                steps = max((progress["steps"] for progress in finished.leading("progress")), default=0)
+                outcome.ignored_length = run.length < 1 and steps >= (self.replacement.steps or steps + 1)
+            finish([run], [outcome])
 
-        self.starter.each(starts, note)
+        self.starter.each([self._plan(run) for run in due], note)
 
-    def _check_start(self, seed: int, finished: Finished) -> None:
+    def _plan(self, run: Planned) -> Start:
+        swap = self.replacement.swap(run)
+        is_whole = not self.command.steps or run.steps in (None, self.command.steps)
+        if swap == Swap() and is_whole and run.seed == self.first.runs[0].seed:
+            return replace(self.first, runs=(run,))
+        return self.starter.plan(run, self.replacement.key + self.subject.entrants[run.name].key, swap)
+
+    def _check_initial_weights(self, seed: int, finished: Finished) -> None:
         """Runs of one seed start from the same weights, unless one has read what another left outside the folder."""
-        self.starts[self.first.seed] = self.known["optimizer"]["start"]
         for own in finished.leading("optimizer"):
-            if self.starts.setdefault(seed, own["start"]) != own["start"]:
-                files = (Path(name) for kind, name in finished.reads if kind == "file")
-                elsewhere = (str(file) for file in files if not file.is_relative_to(self.folder))
-                if left := [file for file in elsewhere if changed_since(file, self.known.get("began", self.began))]:
+            if self.initial_weights.setdefault(seed, own["start"]) != own["start"]:
+                read = (access.name for access in finished.accesses if access.kind == "read" and access.size > 0)
+                if left := [path for path in read if path in self.starter.inputs.written and Path(path).is_absolute()]:
+                    finished.discard()
                     raise SteepestError(RESUMES.format(f"it read {left[0]}, and then began with other weights"))
 
 
-class _Telling(_ScriptRunner):
-    """The command tells the script its optimizer and rate. Its runs are held against each other as they end."""
+class _TellingRunner(_ScriptRunner):
+    """The command tells the script its optimizer and learning rate. Its runs are compared as they end."""
 
     def __init__(
-        self, command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, occasion: Occasion
+        self, command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext
     ) -> None:
-        entrants: dict[str, Entrant] = named_entrants(contenders, tuning, command.placeholders)
-        occasion.check(entrants)
-        super().__init__(command, site, occasion)
-        self.subject = Subject(self.facts([]), self.key, entrants, self.site.environment)
+        entrants = named_entrants(contenders, tuning, command.placeholders)
+        context.check(entrants)
+        super().__init__(command, site, context)
+        self.subject = self.describe(entrants)
         self.seen = [checks.Seen(*run) for run in self.known.get("seen", ())]
         self.effects = checks.effects(self.seen)
+        if self.is_dry_run and self.can_start:
+            name, first = next(iter(entrants.items()))
+            run = Planned(name, first.usual_settings, derive(context.seed, "repeat", 0), "tune", 0, 0)
+            self.run_first(self._plan(run), Limits(total=2 * DRY_RUN_SECONDS))
+            context.say("Only the study's runs can check that the script uses the optimizer, learning rate and seed.")
 
     def train(self, runs: Sequence[Planned], due: Collection[Planned], extent: Extent, finish: Finish) -> None:
-        def note(start: Start, outcome: Outcome) -> None:
-            self._see(run := start.runs[0], outcome)
-            finish(start.runs, [outcome])
-            if outcome.status == "ok" and "seed" not in self.effects:  # or only confirming would show it
-                again = self._plan(replace(run, seed=derive(run.seed, "probe")), "probe")
-                self._see(again.runs[0], self.judge(again, self.starter.one(again)))
+        def note(start: Start, finished: Finished | str) -> None:
+            run, outcome = start.runs[0], self.outcome(finished)
+            if run.stage == "timing":  # It is too short and too timid for equal scores to mean anything.
+                finish([run], [outcome])
+                return
+            self._see(run, outcome)
+            if outcome.status == "ok" and isinstance(finished, Finished):
+                if "patience" not in self.known:
+                    self.learn_pace(run, finished)
+                outcome.ignored_length = run.length < 1 and self._ignores_length(run, outcome)
+            finish([run], [outcome])
+            if outcome.status == "ok" and "seed" not in self.effects:  # Otherwise only confirming would show it.
+                again = replace(run, seed=derive(run.seed, "probe"))
+                self._see(again, self.outcome(self.starter.one(self._plan(again, "probe"))))
 
         starts = [self._plan(run) for run in due]
-        if runs[0].stage == "timing":  # too short and too timid for equal scores to mean anything
-            self.starter.each(starts, lambda start, finished: finish(start.runs, [self.judge(start, finished)]))
-            return
-        if not self.known:
-            note(starts[0], self.run_first(starts.pop(0))[1])
-        while starts and "seed" not in self.effects:
-            note(starts[0], self.judge(starts[0], self.starter.one(starts.pop(0))))
-        self.starter.each(starts, lambda start, finished: note(start, self.judge(start, finished)))
+        if runs[0].stage != "timing":
+            if not self.known:
+                note(starts[0], self.run_first(starts.pop(0), Limits())[0])
+            while starts and ("seed" not in self.effects or "patience" not in self.known):
+                note(starts[0], self.starter.one(starts.pop(0)))
+        self.starter.each(starts, note)
 
     def _plan(self, run: Planned, purpose: str = "") -> Start:
-        return self.starter.plan(run, self.key + purpose, None)
+        return self.starter.plan(run, run.name + purpose, None)
+
+    def _ignores_length(self, run: Planned, outcome: Outcome) -> bool:
+        """Only the scores can show it: they are then the same in a run of half the steps."""
+        if "ignores_length" not in self.known:
+            shorter = self.outcome(
+                self.starter.one(self._plan(replace(run, steps=(run.steps or 0) // 2 or 1), "probe"))
+            )
+            self.remember(ignores_length=shorter.curves == outcome.curves and run.steps != 1)
+        return bool(self.known["ignores_length"])
 
     def _see(self, run: Planned, outcome: Outcome) -> None:
         if outcome.status != "failed" and len(self.effects) < 3:
-            rest = ascii([run.steps or self.command.steps, *sorted(s for s in run.settings.items() if s[0] != "lr")])
+            others = sorted(setting for setting in run.settings.items() if setting[0] != "lr")
+            rest = ascii([run.steps or self.command.steps, *others])
             scores = outcome.curves.held_out_metric if outcome.status == "ok" else []
             self.seen.append(checks.Seen(run.name, run.settings.get("lr"), run.seed, rest, scores))
             self.remember(seen=self.seen)

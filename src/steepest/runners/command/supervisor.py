@@ -1,6 +1,6 @@
 """The parent of a run's processes. It ends them all when its input closes, so they never outlive the driver.
 
-Reads one line of JSON, and prints one: `{"status": …}`, `{"unstartable": …}` or `{"no_overlay": …}`.
+Reads one line of JSON, and prints one: `{"status": …}` or `{"unstartable": …}`.
 """
 
 import ctypes
@@ -16,24 +16,18 @@ from typing import Any
 
 import psutil
 
-from steepest.runners.command import overlay
-
 GRACE_SECONDS = 2.0
+TERMINAL_SIZE = 50, 160  # rows and columns
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def supervise(arguments: list[str], folder: str, environment: dict[str, str], output: str, layers: Any) -> Any:
+def supervise(arguments: list[str], folder: str, environment: dict[str, str], output: str) -> Any:
     with open(output, "ab") as file:
-        if layers is not None:
-            try:
-                overlay.cover(folder, **layers)
-            except OSError as error:
-                return {"no_overlay": str(error)}
-        if sys.platform == "linux":  # orphans become ours
+        if sys.platform == "linux":  # Orphans become our children.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
             process = subprocess.Popen(
-                arguments, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+                arguments, cwd=folder, env=environment, stdin=_terminal(), stdout=file, stderr=file
             )
         except OSError as error:
             return {"unstartable": error.strerror}
@@ -48,7 +42,7 @@ def supervise(arguments: list[str], folder: str, environment: dict[str, str], ou
         threading.Thread(target=lambda wait=wait, then=then: (wait(), then()), daemon=True).start()
     ended.wait()
     status = process.returncode
-    if not dismissed.is_set():  # such as a `tee` that has more to write
+    if not dismissed.is_set():  # A `tee` may have more to write.
         _wait_for_descendants()
     for end in psutil.Process.terminate, psutil.Process.kill, psutil.Process.kill:
         for descendant in _descendants():
@@ -56,6 +50,18 @@ def supervise(arguments: list[str], folder: str, environment: dict[str, str], ou
                 end(descendant)
         _wait_for_descendants()
     return {"status": status}
+
+
+def _terminal() -> int:
+    """Open an input that has a size, as `stty size` needs, and at which a question gets no answer, not a long wait."""
+    if sys.platform == "win32":
+        return subprocess.DEVNULL
+    import termios
+
+    keyboard, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, TERMINAL_SIZE)
+    os.write(keyboard, b"\x04" * 1000)  # Each is the end of the input for one read.
+    return terminal
 
 
 def _descendants() -> list[psutil.Process]:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from steepest.runners.command.inside.trackers import RunLabel
 
 CHANNEL = "STEEPEST_CHANNEL"  # the environment variable that names the folder of these files
-ORDERS, JOURNAL, READS, HALT = "orders", "journal", "reads", "halt"
+ORDERS, JOURNAL, HALT = "orders", "journal", "halt"
 ADVICE = "STEEPEST_ADVICE"  # the environment variable that holds an `Advice`, under `steepest run`
 
 # One optimizer's schedule: "steps", and for each of its "groups" the values of its scheduled options at those steps.
@@ -68,9 +68,6 @@ class ChildConfig:
     output: str = ""  # the file that it prints to
     home: str = ""  # the run's folder
     label: RunLabel | None = None  # what trackers call the run
-
-
-Orders, TRYOUT_RATE = ChildConfig, 1e-3  # until the runner has been rewritten
 
 
 class Journal:

@@ -46,7 +46,7 @@ def _start_in_study(channel: str) -> None:
     seeds.seed_process(lambda: _own_seed(config.seed, channel))
     if config.shift:
         seeds.shift_seeds(config.shift)
-    getattr(files, "guard", lambda *_: None)(journal, channel)
+    files.guard(journal, channel)
     witness = install(journal, config.home, config.label, watches_steps=config.swap is None)
     checkpoints = files.Checkpoints(journal, config.began)
     takeover: StudyTakeover | None = None

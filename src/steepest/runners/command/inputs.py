@@ -1,0 +1,249 @@
+"""What a study's runs have used, and whether any of it has changed.
+
+The snapshot's own files and variables cannot change under a run, so a change to their originals only means that the
+same command starts anew. All else is used where it is, and a change to that stops the study.
+"""
+
+import filecmp
+import hashlib
+import itertools
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from steepest.identity.environment import installed, is_live
+from steepest.runners.command import file_kinds
+from steepest.runners.command.file_kinds import LARGE_BYTES
+from steepest.runners.command.launching import Access
+from steepest.runners.command.snapshot import Snapshot, survey, write_privately
+
+MOST_LINKED_FILES = 10_000  # A link may lead to a whole disk, so only so many files are looked at for large data.
+COMMAND = "the command"  # This is its name among a snapshot's settings.
+_FILE = "inputs.json"
+_ABSENT = [-1, 0]
+# Native code reads these unseen.
+_ALWAYS_COUNTED = re.compile(r"PYTHON(PATH|HASHSEED|OPTIMIZE)|(CUBLAS|CUDNN|PYTORCH|XLA)_.*|NVIDIA_TF32_OVERRIDE")
+# These only say where things are kept, and libraries set some as they load. Of PATH, only the Python found counts.
+_NEVER_COUNTED = re.compile(r"PATH|WANDB_.*|.*_CACHE_DIR|KMP_.*|CUDA_MODULE_LOADING")
+
+
+@dataclass
+class Inputs:
+    """What the runs on one snapshot have used so far. It is kept in that snapshot's folder."""
+
+    snapshot: Snapshot
+    is_settled: bool = False  # Until a run has reached its end, anything might be an input.
+    frozen: set[str] = field(default_factory=set)  # the snapshot's files, relative to the working folder
+    variables: set[str] = field(default_factory=set)
+    live: dict[str, list[int]] = field(default_factory=dict)  # the size and time of each other file, by full path
+    digests: dict[str, str] = field(default_factory=dict)  # of those that are scripts, so that an edit can be undone
+    libraries: dict[str, str] = field(default_factory=dict)  # the distribution at each path such as site-packages/torch
+    listed: set[str] = field(default_factory=set)  # folders
+    written: set[str] = field(default_factory=set)  # What a run writes is no input, if it lies outside the snapshot.
+
+    @classmethod
+    def start(cls, snapshot: Snapshot, named: Iterable[Path], reads: Iterable[Path]) -> "Inputs":
+        """Begin with what native code may read: large data, files that the command names, and all of `reads`."""
+        inputs = cls(snapshot)
+        paths = [str(path) for path in named if path.is_file()]
+        for top in reads:
+            paths += _files_under(str(top))
+        for name in snapshot.contents.linked:
+            top = os.path.join(snapshot.folder, name)
+            for path in itertools.islice(_files_under(top), MOST_LINKED_FILES):
+                is_output = file_kinds.is_checkpoint(path) or file_kinds.is_log(path)
+                if not is_output and (path == top or _stamp(path)[0] >= LARGE_BYTES):
+                    paths.append(path)
+        inputs._add_reads([Access("read", *_stamp(path), inputs._relative(path)) for path in paths])
+        inputs.listed = {folder for top in reads for folder, _, _ in os.walk(top)}
+        inputs.save()
+        return inputs
+
+    @classmethod
+    def load(cls, snapshot: Snapshot) -> "Inputs":
+        file = snapshot.home / _FILE
+        stored = json.loads(file.read_bytes()) if file.exists() else {}
+        return cls(snapshot, **{name: set(value) if type(value) is list else value for name, value in stored.items()})
+
+    def save(self) -> None:
+        fields = {name: value for name, value in vars(self).items() if name != "snapshot"}
+        write_privately(self.snapshot.home / _FILE, json.dumps(fields, default=list))
+
+    def add(self, accesses: list[Access]) -> list[str]:
+        """Add what one run used. Return what it found to be different from what earlier runs did."""
+        count = self._count()
+        names: dict[str, list[Access]] = {kind: [] for kind in ("variable", "write", "listing", "read", "library")}
+        for access in accesses:
+            names[access.kind].append(access)
+        self.variables.update(access.name for access in names["variable"])
+        self.listed.update(self._full_path(access.name) for access in names["listing"])
+        self.written.update(self._full_path(access.name) for access in names["write"])
+        changes = self._add_libraries(names["library"]) + self._add_reads(names["read"])
+        if self._count() != count:
+            self.save()
+        return changes
+
+    def live_changes(self) -> list[str]:
+        """Return what has changed of the files and libraries that runs use where they are."""
+        changes = [
+            f"{self._relative(path)} {'is new' if known == _ABSENT else 'has changed' if now != _ABSENT else 'is gone'}"
+            for path, known in self.live.items()
+            if (now := _stamp(path)) != known and not self._has_known_content(path)
+        ]
+        for path, known in self.libraries.items():
+            if (version := installed(os.path.dirname(path)).get(os.path.basename(path), "gone")) != known:
+                changes.append(f"{known} is now {version}")
+        return [*dict.fromkeys(changes), *self._new_files(in_snapshot=False)]
+
+    def changes(self, study: Path) -> list[str]:
+        """Return all that would make a run differ if it started from the working folder and variables as they are."""
+        snapshot, changes = self.snapshot, []
+        for name in snapshot.contents.copied:
+            # Python's reads are all seen, but a shell's may not be.
+            is_output = os.path.join(snapshot.folder, name) in self.written
+            may_be_read = file_kinds.is_script(name) and not file_kinds.is_python(name) and not is_output
+            is_read = name in self.frozen or not (self.is_settled or file_kinds.is_document(name))
+            if is_read or may_be_read:
+                if not os.path.isfile(path := os.path.join(snapshot.folder, name)):
+                    changes += [f"{name} is gone"] if is_read else []
+                elif not _are_equal(path, os.path.join(snapshot.files, name)):
+                    changes.append(f"{name} has changed")
+        then, now = snapshot.contents, survey(Path(snapshot.folder), study)
+        used_folders = {"", *map(os.path.dirname, self.frozen)}
+        for name in sorted({*now.copied, *now.linked, *now.aliases} - {*then.copied, *then.linked, *then.aliases}):
+            # A script may look for an optional file. New JSON files are mostly results.
+            is_optional = file_kinds.is_configuration(name) and not name.endswith(".json")
+            is_optional &= os.path.dirname(name) in used_folders and self._full_path(name) not in self.written
+            if is_optional or not (self.is_settled or file_kinds.is_document(name)):
+                changes.append(f"{name} is new")
+        changes += [f"{name} leads elsewhere" for name in then.aliases if then.aliases[name] != now.aliases.get(name)]
+        changes += [*self._new_files(in_snapshot=True), *self._changed_variables(), *self.live_changes()]
+        return list(dict.fromkeys(changes))
+
+    def _add_reads(self, reads: list[Access]) -> list[str]:
+        changes, copied = [], self.snapshot.contents.copied
+        for _, size, changed, name in reads:
+            if name in copied:
+                self.frozen.add(name)
+                continue
+            path, stamp = self._full_path(name), [size, changed]
+            known = self.live.get(path)
+            if path in self.written and name == path:
+                self.live.pop(path, None)
+            elif known is None:
+                self._add_live(path, stamp, is_through_copy=name != path)
+            elif stamp != known and not (stamp == _stamp(path) and self._has_known_content(path)):
+                changes += [] if path in self.written else [f"{self._relative(path)} has changed"]
+        return changes
+
+    def _add_live(self, path: str, stamp: list[int], is_through_copy: bool) -> None:
+        now = _stamp(path)
+        if stamp != now and (is_through_copy or _ABSENT in (stamp, now)):
+            return  # Native code made or removed it, or it was a file of the run's own.
+        if stamp == _ABSENT and path in self.written:
+            return
+        if stamp[1] > self.snapshot.taken and not (file_kinds.is_script(path) or is_through_copy):
+            return  # Native code may have made it for this run, and may make it again for the next.
+        self.live[path] = stamp
+        if stamp == now != _ABSENT and file_kinds.is_script(path) and stamp[0] < LARGE_BYTES:
+            self.digests[path] = _digest(path)
+
+    def _add_libraries(self, reads: list[Access]) -> list[str]:
+        """Each read is the first file that a process took from a library."""
+        changes = []
+        for read in reads:
+            path = self._full_path(read.name)
+            site, separator, rest = path.partition("-packages" + os.sep)
+            name = re.split(r"\W", rest)[0]
+            if (version := installed(site + separator[:-1]).get(name)) is None:
+                changes += self._add_reads([read._replace(name=path)])
+            elif [read.size, read.changed] != _stamp(path):
+                changes.append(f"{version} was installed while a run used {name}")
+            else:
+                self.libraries.setdefault(site + separator + name, version)
+        return changes
+
+    def _new_files(self, in_snapshot: bool) -> Iterator[str]:
+        """A new file in a folder that a run listed counts if that run read others of its type there."""
+        folder, contents = self.snapshot.folder, self.snapshot.contents
+        copied_folders = {folder, *(os.path.join(folder, name) for name in contents.folders)}
+        listed = self.listed & copied_folders if in_snapshot else self.listed - copied_folders
+        if not listed:
+            return
+        known = {*self.live, *(os.path.join(folder, name) for name in self.frozen)}
+        known |= {str(parent) for each in set(map(os.path.dirname, known)) for parent in (each, *Path(each).parents)}
+        types = {_folder_and_type(path) for path in known}
+        known |= self.written | copied_folders | {os.path.join(folder, name) for name in contents.copied}
+        for entry in (entry for each in filter(os.path.isdir, listed) for entry in os.scandir(each)):
+            if entry.path not in known and _folder_and_type(entry.path) in types and not file_kinds.is_log(entry.path):
+                is_ours = entry.is_dir() and (
+                    file_kinds.is_left_out(entry.path) or any(path.startswith(entry.path) for path in self.written)
+                )
+                if not is_ours and entry.stat(follow_symlinks=False).st_ctime_ns > self.snapshot.taken:
+                    yield f"{self._relative(entry.path)} is new"
+
+    def _changed_variables(self) -> Iterator[str]:
+        """A shell, and code that works on a copy of the variables, read them unseen. So naming one counts too."""
+        then, copied = self.snapshot.variables, self.snapshot.contents.copied
+        shell_scripts = [name for name in copied if file_kinds.is_code(name) and not file_kinds.is_python(name)]
+        scripts = {*shell_scripts, *filter(file_kinds.is_script, self.frozen)}
+        for program in "python", "python3", "torchrun", "accelerate":
+            is_other = shutil.which(program, path=then.get("PATH")) != shutil.which(program)
+            if is_other and self._is_mentioned(program, shell_scripts):
+                yield f"PATH leads to another {program}"
+        for name in sorted({*then, *os.environ}):
+            if then.get(name) == os.environ.get(name) or is_live(name) or _NEVER_COUNTED.fullmatch(name):
+                continue
+            is_read = not self.is_settled or name in self.variables or _ALWAYS_COUNTED.fullmatch(name)
+            if is_read or self._is_mentioned(name, scripts):
+                yield f"the variable {name} has changed"
+
+    def _is_mentioned(self, word: str, scripts: Iterable[str]) -> bool:
+        texts = [(self.snapshot.files / name).read_text("utf-8", "replace") for name in scripts]
+        pattern = re.compile(rf"(?<![\w/.]){re.escape(word)}\b")
+        return any(map(pattern.search, [*self.snapshot.settings.get(COMMAND, ()), *texts]))
+
+    def _has_known_content(self, path: str) -> bool:
+        return path in self.digests and os.path.isfile(path) and _digest(path) == self.digests[path]
+
+    def _count(self) -> int:
+        return sum(map(len, (self.frozen, self.variables, self.live, self.libraries, self.listed, self.written)))
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(os.path.join(self.snapshot.folder, ""))
+
+    def _full_path(self, name: str) -> str:
+        return os.path.join(self.snapshot.folder, name).rstrip(os.sep) or os.sep
+
+
+def _files_under(top: str) -> Iterator[str]:
+    if os.path.isfile(top):
+        yield top
+    for folder, _, names in os.walk(top):
+        yield from (os.path.join(folder, name) for name in names)
+
+
+def _folder_and_type(path: str) -> tuple[str, str]:
+    folder, _, name = path.rpartition(os.sep)
+    return folder, os.path.splitext(name)[1]
+
+
+def _stamp(path: str) -> list[int]:
+    with suppress(OSError):
+        status = os.stat(path)
+        return [status.st_size, status.st_mtime_ns]
+    return _ABSENT
+
+
+def _digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def _are_equal(first: str, second: str) -> bool:
+    filecmp.clear_cache()  # It trusts sizes and times.
+    return filecmp.cmp(first, second, shallow=False)

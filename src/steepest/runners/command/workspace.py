@@ -1,0 +1,179 @@
+"""The private copy of a snapshot that a run works in.
+
+It lies at the working folder's full path under a root of its own, with links to all that is beside and above that
+folder, so `../data` is found. It serves one run after another: only what a run changed is put right.
+"""
+
+import itertools
+import os
+import re
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from steepest.runners.command import file_kinds
+from steepest.runners.command.snapshot import MOST_BYTES, Snapshot, is_real_folder, remove
+
+_WORK = "work"
+
+
+@dataclass
+class Traces:
+    """What a run did in its workspace, by paths relative to the working folder."""
+
+    written: list[str] = field(default_factory=list)
+    read: list[str] = field(default_factory=list)  # This includes native reads, where the file system records them.
+
+
+class Workspace:
+    def __init__(self, snapshot: Snapshot, root: Path) -> None:
+        self.snapshot, self.root, self.contents = snapshot, root, snapshot.contents
+        self.folder = str(self.place_of(Path(snapshot.folder)))
+        self.unmoved = [os.path.join(snapshot.folder, name) for name in self.contents.shared]
+        self.unmoved += [
+            path for name in self.contents.left_out if os.path.isdir(path := os.path.join(snapshot.folder, name))
+        ]
+        exceptions = "".join(rf"(?!{re.escape(path)}(?![\w.-]))" for path in self.unmoved)
+        self._full_path = re.compile(rf"(?<![\w.-]){exceptions}{re.escape(snapshot.folder)}(?![\w.+@~-])")
+        self._missing = set(self.contents.copied)
+        self._borrowed: dict[str, int] = {}  # Each large file that has a copy here has that copy's time.
+
+    @classmethod
+    @contextmanager
+    def claim(cls, snapshot: Snapshot, owner: str) -> Iterator["Workspace"]:
+        """Take a workspace that no other run has, on any machine. A killed run's is taken back by its next attempt."""
+        (snapshot.home / _WORK).mkdir(exist_ok=True)
+        for number in itertools.count():
+            root, claim = snapshot.home / _WORK / str(number), snapshot.home / _WORK / f"{number}.claim"
+            with suppress(FileExistsError), claim.open("x", encoding="utf-8") as file:
+                file.write(owner)
+                break
+            with suppress(FileNotFoundError):
+                if claim.read_text("utf-8") == owner:
+                    remove(root)
+                    break
+        try:
+            workspace = cls(snapshot, root)
+            if not root.exists():
+                workspace._fill()
+            workspace._link()
+            yield workspace
+            workspace._fill()
+        except BaseException:
+            remove(root)
+            raise
+        finally:
+            claim.unlink()
+
+    def moved(self, text: str) -> str:
+        """Return the text with each full path into the working folder changed to lead into this copy."""
+        if self.snapshot.folder not in text or not Path(self.snapshot.folder).name:
+            return text
+        return self._full_path.sub(lambda _: self.folder, text)
+
+    def traces(self) -> Traces:
+        """Find what the run wrote and read. Call `reset` once the files have been saved."""
+        traces, self._missing = Traces(), set(self.contents.copied)
+        copied, unread, waiting = self.contents.copied, self.snapshot.taken // 10**9, [""]
+        self._surplus: list[str] = []
+        known_folders = set(self.contents.folders)
+        while waiting:
+            folder = waiting.pop()
+            os.chmod(os.path.join(self.folder, folder), stat.S_IRWXU)
+            for entry in os.scandir(os.path.join(self.folder, folder)):
+                name, status = folder + entry.name, entry.stat(follow_symlinks=False)
+                if name in copied and status.st_mtime == copied[name][1] and self._has_size(name, status.st_size):
+                    self._missing.remove(name)
+                    if status.st_atime != unread:
+                        traces.read.append(name)
+                elif not is_real_folder(status):
+                    self._surplus.append(entry.path)
+                    if stat.S_ISREG(status.st_mode) and status.st_mtime != self._borrowed.get(name):
+                        traces.written.append(name)
+                elif entry.name != "__pycache__":
+                    waiting.append(name + os.sep)
+                    if name not in known_folders:
+                        self._surplus.append(entry.path)
+        return traces
+
+    def reset(self) -> list[str]:
+        """Remove what the run left. New files beside the working folder go to their real places, which it returns."""
+        for path in self._surplus:
+            remove(path)
+        delivered = []
+        for real, place, child in self._ancestors():
+            for name in set(os.listdir(place)) - {child}:
+                if not (place / name).is_symlink() and not os.path.lexists(real / name):
+                    with suppress(OSError):
+                        delivered.append(str(shutil.move(place / name, real / name)))
+                remove(place / name)
+        return delivered
+
+    def _has_size(self, name: str, size: int) -> bool:
+        return size == self.contents.copied[name][0] or file_kinds.is_script(name)  # Its paths may have been moved.
+
+    def _fill(self) -> None:
+        for name in "", *self.contents.folders:
+            os.makedirs(os.path.join(self.folder, name), exist_ok=True)
+        # A path with a space or a quote in it could change the meaning of a script.
+        can_move_paths = re.fullmatch(r"[\w/.~+@-]+", str(self.root)) is not None
+        files = str(self.snapshot.files)
+        for name in self._missing:
+            source, copy = os.path.join(files, name), os.path.join(self.folder, name)
+            shutil.copy(source, copy)
+            if can_move_paths and file_kinds.is_script(name):
+                Path(copy).write_bytes(os.fsencode(self.moved(os.fsdecode(Path(source).read_bytes()))))
+            # An access time that is no later than the last change is renewed by the next read.
+            os.utime(copy, (self.snapshot.taken // 10**9, self.contents.copied[name][1]))
+
+    def _link(self) -> None:
+        for real, place, child in self._ancestors():
+            for name in set(os.listdir(real) if os.access(real, os.R_OK) else ()) - {child}:
+                _link(place / name, real / name)
+        room = MOST_BYTES
+        for name in *self.contents.linked, *self.contents.shared:
+            real, place = Path(self.snapshot.folder, name), Path(self.folder, name)
+            if file_kinds.is_checkpoint(name) and real.is_file() and real.stat().st_size <= room:
+                # Native code could save over it through a link, unseen by the guard.
+                room -= real.stat().st_size
+                shutil.copy2(real, place)
+                self._borrowed[name] = place.stat().st_mtime
+            else:
+                _link(place, real)
+        for name, target in self.contents.aliases.items():
+            _link(Path(self.folder, name), Path(self.folder, target))
+
+    def _ancestors(self) -> Iterator[tuple[Path, Path, str]]:
+        """Yield each folder above the working folder, its place here, and the name of its child on the way down."""
+        folder = Path(self.snapshot.folder)
+        for real in folder.parents:
+            yield real, self.place_of(real), folder.parts[len(real.parts)]
+
+    def place_of(self, path: Path) -> Path:
+        return self.root.joinpath(*path.parts[1:])
+
+
+def remove_idle_workspaces(snapshot_home: Path) -> None:
+    for root in snapshot_home.glob(f"{_WORK}/*[0-9]"):
+        with suppress(FileExistsError):
+            root.with_suffix(".claim").touch(exist_ok=False)
+            remove(root)
+            root.with_suffix(".claim").unlink()
+
+
+def _link(place: Path, target: Path) -> None:
+    """Windows lets an ordinary account make junctions and hard links, but no symbolic links."""
+    try:
+        place.symlink_to(target, os.path.isdir(target))
+    except OSError:
+        with suppress(OSError):  # A script that needs the file will say so.
+            if sys.platform == "win32" and target.is_dir():
+                import _winapi
+
+                _winapi.CreateJunction(str(target), str(place))
+            else:
+                place.hardlink_to(target)
