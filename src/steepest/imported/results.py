@@ -76,7 +76,6 @@ def judge_table(
         options = replace(options, baseline=names.get(spelling(options.baseline), options.baseline))
     check_options(sorted(names.values()), options.baseline, options.resolution, options.negligible)
     record = to_record(*settle(runs, answers, options), options)
-    folder = (
-        Path(out).expanduser() if out else DEFAULT_FOLDER / safe_name(f"{source.stem if source else 'frame'}-judged")
-    )
+    title = Path(source.name.removesuffix(".gz")).stem if source else "frame"
+    folder = Path(out).expanduser() if out else DEFAULT_FOLDER / safe_name(f"{title}-judged")
     return ImportedResults(record, folder, source and source.absolute())
