@@ -57,7 +57,10 @@ def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def is_compiled(layer: nn.Module) -> bool:
-    return "_orig_mod" in layer._modules or getattr(layer, "_compiled_call_impl", None) is not None
+    """Whether TorchScript or torch.compile runs it."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        return True
+    return "_orig_mod" in layer._modules or layer._compiled_call_impl is not None
 
 
 def version(tensor: Tensor) -> int:

@@ -29,7 +29,7 @@ def make_runner(task: Trained, options: CallOptions, context: StudyContext) -> R
         decisive = options.tuning, plan.is_grid, plan.trials, plan.seed, plan.baseline, plan.target, options.variant
         options.command = fingerprint((sorted(map(_digest, contenders)), *decisive))
     if isinstance(task, Task):
-        return TaskRunner(task, contenders, options.tuning, _site_for(task, options))
+        return TaskRunner(task, contenders, options.tuning, _site_for(task, options), context)
     _check_own_loop(task, options)
     return task.runner(contenders, options.tuning, options.site, context)
 

@@ -62,7 +62,7 @@ def _of_itertools(iterator: Any) -> Blueprint | None:
     if kind is itertools.cycle and len(held) == 1:  # past its first pass, one whole turn leaves it where it was
         return Blueprint(kind, (tuple(itertools.islice(iterator, len(held[0]))),))
     if kind is itertools.cycle:
-        return Blueprint(_cycle, (tuple(held[1]), held[0]))
+        return Blueprint(_cycle, (tuple(held[1]), held[0])) if held[1] else Blueprint(kind, (held[0],))
     if kind is itertools.chain and held:  # it holds the iterator of its parts, and the part that is under way
         return Blueprint(_chain, tuple(held))
     return None
@@ -75,4 +75,4 @@ def _cycle(passed: tuple[Any, ...], rest: Iterator[Any]) -> Iterator[Any]:
 
 
 def _chain(parts: Iterator[Any], *under_way: Iterator[Any]) -> Iterator[Any]:
-    return itertools.chain.from_iterable(itertools.chain(under_way, parts))
+    return itertools.chain.from_iterable(itertools.chain(under_way, parts) if under_way else parts)

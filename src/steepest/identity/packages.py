@@ -36,7 +36,7 @@ def package_stamp(name: str) -> str:
     with suppress(ImportError, ValueError):  # it was made up at run time
         spec = importlib.util.find_spec(name)
     found = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    places = [Path(place) for place in found if Path(place).is_absolute() and is_library_file(place)]
+    places = [Path(place) for place in found if Path(place).is_absolute() and is_library_file(str(place))]
     if not places:
         return ""
     digest = hashlib.sha256(ascii(_required_versions(name)).encode())

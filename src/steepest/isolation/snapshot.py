@@ -141,6 +141,9 @@ class StateSnapshot:
 
     def _keep_contents(self, value: Any) -> Iterable[Any]:
         kind: Any = type(value)
+        if issubclass(kind, torch.jit.ScriptModule):  # it keeps its tensors and its mode in native code
+            self._keep_places(value, ["training"], setattr, delattr)
+            return *value.parameters(recurse=False), *value.buffers(recurse=False), *value.children()
         if issubclass(kind, nn.Module):
             return ()
         if issubclass(kind, defaultdict):

@@ -43,8 +43,8 @@ class Workplan:
     here: Assignment
     for_workers: Callable[[], Assignment]
     jobs: Sequence[Job]
-    runs_left: int  # in the whole study
-    run_seconds: float | None  # for each run, if that is known
+    runs_left: int  # in the study, counted in whole runs
+    run_seconds: float | None  # for a whole run, if that is known
     sample: Job | None = None  # one plain run, by which to audit the workers
     audit: Callable[[], Ended | None] | None = None  # audits the other speed-ups; it may give the sample's plain run
 
@@ -206,7 +206,9 @@ class WorkerPool:
                 unconfirmed.append((job, ended))
             elif job.speedups and _has_failed(ended):
                 self._note_fallback(job, ended)
-                jobs.extendleft(replace(job, runs=(run,), speedups=frozenset()) for run in reversed(job.runs))
+                alone = [replace(job, runs=(run,), speedups=frozenset()) for run in job.runs]
+                # Workers may have been sent only the data that was read once, so they cannot train these plainly.
+                (local if self.site.can_train_here else jobs).extend(alone)
             else:
                 if _has_failed(ended) and self.site.can_train_here:
                     self.failed_in_worker.update(job.runs)

@@ -38,7 +38,7 @@ class TaskRunner:
         contenders: Sequence[Contender],
         tuning: Tuning,
         site: Site,
-        context: StudyContext | None = None,
+        context: StudyContext,
     ) -> None:
         began = time.monotonic()
         self.site, self.checked = site, preflight(task, contenders, tuning, site)
@@ -46,7 +46,7 @@ class TaskRunner:
         self.least_patience = max(LEAST_PATIENCE, 2 * (time.monotonic() - began))
         self.subject, self.here = self.checked.subject, self.checked.assignment
         assert self.here.start is not None
-        keep_writes_of(context.callbacks if context else (), self.here.start)
+        keep_writes_of(context.callbacks, self.here.start)
         self.speedups = self.subject.facts.ways
         self.refused = {speedup: why for speedup, why in self.checked.fit.obstacles.items() if why}
         if not site.fast:
@@ -124,7 +124,7 @@ class TaskRunner:
             self.parcels[READ_ONCE in speedups],
             jobs,
             extent.left,
-            sum(self._seconds(run, job) for job in jobs for run in job.runs) / len(due),
+            sum(self._seconds(run, job) for job in jobs for run in job.runs) / sum(run.length for run in due),
             Job((sample,), is_audited=True, patience=self._patience(sample)) if sample else None,
             partial(self._audit_all, samples, shares_sample) if samples else None,
         )

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from steepest.errors import SteepestError
 from steepest.execution.generators import reseed_step
 from steepest.isolation.snapshot import StateSnapshot
+from steepest.optim.engine.graphs import capture
 from steepest.runners.task.engine import Engine, Measure, clip
 from steepest.runners.task.workload import Repeat, changing_weights, weights
 from steepest.tasks.sources import join, leaves, map_leaves
@@ -142,7 +143,7 @@ class _CapturedLane(_Lane):
             self.generator.graphsafe_set_state(outer)
 
     def _capture(self, batch: Any, share: float, first: bool) -> Callable[[Any, int], Tensor]:
-        slots, graph = map_leaves(_cloned, batch), torch.cuda.CUDAGraph()
+        slots = map_leaves(_cloned, batch)
         kept = [*weights(self.model), *self.gradients]
         before = StateSnapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
         with torch.autocast("cuda", enabled=False, cache_enabled=False):
@@ -150,9 +151,9 @@ class _CapturedLane(_Lane):
                 self._refill(map_leaves(_cloned, batch), share, first)
                 with _refusing_waits():
                     self._refill(map_leaves(_cloned, batch), share, first)
-            try:  # a loader's thread may pin memory meanwhile
-                with before, torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
-                    loss = self._refill(slots, share, first)
+            try:
+                with before:
+                    graph, loss = capture(lambda: self._refill(slots, share, first), self.stream)
             except torch.AcceleratorError as error:  # the device is still of use after this one
                 raise SteepestError(f"the step cannot be captured in a CUDA graph ({error})") from error
         tensors = [*weights(self.model)]
