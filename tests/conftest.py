@@ -44,11 +44,22 @@ def small_task():
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    """`compare` in this process, small and quiet. The pages have their own tests, and are slow to draw."""
+    """`compare` in this process, small and quiet: on a small grid, or in the default design if it is given `runs`."""
+    # The pages have their own tests, and are slow to draw.
     monkeypatch.setattr("steepest.results.Results.save", lambda self: None)
     monkeypatch.setattr("steepest.results.Suite.save", lambda self: None)
-    options = {"repeats": 1, "trials": 2, "workers": 0, "device": "cpu", "progress": False}
-    return partial(steepest.compare, out=tmp_path / "study", **options)
+
+    def compare(*arguments, **options):
+        grid = {} if "runs" in options else {"repeats": 1, "trials": 2}
+        return steepest.compare(*arguments, **grid | options)
+
+    return partial(compare, out=tmp_path / "study", workers=0, device="cpu", progress=False)
+
+
+@pytest.fixture(params=[{"repeats": 3, "trials": 2}, {"runs": 12, "shorten": True}], ids=["grid", "default"])
+def either_study(request, study):
+    """`study` on the grid, and again in the default design with short runs, for up to three optimizers."""
+    return partial(study, **request.param)
 
 
 @pytest.fixture

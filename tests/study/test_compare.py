@@ -70,10 +70,10 @@ def test_runs_are_paired_within_a_repeat_and_differ_between_repeats(study, small
     assert len({outcome.test for outcome in results.study.untrained}) == 3
 
 
-def test_tuning_never_sees_the_test_data(study, small_task, blobs, tmp_path):
+def test_tuning_never_sees_the_test_data(either_study, small_task, blobs, tmp_path):
     inputs, labels = blobs(seed=1)
     honest, misleading = (
-        study(small_task(test=(inputs, targets)), ["adam"], repeats=2, trials=4, out=tmp_path / name)
+        either_study(small_task(test=(inputs, targets), steps=20), ["adam"], out=tmp_path / name)
         for name, targets in (("honest", labels), ("misleading", (labels + 1) % 3))
     )
     chosen = [
@@ -83,7 +83,7 @@ def test_tuning_never_sees_the_test_data(study, small_task, blobs, tmp_path):
     assert chosen[0] == chosen[1]
     rates = [each.build("adam", nn.Linear(1, 1))[0].defaults["lr"] for each in (honest, misleading)]
     assert rates[0] == rates[1]
-    assert misleading.study.runs[0].outcome.test != honest.study.runs[0].outcome.test
+    assert misleading.summary["mean"].item() > honest.summary["mean"].item()
 
 
 def test_every_built_in_optimizer_learns(study, small_task):
@@ -264,7 +264,7 @@ def test_a_dry_run_gives_the_cost_and_writes_nothing(study, small_task, tmp_path
     assert not (tmp_path / "study").exists()
 
 
-def test_the_callers_generators_and_threads_are_left_alone(study, small_task):
+def test_the_callers_generators_and_threads_are_left_alone(either_study, small_task):
     def state():
         return (
             torch.get_rng_state().tolist(),
@@ -274,12 +274,12 @@ def test_the_callers_generators_and_threads_are_left_alone(study, small_task):
         )
 
     task, before = small_task(), state()
-    study(task, ["adam"])
+    either_study(task, ["adam"])
     assert state() == before
     assert torch.tensor(1e-40) * 1 > 0
 
 
-def test_build_gives_the_optimizer_as_tuned(study, small_task):
+def test_build_gives_the_optimizer_as_tuned(either_study, small_task):
     mine = Contender(
         "mine",
         lambda groups, **options: torch.optim.Adam(groups, **options),
@@ -287,7 +287,7 @@ def test_build_gives_the_optimizer_as_tuned(study, small_task):
         groups=lambda model: [{"params": model[0].parameters()}],
     )
     task = small_task()
-    results = study(task, ["adamw", mine], weight_decay=0.01)
+    results = either_study(task, ["adamw", mine], weight_decay=0.01)
     model = task.model()
     for each in results, steepest.load(results.folder):
         optimizer, scheduler = each.build("adamw", model)
@@ -326,6 +326,8 @@ def test_whole_numbers_are_drawn_as_integers(study, small_task):
         ({"optimizers": [Contender("a", "adam", fixed={"beta": 0.9})]}, "Building a.*beta"),
         ({"optimizers": [Contender("a", "sgd", space={"momentum": [0.5, 0.9, -1]})]}, "Building a.*momentum"),
         ({"repeats": 0}, "repeats must be"),
+        ({"runs": 2}, "smallest that works"),
+        ({"shorten": True}, "only whole runs"),
         ({"trials": 2.5}, "trials must be"),
         ({"repeats": 10**6}, "at most 1,000,000"),
         ({"lr": (1, 0.1)}, "low <= high"),
