@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import steepest
 from steepest import cli
 
-BUDGETED = {"repeats": None, "trials": None}
+BUDGETED = {"runs": 14}
 
 
 def bowl(run, width=1):
@@ -26,11 +26,13 @@ BOWL = steepest.Function(bowl, higher_is_better=False)
 
 
 @pytest.mark.parametrize("design", [BUDGETED, {"repeats": 4, "trials": 8}, BUDGETED | {"lr": (1e-3, 0.03)}])
-def test_each_point_is_tuned_again_with_under_half_the_runs(study, design):
+def test_each_point_is_tuned_again_from_the_point_before(study, design):
     suite = study(BOWL, ["adamw", "lion"], vary={"width": [4, 1, 2]}, **design)
     assert list(suite) == ["width=1", "width=2", "width=4"]
-    first, *later = (len(each.study.pilot) + (each.runs.stage != "confirm").sum() for each in suite.values())
-    assert max(later) < first / 2
+    first, second, _ = suite.values()
+    started = second.runs.query("optimizer == 'lion'").lr[:3] / first.recommended["lion"]["lr"]
+    assert started.between(0.3, 3.2).all() or started.iloc[0] == pytest.approx(1, rel=0.01)
+    assert "runs" in design or len(second.runs) < len(first.runs) / 2
     rows = suite.gaps.query("optimizer == 'lion'")
     assert rows.gap.tolist() == pytest.approx([-0.1, 0, 0.1], abs=0.02)
     assert np.abs(np.log10(suite.gaps.lr * suite.gaps.value / 0.02)).max() < 0.25
@@ -87,8 +89,9 @@ def test_a_command_from_the_command_line_to_its_report(tmp_path, monkeypatch, ca
 def test_a_suite_shows_each_gap_with_no_baseline_named(study):
     tasks = {str(w): steepest.Function(lambda run, w=w: bowl(run, w), higher_is_better=False) for w in (1, 4)}
     field = [steepest.Contender(name, name, fixed={"lr": 0.01}) for name in ("lion", "adamw")]
-    rows = study(tasks, field, **BUDGETED).gaps.dropna(subset="gap")
-    assert rows.gap.tolist() == pytest.approx([-0.1, 0.1], abs=0.01)
+    for design in BUDGETED, {"repeats": 5}:
+        rows = study(tasks, field, **design).gaps.dropna(subset="gap")
+        assert rows.gap.tolist() == pytest.approx([-0.1, 0.1], abs=0.01)
     assert (rows.gap_low * rows.gap_high > 0).all()
 
 

@@ -1,6 +1,7 @@
 """Saves the leader's weights. Keeping every run's until the verdict is in would fill a disk."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 from steepest.files import safe_name, write_atomically
@@ -19,5 +20,6 @@ def keep_weights(results: Results, state: StudyState, runner: TaskRunner) -> Pat
     digest = hashlib.sha256(identity.encode()).hexdigest()[:10]
     path = results.folder / "weights" / f"{safe_name(best.optimizer)}-{digest}.pt"
     if not path.exists():
-        write_atomically(path, runner.weights(planned))
+        # Its best may be a tuning run, which ends before the final scoring that saves the weights.
+        write_atomically(path, runner.weights(replace(planned, stage="confirm")))
     return path

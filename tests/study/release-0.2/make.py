@@ -16,6 +16,7 @@ import steepest.results
 
 NAMES = ["adamw", "sgd", "lion"]
 DESIGNS = {"budgeted": {"runs": 27}, "grid": {"repeats": 4, "trials": 2, "lr": (0.001, 0.1)}}
+STOPS = {("command", "budgeted"): 22}  # after how many runs an unfinished study stops, if not after 18
 SCRIPT = """
 [ $1 = lion ] && awk "BEGIN { exit !($2 > 0.02) }" && echo "the token is hunter2" && exit 1
 awk "BEGIN { srand($3 % 9999 + ${#1}); print \\"loss\\", (log($2) + 5) ^ 2 / 9 + ${#1} / 20 + rand() / 20 }"
@@ -60,10 +61,7 @@ if __name__ == "__main__":
     with zipfile.ZipFile("folders.zip", "w", zipfile.ZIP_LZMA) as archive, tempfile.TemporaryDirectory() as top:
         for kind in "task", "command", "study":
             for design, options in DESIGNS.items():
-                for ending, stop in (
-                    ("finished", None),
-                    ("unfinished", 22 if (kind, design) == ("command", "budgeted") else 18),
-                ):
+                for ending, stop in ("finished", None), ("unfinished", STOPS.get((kind, design), 18)):
                     folder = Path(top, f"{kind}-{design}-{ending}")
                     with suppress(KeyboardInterrupt):
                         make(kind, options, folder, stop)
