@@ -17,6 +17,7 @@ def timed(monkeypatch):
     """A function whose runs take a start and a cost for each step, and the state of its clock."""
     state = SimpleNamespace(now=0.0, costs={"adamw": (2, 0.1), "muon": (2, 0.25), "soap": (8, 0.1)}, fewest=1)
     monkeypatch.setattr("steepest.runners.run.RunMonitor.seconds", property(lambda _: state.now))
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It follows each run that seems long.
 
     def train(run):
         state = sys.modules["clock_of_the_test"]

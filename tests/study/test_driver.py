@@ -134,7 +134,10 @@ def test_a_cold_start_counts_in_no_forecast(study, outside, monkeypatch):
         sys.modules["outside"].calls.append(1)
         return loss(run)
 
-    monkeypatch.setattr("steepest.runners.run.RunMonitor.seconds", property(lambda _: 30 if len(outside.calls) < 2 else 2))
+    monkeypatch.setattr(
+        "steepest.runners.run.RunMonitor.seconds", property(lambda _: 30 if len(outside.calls) < 2 else 2)
+    )
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It follows each run that seems long.
     task = Function(train, higher_is_better=False)
     cost = study(task, NAMES, runs=10, time="1h", dry_run=True)
     assert (len(outside.calls), cost.seconds) == (2, pytest.approx(2 * cost.runs))

@@ -52,7 +52,7 @@ class Driver:
         self.folder, self.store, self.options, self.display = folder, store, options, options.display
         self.results: Results | None = None  # set even if the study is interrupted
         self.has_trained = False
-        self._names_changes = isinstance(task, Command)  # Its runner says what has changed.
+        self._is_script = isinstance(task, Command)
         self._remarks: list[str] = []  # what a dry run would have said
         self._say = self._remarks.append if folder is None else self.display.say
         context = StudyContext(
@@ -89,7 +89,7 @@ class Driver:
             elif allowed < math.inf:
                 plan = replace(plan, runs=min(self._runs_in_time(subject, plan), plan.runs or MAX_RUNS))
             self._open(subject, plan)
-            if self.state.reuses_nothing and not self._names_changes:
+            if self.state.reuses_nothing and not self._is_script:  # A script's runner says what has changed.
                 self._say("The runs already in the folder are of other code, data or settings, so none is reused.")
             if self.state.setup.why_whole:
                 self._say(self.state.setup.why_whole)
@@ -102,7 +102,8 @@ class Driver:
                 self._train_all()
         except KeyboardInterrupt:
             self.options.site.close()
-            self.display.say(f"{self._save()}\n\nInterrupted. The same command resumes the study.")
+            command = f"`steepest resume {self.folder}`" if self._is_script else "The same command"
+            self.display.say(f"{self._save()}\n\nInterrupted. {command} resumes the study.")
             raise
         finally:
             self._reporter.stop(self.store)

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from steepest.analysis.standing import Standing
+from steepest.analysis.words import count, listing
 from steepest.files import safe_name, write_atomically
 from steepest.papers import figures, tables
 from steepest.papers.measured import failed_cells, finished_cells, measure_column
@@ -16,7 +17,6 @@ from steepest.report import answers, html, wording
 from steepest.report.blocks import Answer, Block, Notes, Page, Picture, Section, Table
 from steepest.report.method import method
 from steepest.report.suite import left_out
-from steepest.report.units import count, listing
 from steepest.results import Results, Suite
 from steepest.stats import FEWEST_REPEATS
 

@@ -5,11 +5,11 @@ from statistics import fmean, stdev
 
 from scipy.stats import spearmanr
 
+from steepest.analysis.words import count, listing
 from steepest.papers.claims import CLAIMS
 from steepest.papers.measured import Measured, higher_is_better
 from steepest.papers.protocols import TATO, Column, Paper, published
-from steepest.report.blocks import Block, Cell, Notes, Table
-from steepest.report.units import MISSING, count, listing
+from steepest.report.blocks import MISSING, Block, Cell, Notes, Table
 from steepest.tasks.catalog import MODELS
 
 Findings = Mapping[Column, Measured]

@@ -72,9 +72,6 @@ class StudyContext:
     callbacks: Sequence[Callable[..., object]] = ()  # the user's, which are called between runs
 
 
-Occasion = StudyContext
-
-
 class Trainable(ABC):
     """The user's own way to train, which `compare` takes in place of a `Task`. It is a dataclass with these."""
 

@@ -26,7 +26,7 @@ def summarize_budgeted(study: StudyRecord) -> Summary:
         has_failed = facts.name in design["broken"] or any(outcome.status == "failed" for outcome in own.values())
         findings[facts.name] = Finding(not_judged="its runs failed" if has_failed else None)
         if facts.name in design["shares"] and not has_failed:
-            outcomes[facts.name] = own
+            outcomes[facts.name], findings[facts.name] = own, Finding(design["settings"][facts.name])
     repeats, paired = _paired_scores(outcomes, dict(enumerate(study.untrained)), higher)
     for facts in study.contenders:
         if scores := paired.get(facts.name):
