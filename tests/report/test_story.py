@@ -55,6 +55,18 @@ def test_the_gain_over_the_baseline_has_the_same_numbers_everywhere(saved, name)
     assert "at least" not in told(results)
 
 
+def test_an_interval_that_says_less_than_the_verdict_is_left_out(make_study, results_of):
+    study = make_study({"adam": 0.1, "nadam": 0.1, "sgd": 0.3, "lion": 0.4}, trials=0, baseline="nadam")
+    leads = [0.001, 0.003, 0.005, 0.007, 0.009]  # t = 3.5, which passes at 0.025 and fails at a third of that
+    for run in study.runs:
+        if run.optimizer in ("adam", "nadam"):
+            run.outcome.test = 0.9 + (leads[run.repeat] if run.optimizer == "adam" else 0)
+    results = results_of(study)
+    assert (results.verdict.winner, results.verdict.gaps["adam"].low < 0) == ("adam", True)
+    assert columns(results)["gap to nadam"][0] == "+0.50"
+    assert "as the verdict bounds it more closely" in told(results)
+
+
 def with_doubt(results, headroom):
     """The same study, had its baseline been tuned so poorly that only this keeps the leader from winning."""
     summary = results.study.summary

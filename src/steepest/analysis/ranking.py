@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf, isclose
 
 from steepest.analysis.grid import summarize_grid
 from steepest.analysis.speedups import Speedups, along_curves
 from steepest.analysis.standing import Standing, by_optimizer
 from steepest.records import Run, StudyRecord, usual_baseline
-from steepest.stats import Verdict
+from steepest.stats import Interval, Verdict
 from steepest.summary import Finding, Summary
 
 
@@ -33,6 +34,20 @@ class Analysis:
     def repeats(self) -> int:
         """The most scores that any optimizer has."""
         return max((len(standing.scores) for standing in self.standings), default=0)
+
+    @cached_property
+    def gaps(self) -> dict[str, Interval]:
+        """The gaps to the baseline as pages show them.
+
+        The verdict bounds the leader's gap too, by a test of its own. Where the interval says less, it gets infinite
+        limits, so that the claim has one number.
+        """
+        if (verdict := self.verdict) is None or (gap := verdict.gaps.get(verdict.leader)) is None:
+            return verdict.gaps if verdict else {}
+        least = min(self.study.task.sign * limit for limit in gap)
+        shown = -verdict.regret if self.study.baseline in verdict.shortlist else 0.0
+        says_less = least < shown and not isclose(least, shown)
+        return verdict.gaps | {verdict.leader: Interval(gap.mean, -inf, inf)} if says_less else verdict.gaps
 
     @cached_property
     def arrivals(self) -> Speedups | None:

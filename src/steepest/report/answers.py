@@ -96,7 +96,7 @@ def _gain(analysis: Analysis, verdict: Verdict, rival: Standing, title: str, uni
     text = f"It gains {units.gap(lead)} over {title}" if lead > 0 else f"It loses {units.gap(lead)} to {title}"
     if rival.name in verdict.shortlist:
         return f"{text}." if analysis.summary.doubt == "tuning" else f"{text}, but that may be chance."
-    gap = verdict.gaps.get(verdict.leader) if rival.name == analysis.study.baseline else None
+    gap = analysis.gaps.get(verdict.leader) if rival.name == analysis.study.baseline else None
     least, most = sorted((sign * gap.low, sign * gap.high)) if gap else (0.0, 0.0)
     if least > 0 and isfinite(most):
         return f"{text} (95% interval {units.difference(least)} to {units.difference(most)})."

@@ -24,12 +24,14 @@ _LONGEST_TRACEBACK = 8000
 
 def full_page(analysis: Analysis, folder: Path | None = None) -> Page:
     """report.html."""
-    gaps, baseline = analysis.verdict.gaps if analysis.verdict else {}, analysis.study.baseline or ""
+    baseline = analysis.study.baseline or ""
     return _page(
         analysis,
         Section("", [*wording.activity(analysis), *_advice(analysis, folder), *_notes(analysis)]),
         Section("Ranking", [*_ranking(analysis, with_gaps=False), *scores_figure(analysis), *_scope(analysis)]),
-        Section("Against the baseline", [*tables.gaps_table(analysis), *gaps_figure(analysis, gaps, baseline)]),
+        Section(
+            "Against the baseline", [*tables.gaps_table(analysis), *gaps_figure(analysis, analysis.gaps, baseline)]
+        ),
         Section("Equal time", list(equal_time_figure(analysis))),
         Section("Speed-up", list(speedup_blocks(analysis.speedups, analysis))),
         Section("Learning curves", list(curve_figures(analysis))),

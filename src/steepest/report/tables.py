@@ -44,9 +44,9 @@ def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
     if study.equal == "time":
         columns.append(("steps", [f"{length_of(study, each):,}" for each in standings]))
     columns += [(name, [_further(each.metric(name)) for each in standings]) for name in analysis.metrics]
-    if with_gaps and verdict and verdict.gaps:
+    if with_gaps and analysis.gaps:
         columns.append(
-            (f"gap to {study.baseline}", [units.estimate(verdict.gaps.get(each.name)) for each in standings])
+            (f"gap to {study.baseline}", [units.estimate(analysis.gaps.get(each.name)) for each in standings])
         )
         caption.append("The intervals of the gaps hold all at once.")
     columns.append(("lr", [setting((each.finding.settings or {}).get("lr", MISSING)) for each in standings]))
@@ -110,10 +110,10 @@ def gaps_table(analysis: Analysis) -> Iterator[Table]:
     if not (verdict := analysis.verdict) or not verdict.gaps:
         return
     units, baseline = Units.of(analysis), analysis.study.baseline
-    rows = [[name, units.number(gap.mean, "+"), units.limits(gap, "+")] for name, gap in verdict.gaps.items()]
+    rows = [[name, units.number(gap.mean, "+"), units.limits(gap, "+")] for name, gap in analysis.gaps.items()]
     caption, gap = "", verdict.gaps.get(verdict.leader)
-    if gap and baseline not in verdict.shortlist and gap.low <= 0 <= gap.high:
-        caption = f"{baseline} is beaten: these intervals are wider than that test needs, as they hold all at once."
+    if gap != analysis.gaps.get(verdict.leader):
+        caption = f"The gap of {verdict.leader} has no interval here, as the verdict bounds it more closely."
     elif gap and baseline in verdict.shortlist and not gap.low <= 0 <= gap.high:
         caption = f"These are the gaps at the settings found. The verdict asks for more, so {baseline} is not beaten."
     yield Table(

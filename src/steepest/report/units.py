@@ -27,6 +27,7 @@ class Units:
         means = [standing.mean or 0.0 for standing in analysis.ranked]
         size = next((abs(mean) for mean in means if mean), 1.0)
         span = abs(means[len(means) // 2] - means[0]) if means else 0.0
+        span = min(filter(None, (span, analysis.summary.noise)), default=0.0)
         digits = min(max(ceil(log10(size) - log10(span)) + 1, 4), 9) if span else 4
         split = "validation " if means and analysis.is_untested(analysis.ranked[0]) else "test "
         return cls(analysis.study.task.metric, size, digits, "" if analysis.has_one_score else split)
