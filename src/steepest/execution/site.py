@@ -36,11 +36,6 @@ class Site:
     slurm: "SlurmQueue | None" = None  # takes every run of a Command, in place of an executor
 
     @property
-    def workers(self) -> int:
-        """How many runs train at once. A queue does not say, so forecasts are for one job at a time."""
-        return self.executor.workers if self.executor else 1
-
-    @property
     def identity(self) -> list[str]:
         """What of the environment decides a run's result."""
         # The default threads follow the workers and the machine, which do not count. They change only the rounding.

@@ -78,7 +78,7 @@ class _SlurmJob:
             )
         if self.losses >= MOST_LOSSES:
             last_lines = "\n".join(text.splitlines()[-10:])
-            hint = f"{log} ends:\n{last_lines}" if text else f"It left no log. Can the nodes write to {self.folder}?"
+            hint = f"{log} ends:\n\n{last_lines}" if text else f"It left no log. Can the nodes write to {self.folder}?"
             return (
                 f"A run's job ended {self.losses} times without a result, last as job {self.job_id} ({state}). {hint}"
             )
@@ -165,7 +165,7 @@ class SlurmQueue:
             except FailedJobError as error:
                 message = str(error).strip()
                 if not (self._were_options_accepted and any(other.job_id for other in jobs)):
-                    raise SteepestError(f"Slurm rejected the job:\n{message}") from error
+                    raise SteepestError(f"Slurm rejected the job.\n\n{message}") from error
                 # The same options were accepted before, so this is a limit on the number of the user's jobs.
                 logger.info("Slurm takes no more jobs for now: %s", message)
                 break
