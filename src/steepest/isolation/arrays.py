@@ -1,5 +1,6 @@
 """Spare copies of tensors' and arrays' values. Memory that has not changed is never written to."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -51,8 +52,16 @@ class Arrays:
         if array.flags.writeable and not is_bulk and self._has_room(array.nbytes):
             self.arrays.append((array, array.copy("K")))
 
-    def holds(self, tensor: Tensor) -> bool:
-        return _address(tensor) in self.blocks
+    def holds_any(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether one of these starts in memory that is kept here."""
+        spans = [(block.data_ptr(), block.data_ptr() + block.nbytes) for block, *_ in self.blocks.values()]
+        spans += [np.lib.array_utils.byte_bounds(array) for array, _ in self.arrays]
+        if not spans:
+            return False
+        starts = np.sort(
+            np.array([tensor.data_ptr() for tensor in tensors if tensor.layout == torch.strided], np.int64)
+        )
+        return bool(np.diff(starts.searchsorted(spans)).any())
 
     def restore(self, quick: bool) -> list[Any]:
         """Returns those whose values had changed."""

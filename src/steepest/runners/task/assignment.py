@@ -59,7 +59,7 @@ class TaskAssignment:
             if not (isinstance(source, Examples) and isinstance(source.store, Columns)):
                 return source
             columns = leaves(source.store)
-            if any(map(start.arrays.holds, columns)):  # the user's code may change them as it trains
+            if start.arrays.holds_any(columns):  # the user's code may change them as it trains
                 return source
             fits = sum(column.nbytes for column in columns) < torch.cuda.mem_get_info(device)[0] / 4
             return replace(source, store=map_leaves(lambda column: column.to(device), source.store)) if fits else source

@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from steepest.errors import SteepestError, blame
 from steepest.execution.generators import random_state, reseed
@@ -23,6 +23,7 @@ from steepest.tasks.sources import Columns, Examples, Items, Loader, Source, joi
 from steepest.tasks.task import Task
 
 SAMPLE_BATCHES = 4
+LONG_LIST = 1000
 GATHER_SHARE = 0.2  # of free memory: joining the batches and handing them to workers each take a copy
 
 
@@ -34,6 +35,31 @@ class Data:
     digest: str = ""
     repeatable: bool = True
     notes: list[str] = field(default_factory=list)
+
+
+def stack_long_list(source: Source, task: Task, code: StateSnapshot) -> Source:
+    """Turn a long list of examples into one tensor for each column, which gives the very same batches.
+
+    Copying, hashing and restoring its tensors one by one would take longer than many a study. The list stays as it is
+    if the task's `code` can reach it, and so might change it in training.
+    """
+    if not (isinstance(source, Examples) and isinstance(source.store, Items) and type(source.store.dataset) is list):
+        return source
+    examples, needs_examples = source.store.dataset, task.collate or callable(task.group_by)
+    if len(examples) < LONG_LIST or needs_examples or isinstance(task.group_by, str) or id(examples) in code.seen:
+        return source
+    if not {tuple, list, dict} >= set(map(type, examples)):
+        return source
+    parts = list(chain.from_iterable(each.values() if type(each) is dict else each for each in examples))
+    if not {Tensor, int, float} >= set(map(type, parts)):
+        return source
+    tensors = [part for part in parts if type(part) is Tensor]
+    with suppress(RuntimeError, TypeError, KeyError):  # the examples differ in shape, or are sparse
+        if sum(each.nbytes for each in tensors) < GATHER_SHARE * free_memory() and not code.arrays.holds_any(tensors):
+            columns = default_collate(examples)
+            if all(column.is_cpu and not column.requires_grad for column in leaves(columns)):
+                return replace(source, store=Columns(columns))
+    return source
 
 
 def take_in(task: Task, sources: dict[str, Source], tuned: bool, start: StateSnapshot) -> Data:

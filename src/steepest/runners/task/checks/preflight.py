@@ -23,7 +23,7 @@ from steepest.runners.base import Subject
 from steepest.runners.task.assignment import TaskAssignment, release_memory
 from steepest.runners.task.checks import optimizer as optimizer_checks
 from steepest.runners.task.checks import task as task_checks
-from steepest.runners.task.checks.data import Data, take_in
+from steepest.runners.task.checks.data import Data, stack_long_list, take_in
 from steepest.runners.task.speedups.audit import try_stack
 from steepest.runners.task.speedups.choice import LANES, STACKS, Fit
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
@@ -58,10 +58,15 @@ class _Preflight:
     def __init__(self, task: Task, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> None:
         self.task, self.contenders, self.tuning, self.site = task, contenders, tuning, site
         given = {"train": task.train, "val": task.val, "test": task.test}
-        sources = {split: as_source(split, data, task) for split, data in given.items() if data is not None}
         bare = replace(task, train=(), val=None, test=None, group_by=None)
+        self.start = StateSnapshot(bare, contenders, tuning)
+        sources = {
+            split: stack_long_list(as_source(split, data, task), task, self.start)
+            for split, data in given.items()
+            if data is not None
+        }
         self.workload = Workload(bare, sources, None, task.steps or 0, site.precision, site.compile)
-        self.start = StateSnapshot(*self.workload.state, contenders, tuning)
+        self.start.add(*self.workload.state)
         self.is_large = False
         self.fitting: dict[str, set[str]] = {STACKS: set(), LANES: set()}
         self.slowest_steps: dict[str, float] = {}
