@@ -27,14 +27,15 @@ blocks = nn.ModuleList(
     nn.Sequential(nn.Linear(WIDTH, 128, False), nn.GELU(), nn.Linear(128, WIDTH, False)) for _ in "ab"
 )
 model = nn.ModuleDict({"embedding": embedding, "blocks": blocks, "head": head})
-nn.init.zeros_(head.weight)
+for layer in head, *(block[-1] for block in blocks):
+    nn.init.zeros_(layer.weight)
 
 
 def loss_on(batch):
     x = F.rms_norm(embedding(batch[:, :-1]).flatten(1), [WIDTH])
     for block in blocks:
-        x = F.rms_norm(x + block(x), [WIDTH])
-    return F.cross_entropy(head(x), batch[:, -1])
+        x = x + block(F.rms_norm(x, [WIDTH]))
+    return F.cross_entropy(head(F.rms_norm(x, [WIDTH])), batch[:, -1])
 
 
 groups = [{"params": embedding.parameters(), "lr": 0.7}, {"params": head.parameters(), "lr": 0.004}]

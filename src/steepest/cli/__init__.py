@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import steepest
-from steepest.cli import compare, judge, names, report, reproduce, resume
+from steepest.cli import compare, judge, names, report, reproduce, resume, run
 from steepest.cli.options import option
 from steepest.errors import SteepestError
 
@@ -35,6 +35,7 @@ def _options(
 
 app.command()(compare.compare)
 app.command()(resume.resume)
+app.command(cls=run.WithCommand)(run.run)
 app.command()(reproduce.reproduce)
 app.command()(judge.judge)
 app.command()(report.report)
