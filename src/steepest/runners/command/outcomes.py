@@ -64,7 +64,7 @@ def why_unfinished(finished: Finished) -> str | None:
     if finished.all("diverged") or finished.all("shortened"):
         return None
     if finished.status is None:
-        return "The script hung: it printed nothing for far longer than a whole run takes, and was ended."
+        return "The script hung: it printed nothing for far longer than the first run ever did, and was ended."
     if cause := _hidden_ending(finished):
         return cause
     if finished.status < 0:
