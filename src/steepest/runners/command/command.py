@@ -67,7 +67,7 @@ class Command(Trainable):
         words = _split(self.arguments) if isinstance(self.arguments, str) else list(map(str, self.arguments))
         object.__setattr__(self, "arguments", tuple(words))
         object.__setattr__(self, "folder", Path(self.folder).expanduser().resolve())
-        object.__setattr__(self, "reads", tuple(path.absolute() for path in existing_paths(self.reads)))
+        object.__setattr__(self, "reads", tuple(Path(os.path.abspath(path)) for path in existing_paths(self.reads)))
         if all(map(_ASSIGNMENT.match, words)):
             raise SteepestError('The command is empty. Give one such as "python train.py".')
         if not isinstance(self.higher_is_better, bool | np.bool_):

@@ -31,8 +31,8 @@ is_configuration = _matcher("*.yaml *.yml *.toml *.json *.ini *.cfg *.conf *.gin
 is_document = _matcher("README* LICENSE* *.md *.rst *.ipynb")
 is_checkpoint = _matcher("*.pt *.pth *.pth.tar *.ckpt *.safetensors *.keras *.onnx *model*.* *best*.* *weights*.*")
 is_log = _matcher(f"*.log *.out *.err *tfevents* .*.sw? .DS_Store .steepest.lock {STUDY_FILE}*")
-_is_left_out = _matcher(f"wandb mlruns lightning_logs __pycache__ .ipynb_checkpoints .*_cache {DEFAULT_FOLDER}")
-_is_tooling = _matcher(".git .hg .cache node_modules site-packages")
+_is_left_out = _matcher(f"wandb mlruns lightning_logs __pycache__ .ipynb_checkpoints {DEFAULT_FOLDER}")
+_is_tooling = _matcher(".git .hg .cache .*_cache node_modules site-packages")
 
 
 def is_script(path: str) -> bool:

@@ -5,12 +5,14 @@ same command starts anew. All else is used where it is, and a change to that sto
 """
 
 import filecmp
+import functools
 import hashlib
 import itertools
 import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +28,7 @@ MOST_LINKED_FILES = 10_000  # A link may lead to a whole disk, so only so many f
 COMMAND = "the command"  # This is its name among a snapshot's settings.
 _FILE = "inputs.json"
 _ABSENT = [-1, 0]
+_STARTS_A_STUDY = re.compile(rb"steepest\s+(compare|resume)")
 # Native code reads these unseen.
 _ALWAYS_COUNTED = re.compile(r"PYTHON(PATH|HASHSEED|OPTIMIZE)|(CUBLAS|CUDNN|PYTORCH|XLA)_.*|NVIDIA_TF32_OVERRIDE")
 # These only say where things are kept, and libraries set some as they load. Of PATH, only the Python found counts.
@@ -38,7 +41,7 @@ class Inputs:
 
     snapshot: Snapshot
     is_settled: bool = False  # Until a run has reached its end, anything might be an input.
-    frozen: set[str] = field(default_factory=set)  # the snapshot's files, relative to the working folder
+    frozen: set[str] = field(default_factory=set)  # what was read or looked for in the copy, by relative path
     variables: set[str] = field(default_factory=set)
     live: dict[str, list[int]] = field(default_factory=dict)  # the size and time of each other file, by full path
     digests: dict[str, str] = field(default_factory=dict)  # of those that are scripts, so that an edit can be undone
@@ -59,7 +62,7 @@ class Inputs:
                 is_output = file_kinds.is_checkpoint(path) or file_kinds.is_log(path)
                 if not is_output and (path == top or _stamp(path)[0] >= LARGE_BYTES):
                     paths.append(path)
-        inputs._add_reads([Access("read", *_stamp(path), inputs._relative(path)) for path in paths])
+        inputs._add_reads([Access("read", *_stamp(path), inputs._relative(path)) for path in paths], snapshot.taken)
         inputs.listed = {folder for top in reads for folder, _, _ in os.walk(top)}
         inputs.save()
         return inputs
@@ -74,16 +77,17 @@ class Inputs:
         fields = {name: value for name, value in vars(self).items() if name != "snapshot"}
         write_privately(self.snapshot.home / _FILE, json.dumps(fields, default=list))
 
-    def add(self, accesses: list[Access]) -> list[str]:
+    def add(self, accesses: list[Access], began: int) -> list[str]:
         """Add what one run used. Return what it found to be different from what earlier runs did."""
         count = self._count()
-        names: dict[str, list[Access]] = {kind: [] for kind in ("variable", "write", "listing", "read", "library")}
+        kinds: dict[str, list[Access]] = {kind: [] for kind in ("variable", "write", "listing", "read", "library")}
         for access in accesses:
-            names[access.kind].append(access)
-        self.variables.update(access.name for access in names["variable"])
-        self.listed.update(self._full_path(access.name) for access in names["listing"])
-        self.written.update(self._full_path(access.name) for access in names["write"])
-        changes = self._add_libraries(names["library"]) + self._add_reads(names["read"])
+            kinds[access.kind].append(access)
+        self.variables.update(access.name for access in kinds["variable"])
+        self.listed.update(self._full_path(access.name) for access in kinds["listing"])
+        self.written.update(self._full_path(access.name) for access in kinds["write"])
+        self.frozen.difference_update(access.name for access in kinds["write"])  # Unless it was read first.
+        changes = self._add_libraries(kinds["library"], began) + self._add_reads(kinds["read"], began)
         if self._count() != count:
             self.save()
         return changes
@@ -102,58 +106,76 @@ class Inputs:
 
     def changes(self, study: Path) -> list[str]:
         """Return all that would make a run differ if it started from the working folder and variables as they are."""
-        snapshot, changes = self.snapshot, []
-        for name in snapshot.contents.copied:
-            # Python's reads are all seen, but a shell's may not be.
-            is_output = os.path.join(snapshot.folder, name) in self.written
-            may_be_read = file_kinds.is_script(name) and not file_kinds.is_python(name) and not is_output
+        then, now = self.snapshot.contents, survey(Path(self.snapshot.folder), study)
+        changes, unseen = [], self._scripts_read_unseen()
+        for name in then.copied:
             is_read = name in self.frozen or not (self.is_settled or file_kinds.is_document(name))
-            if is_read or may_be_read:
-                if not os.path.isfile(path := os.path.join(snapshot.folder, name)):
-                    changes += [f"{name} is gone"] if is_read else []
-                elif not _are_equal(path, os.path.join(snapshot.files, name)):
-                    changes.append(f"{name} has changed")
-        then, now = snapshot.contents, survey(Path(snapshot.folder), study)
+            if (is_read or name in unseen) and os.path.isfile(path := self._full_path(name)):
+                changes += [] if _are_equal(path, self.snapshot.files / name) else [f"{name} has changed"]
+            elif is_read:
+                changes.append(f"{name} is gone")
         used_folders = {"", *map(os.path.dirname, self.frozen)}
         for name in sorted({*now.copied, *now.linked, *now.aliases} - {*then.copied, *then.linked, *then.aliases}):
             # A script may look for an optional file. New JSON files are mostly results.
             is_optional = file_kinds.is_configuration(name) and not name.endswith(".json")
             is_optional &= os.path.dirname(name) in used_folders and self._full_path(name) not in self.written
-            if is_optional or not (self.is_settled or file_kinds.is_document(name)):
+            if is_optional or name in self.frozen or not (self.is_settled or file_kinds.is_document(name)):
                 changes.append(f"{name} is new")
-        changes += [f"{name} leads elsewhere" for name in then.aliases if then.aliases[name] != now.aliases.get(name)]
-        changes += [*self._new_files(in_snapshot=True), *self._changed_variables(), *self.live_changes()]
+        changes += [
+            f"{name} leads elsewhere"
+            for name, target in then.aliases.items()
+            if target != now.aliases.get(name) and any(Path(read).is_relative_to(target) for read in self.frozen)
+        ]
+        changes += [*self._new_files(in_snapshot=True), *self._changed_variables(unseen), *self.live_changes()]
         return list(dict.fromkeys(changes))
 
-    def _add_reads(self, reads: list[Access]) -> list[str]:
-        changes, copied = [], self.snapshot.contents.copied
+    def _scripts_read_unseen(self) -> set[str]:
+        """Python's reads are all seen, but a shell's may not be. A script that starts the study is no part of it."""
+        return {
+            name
+            for name in self.snapshot.contents.copied
+            if file_kinds.is_script(name) and not file_kinds.is_python(name)
+            if self._full_path(name) not in self.written
+            if not (file_kinds.is_code(name) and _STARTS_A_STUDY.search((self.snapshot.files / name).read_bytes()))
+        }
+
+    def _add_reads(self, reads: list[Access], began: int) -> list[str]:
+        contents, changes = self.snapshot.contents, []
+        links = tuple(name + os.sep for name in (*contents.linked, *contents.shared))
+        real_folder = functools.cache(os.path.realpath)
         for _, size, changed, name in reads:
-            if name in copied:
-                self.frozen.add(name)
+            if name in contents.copied:
+                if changed // 10**9 == contents.copied[name][1]:  # Otherwise the run has read its own file.
+                    self.frozen.add(name)
                 continue
             path, stamp = self._full_path(name), [size, changed]
-            known = self.live.get(path)
-            if path in self.written and name == path:
+            if self.live.get(path) == stamp and path not in self.written:
+                continue
+            folder, _, base = path.rpartition(os.sep)
+            if name != path and not (name + os.sep).startswith(links):
+                if stamp == _ABSENT and path not in self.written:  # The script looks for an optional file.
+                    self.frozen.add(name)
+            elif (name == path and path in self.written) or (
+                name not in contents.linked and os.path.join(real_folder(folder), base) in self.written
+            ):
                 self.live.pop(path, None)
-            elif known is None:
-                self._add_live(path, stamp, is_through_copy=name != path)
-            elif stamp != known and not (stamp == _stamp(path) and self._has_known_content(path)):
-                changes += [] if path in self.written else [f"{self._relative(path)} has changed"]
+            elif path not in self.live:
+                self._add_live(path, stamp, began)
+            elif not (path in self.written or (stamp == _stamp(path) and self._has_known_content(path))):
+                changes.append(f"{self._relative(path)} has changed")
         return changes
 
-    def _add_live(self, path: str, stamp: list[int], is_through_copy: bool) -> None:
+    def _add_live(self, path: str, stamp: list[int], began: int) -> None:
         now = _stamp(path)
-        if stamp != now and (is_through_copy or _ABSENT in (stamp, now)):
-            return  # Native code made or removed it, or it was a file of the run's own.
-        if stamp == _ABSENT and path in self.written:
-            return
-        if stamp[1] > self.snapshot.taken and not (file_kinds.is_script(path) or is_through_copy):
-            return  # Native code may have made it for this run, and may make it again for the next.
-        self.live[path] = stamp
-        if stamp == now != _ABSENT and file_kinds.is_script(path) and stamp[0] < LARGE_BYTES:
-            self.digests[path] = _digest(path)
+        is_temporary = stamp != now and _ABSENT in (stamp, now)
+        # Native code may have made it for this run, and may make it again for the next.
+        is_fresh = began < stamp[1] <= time.time_ns() and not file_kinds.is_code(path)
+        if not (is_temporary or is_fresh):
+            self.live[path] = stamp
+            if stamp == now != _ABSENT and file_kinds.is_script(path) and stamp[0] < LARGE_BYTES:
+                self.digests[path] = _digest(path)
 
-    def _add_libraries(self, reads: list[Access]) -> list[str]:
+    def _add_libraries(self, reads: list[Access], began: int) -> list[str]:
         """Each read is the first file that a process took from a library."""
         changes = []
         for read in reads:
@@ -161,7 +183,7 @@ class Inputs:
             site, separator, rest = path.partition("-packages" + os.sep)
             name = re.split(r"\W", rest)[0]
             if (version := installed(site + separator[:-1]).get(name)) is None:
-                changes += self._add_reads([read._replace(name=path)])
+                changes += self._add_reads([read._replace(name=path)], began)
             elif [read.size, read.changed] != _stamp(path):
                 changes.append(f"{version} was installed while a run used {name}")
             else:
@@ -187,11 +209,12 @@ class Inputs:
                 if not is_ours and entry.stat(follow_symlinks=False).st_ctime_ns > self.snapshot.taken:
                     yield f"{self._relative(entry.path)} is new"
 
-    def _changed_variables(self) -> Iterator[str]:
+    def _changed_variables(self, unseen: set[str]) -> Iterator[str]:
         """A shell, and code that works on a copy of the variables, read them unseen. So naming one counts too."""
         then, copied = self.snapshot.variables, self.snapshot.contents.copied
-        shell_scripts = [name for name in copied if file_kinds.is_code(name) and not file_kinds.is_python(name)]
-        scripts = {*shell_scripts, *filter(file_kinds.is_script, self.frozen)}
+        read = {name for name in self.frozen if name in copied and file_kinds.is_script(name)}
+        scripts = read | set(filter(file_kinds.is_code, unseen))
+        shell_scripts = [name for name in scripts if file_kinds.is_code(name) and not file_kinds.is_python(name)]
         for program in "python", "python3", "torchrun", "accelerate":
             is_other = shutil.which(program, path=then.get("PATH")) != shutil.which(program)
             if is_other and self._is_mentioned(program, shell_scripts):
@@ -244,6 +267,6 @@ def _digest(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
-def _are_equal(first: str, second: str) -> bool:
+def _are_equal(first: str, second: Path) -> bool:
     filecmp.clear_cache()  # It trusts sizes and times.
     return filecmp.cmp(first, second, shallow=False)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from steepest.errors import SteepestError
+from steepest.runners.command.launching import Finished
 
 _ELSEWHERE = "starts the script somewhere else. Start steepest itself there, or give it --cluster slurm"
 _FORGETFUL = "drops PYTHONPATH, by which the guard is loaded. Keep what is there, as in PYTHONPATH=.:$PYTHONPATH"
@@ -34,3 +35,13 @@ def check_launcher(words: Sequence[str], named_paths: Iterable[Path]) -> None:
                 raise SteepestError(
                     f"A study could not guard your files or follow the script. {place} has `{found[0]}`, which {fault}."
                 )
+
+
+def check_reached(finished: Finished, words: Sequence[str]) -> None:
+    """Stop after the first run of a launcher that could not be recognized beforehand."""
+    used = *words, *(access.name for access in finished.accesses)
+    if finished.status == 0 and not finished.all("python") and any(name.endswith(".py") for name in used):
+        raise SteepestError(
+            "The guard of your files did not reach the script, as the command started no Python 3.10 or later that "
+            "kept its environment. Use a launcher that passes PYTHONPATH and the other variables on."
+        )

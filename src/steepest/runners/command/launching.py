@@ -50,6 +50,7 @@ class Finished:
     events: list[dict[str, Any]]
     seconds: float
     longest_silence: float = 0.0  # in seconds
+    began: int = 0  # the file system's time, in nanoseconds
     files: dict[str, Path] = field(default_factory=dict)  # Each table that it wrote is kept, under the user's name.
     appended_at: dict[str, int] = field(default_factory=dict)  # These files had so many bytes before the run.
     accesses: list[Access] = field(default_factory=list)  # They are dropped once the study has learned from them.
@@ -142,7 +143,7 @@ class Launcher:
                 )
                 (channel / GUARD_CONFIG).write_text(json.dumps(guard._asdict()), "utf-8")
                 finished = _supervise(list(map(workspace.moved, arguments)), environment, home, ledger, limits)
-                finished = self._gather(finished, workspace)
+                finished = self._gather(replace(finished, began=began), workspace)
                 delivered = workspace.reset()
         finally:
             _close_ledger(ledger, delivered)
@@ -169,7 +170,9 @@ class Launcher:
         seen = {access.name for access in accesses}
         accesses += [Access("write", 0, 0, name) for name in traces.written]
         accesses += [
-            Access("read", 0, 0, name) for name in traces.read if name not in seen and not file_kinds.is_document(name)
+            Access("read", status.st_size, status.st_mtime_ns, name)
+            for name, status in traces.read.items()
+            if name not in seen and not file_kinds.is_document(name)  # `git status` reads every file.
         ]
         sources = {name: Path(workspace.folder, name) for name in traces.written}
         appended_at: dict[str, int] = {}

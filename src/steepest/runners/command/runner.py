@@ -57,6 +57,7 @@ class _ScriptRunner:
         if self.is_dry_run:
             weakref.finalize(self, remove, study)
         inputs = open_inputs(command, site, study, context.say)
+        remove_idle_workspaces(inputs.snapshot.home)  # The study's folder may have been moved since they were made.
         weakref.finalize(self, remove_idle_workspaces, inputs.snapshot.home)
         save_call(inputs.snapshot, command, context.arguments)
         self.starter = Starter(command, site, study, inputs, self.is_dry_run)

@@ -26,6 +26,7 @@ from steepest.runners.command.file_kinds import OUTPUTS, SNAPSHOTS
 from steepest.runners.command.inputs import Inputs
 from steepest.runners.command.inside.marks import OUT
 from steepest.runners.command.inside.orders import ChildConfig, Swap
+from steepest.runners.command.launchers import check_reached
 from steepest.runners.command.launching import NO_LIMITS, Finished, Launcher, Limits, halt
 from steepest.runners.command.outcomes import label_of, why_unfinished
 from steepest.runners.command.resuming import stop_for
@@ -191,8 +192,9 @@ class Starter:
         """Stop the study if the script has a fault, or if its inputs have changed. The run then does not count."""
         try:
             checks.check_any_run(finished, self.command.replaces)
-            if finished.accesses:
-                changes = self.inputs.add(finished.accesses)
+            if finished.accesses or not self.inputs.is_settled:
+                check_reached(finished, self.command.arguments)
+                changes = self.inputs.add(finished.accesses, finished.began)
                 stop_for(self.inputs.live_changes() or changes)
         except SteepestError:
             finished.discard()

@@ -26,7 +26,8 @@ class Traces:
     """What a run did in its workspace, by paths relative to the working folder."""
 
     written: list[str] = field(default_factory=list)
-    read: list[str] = field(default_factory=list)  # This includes native reads, where the file system records them.
+    # These are the reads that the file system has recorded, if it does so, and so include those of native code.
+    read: dict[str, os.stat_result] = field(default_factory=dict)
 
 
 class Workspace:
@@ -40,6 +41,9 @@ class Workspace:
         exceptions = "".join(rf"(?!{re.escape(path)}(?![\w.-]))" for path in self.unmoved)
         self._full_path = re.compile(rf"(?<![\w.-]){exceptions}{re.escape(snapshot.folder)}(?![\w.+@~-])")
         self._missing = set(self.contents.copied)
+        self._surplus: list[str] = []
+        # Unread files have this access time. It is no later than their last change, so the next read renews it.
+        self._unread = snapshot.taken // 10**9 - 1
         self._borrowed: dict[str, int] = {}  # Each large file that has a copy here has that copy's time.
 
     @classmethod
@@ -78,21 +82,22 @@ class Workspace:
     def traces(self) -> Traces:
         """Find what the run wrote and read. Call `reset` once the files have been saved."""
         traces, self._missing = Traces(), set(self.contents.copied)
-        copied, unread, waiting = self.contents.copied, self.snapshot.taken // 10**9, [""]
-        self._surplus: list[str] = []
+        copied, waiting = self.contents.copied, [""]
         known_folders = set(self.contents.folders)
         while waiting:
             folder = waiting.pop()
             os.chmod(os.path.join(self.folder, folder), stat.S_IRWXU)
             for entry in os.scandir(os.path.join(self.folder, folder)):
                 name, status = folder + entry.name, entry.stat(follow_symlinks=False)
-                if name in copied and status.st_mtime == copied[name][1] and self._has_size(name, status.st_size):
+                is_intact = name in copied and status.st_mtime == copied[name][1] and self._has_size(name, status)
+                if (is_intact or status.st_mtime_ns == self._borrowed.get(name)) and status.st_atime != self._unread:
+                    traces.read[name] = status
+                if is_intact:
                     self._missing.remove(name)
-                    if status.st_atime != unread:
-                        traces.read.append(name)
                 elif not is_real_folder(status):
                     self._surplus.append(entry.path)
-                    if stat.S_ISREG(status.st_mode) and status.st_mtime != self._borrowed.get(name):
+                    is_own = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+                    if is_own and status.st_mtime_ns != self._borrowed.get(name):
                         traces.written.append(name)
                 elif entry.name != "__pycache__":
                     waiting.append(name + os.sep)
@@ -113,8 +118,9 @@ class Workspace:
                 remove(place / name)
         return delivered
 
-    def _has_size(self, name: str, size: int) -> bool:
-        return size == self.contents.copied[name][0] or file_kinds.is_script(name)  # Its paths may have been moved.
+    def _has_size(self, name: str, status: os.stat_result) -> bool:
+        """A script's size differs if its paths have been moved."""
+        return status.st_size == self.contents.copied[name][0] or file_kinds.is_script(name)
 
     def _fill(self) -> None:
         for name in "", *self.contents.folders:
@@ -127,8 +133,7 @@ class Workspace:
             shutil.copy(source, copy)
             if can_move_paths and file_kinds.is_script(name):
                 Path(copy).write_bytes(os.fsencode(self.moved(os.fsdecode(Path(source).read_bytes()))))
-            # An access time that is no later than the last change is renewed by the next read.
-            os.utime(copy, (self.snapshot.taken // 10**9, self.contents.copied[name][1]))
+            os.utime(copy, (self._unread, self.contents.copied[name][1]))
 
     def _link(self) -> None:
         for real, place, child in self._ancestors():
@@ -140,8 +145,9 @@ class Workspace:
             if file_kinds.is_checkpoint(name) and real.is_file() and real.stat().st_size <= room:
                 # Native code could save over it through a link, unseen by the guard.
                 room -= real.stat().st_size
-                shutil.copy2(real, place)
-                self._borrowed[name] = place.stat().st_mtime
+                shutil.copyfile(real, place)
+                os.utime(place, ns=(self._unread * 10**9, real.stat().st_mtime_ns))
+                self._borrowed[name] = place.stat().st_mtime_ns
             else:
                 _link(place, real)
         for name, target in self.contents.aliases.items():

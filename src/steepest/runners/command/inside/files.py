@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -154,12 +155,19 @@ class _Accesses:
             self.is_full = os.fstat(self.descriptor).st_size > MOST_ACCESS_BYTES
 
     def note_listing(self, path: Any) -> None:
-        is_import = "importlib" in sys._getframe(2).f_code.co_filename
-        if not (isinstance(path, int) or is_import or self.is_full):
-            folder = os.path.abspath(os.fsdecode(path or "."))
-            if folder not in self.seen and not self._is_ignored(folder + os.sep):
-                self.seen.add(folder)
-                self.note("listing", folder)
+        if isinstance(path, int) or self.is_full:
+            return
+        folder = os.path.abspath(os.fsdecode(path or "."))
+        if folder in self.seen or self._is_ignored(folder + os.sep):
+            return
+        for frame, _ in traceback.walk_stack(sys._getframe(2)):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if "importlib" in package or package in ("steepest", "pkg_resources"):  # These search all of `sys.path`.
+                return
+            if package not in sys.stdlib_module_names:
+                break
+        self.seen.add(folder)
+        self.note("listing", folder)
 
     def _is_ignored(self, path: str) -> bool:
         return path.startswith(self.ignored) or (path.startswith(self.caches) and not path.startswith(self.private))
