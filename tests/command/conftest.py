@@ -25,7 +25,7 @@ def write(project):
     def write(name, text):
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text(textwrap.dedent(text), "utf-8")
-        return project / name
+        return (project / name).resolve()
 
     return write
 

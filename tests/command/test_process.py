@@ -41,3 +41,7 @@ def test_the_users_sitecustomize_and_path_are_as_they_are_alone(launch, write):
     write("train.py", "import os, sys, sitecustomize as own; print(own.GREETING, *map(os.path.relpath, sys.path[:2]))")
     finished = launch("python", "train.py", variables={"PYTHONPATH": "lib"})
     assert finished.output.decode() == "once\nhello . lib\n"
+
+
+def test_the_input_is_a_terminal_that_answers_nothing(launch):
+    assert launch("sh", "-c", "stty size; read answer || echo none").output == b"50 160\nnone\n"

@@ -191,7 +191,7 @@ class Inputs:
         return changes
 
     def _new_files(self, in_snapshot: bool) -> Iterator[str]:
-        """A new file in a folder that a run listed counts if that run read others of its type there."""
+        """A new file in a folder that a run listed counts if that run read other data of its type there."""
         folder, contents = self.snapshot.folder, self.snapshot.contents
         copied_folders = {folder, *(os.path.join(folder, name) for name in contents.folders)}
         listed = self.listed & copied_folders if in_snapshot else self.listed - copied_folders
@@ -199,7 +199,7 @@ class Inputs:
             return
         known = {*self.live, *(os.path.join(folder, name) for name in self.frozen)}
         known |= {str(parent) for each in set(map(os.path.dirname, known)) for parent in (each, *Path(each).parents)}
-        types = {_folder_and_type(path) for path in known}
+        types = {_folder_and_type(path) for path in known if not file_kinds.is_code(path)} - {(folder, "")}
         known |= self.written | copied_folders | {os.path.join(folder, name) for name in contents.copied}
         for entry in (entry for each in filter(os.path.isdir, listed) for entry in os.scandir(each)):
             if entry.path not in known and _folder_and_type(entry.path) in types and not file_kinds.is_log(entry.path):

@@ -1,0 +1,181 @@
+"""What counts as a change to a script's study, and what `steepest resume` makes of it."""
+
+import stat
+import sys
+
+import pytest
+
+import steepest
+from steepest import Command, SteepestError, cli
+from steepest.runners.command.inputs import Inputs
+from steepest.runners.command.snapshot import LARGE_BYTES, Snapshot
+
+READER = """
+    import glob, os, sys
+    sys.path.insert(0, "..")
+    import helper, model, zoo
+    everything = dict(os.environ)
+    os.environ.get("DATA" + "SET"), everything.get("COPIED"), os.environ.get("SLURM_JOB_ID")
+    [open(name).read() for name in glob.glob("data/*.csv")], glob.glob("*.csv")
+    try:
+        open("optional.txt")
+    except FileNotFoundError:
+        pass
+    open("best.pt", "w").write("mine"), open("best.pt").read(), open("results.json", "w")
+"""
+CHANGES = {
+    "helper.py": "helper.py has changed",
+    "../model.py": "model.py has changed",
+    "settings/env.sh": "settings/env.sh has changed",
+    "data/a.csv": "data/a.csv has changed",
+    "data/b.csv": "data/b.csv is new",
+    "optional.txt": "optional.txt is new",
+    "override.yaml": "override.yaml is new",
+    "native.dat": "native.dat has changed",
+    "large.bin": "large.bin has changed",
+}
+NO_CHANGES = "README.md plot.py new.py job.sh best.pt results.json slurm-2.out data/notes.txt wandb/config.yaml"
+SCRIPT = """
+    import math, os, random, sys
+    name, lr = sys.argv[1], float(sys.argv[2])
+    print(*sys.argv, os.environ.get("API_KEY"), file=open({starts!r}, "a"))
+    print(sys.argv, os.environ.get("API_KEY"))
+    open(sys.argv[3] + "/weights", "w").write("{level}")
+    assert name != "broken", sys.argv
+    noise = random.random() / 100 + float(os.environ["BIAS"]) + float(open({outside!r}).read())
+    for epoch in 2, 1, 3:
+        print("val loss", {level} + epoch + len(name) + math.log10(lr / 0.01) ** 2 / 10 + noise)
+"""
+
+
+def test_only_what_could_alter_a_run_is_a_change(launch, launcher, project, write, monkeypatch):
+    for name in *(name for name, said in CHANGES.items() if "changed" in said), *NO_CHANGES.split()[:2], "best.pt":
+        write(name, "# old")
+    write("results.json", "{}"), write("job.sh", "steepest compare --runs $RUNS"), write("train.py", READER)
+    write("run.sh", f". settings/env.sh; echo $FROM_SHELL $SLURM_JOB_ID; {sys.executable} train.py")
+    (project / "large.bin").write_bytes(bytes(LARGE_BYTES))
+    site = write("../site-packages/zoo.py", "").parent
+    write("../site-packages/zoo-1.0.dist-info/RECORD", "zoo.py,,")
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    frozen = launcher()
+    inputs = Inputs.start(frozen.snapshot, [project / "run.sh"], reads=[project / "native.dat"])
+    finished = launch("sh", "run.sh", on=frozen)
+    assert (finished.status, inputs.add(finished.accesses, finished.began)) == (0, []), finished.output
+    inputs.is_settled = True
+
+    def changes():
+        return [change.removeprefix(f"{project.parent}/") for change in inputs.changes(project / "study")]
+
+    for name in NO_CHANGES.split():
+        write(name, "steepest compare")
+    write("../site-packages/other-1.0.dist-info/RECORD", "other.py,,")
+    for name in "SLURM_JOB_ID", "TERM", "CUDA_VISIBLE_DEVICES", "UNUSED", "RUNS":
+        monkeypatch.setenv(name, "another")
+    assert changes() == []
+    for name in "DATASET", "COPIED", "FROM_SHELL":
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "another")
+            assert changes() == [f"the variable {name} has changed"]
+    for name, said in CHANGES.items():
+        assert changes() == []  # The last edit has been undone.
+        write(name, "# new")
+        assert changes() == [said]
+        write(name, "# old") if "changed" in said else (project / name).unlink()
+    (site / "zoo-1.0.dist-info").rename(site / "zoo-2.0.dist-info")
+    assert inputs.live_changes() == ["large.bin has changed", "zoo-1.0 is now zoo-2.0"]
+
+
+class Project:
+    """A script that is told its optimizer, and needs no torch."""
+
+    def __init__(self, write, folder):
+        self.write, self.folder, self.outside = write, folder / "study", write("../disk/offset.json", "0")
+        self.log = write("../disk/starts", "")
+        self.edit(level=0)
+
+    def edit(self, level):
+        self.write("train.py", SCRIPT.format(starts=str(self.log), outside=str(self.outside), level=level))
+
+    @property
+    def starts(self):
+        return len(self.log.read_text().splitlines())
+
+    def compare(self, optimizers=("a", "bb"), **options):
+        words = [sys.executable, "train.py", "{optimizer}", "{lr}", "{out}", "--token=hf_MADEUP"]
+        command = Command(words, score="val loss", higher_is_better=False)
+        options = ({} if "runs" in options else {"repeats": 1, "trials": 0}) | options
+        return steepest.compare(command, list(optimizers), out=self.folder, device="cpu", **options)
+
+
+@pytest.fixture
+def told(write, project, monkeypatch):
+    monkeypatch.setenv("BIAS", "0")
+    return Project(write, project)
+
+
+@pytest.fixture
+def no_pages(monkeypatch):
+    monkeypatch.setattr("steepest.results.Results.save", lambda self: None)
+
+
+def scores(results):
+    return [run.outcome.val for run in results.study.runs]
+
+
+def test_an_edit_starts_anew_and_undoing_it_brings_the_old_runs_back(told, no_pages, capsys):
+    first = scores(told.compare(callbacks=[lambda run: told.edit(level=100)]))
+    assert max(first) < 100
+    assert scores(told.compare()) == pytest.approx([score + 100 for score in first])
+    assert "starts anew, as train.py has changed" in " ".join(capsys.readouterr().err.split())
+    starts = told.starts
+    told.edit(level=0)
+    assert scores(told.compare()) == first
+    assert scores(told.compare(score_at="best")) == pytest.approx([score - 2 for score in first])
+    assert told.starts == starts
+    assert sorted(file.read_text() for file in told.folder.rglob("weights")) == ["0"] * 3 + ["100"] * 3
+
+
+def test_a_change_outside_the_snapshot_stops_the_study_and_its_run_does_not_count(told, no_pages):
+    with pytest.raises(SteepestError, match=r"offset\.json has changed"):
+        told.compare(callbacks=[lambda run: told.outside.write_text("100")])
+    told.outside.write_text("0")
+    assert max(scores(told.compare())) < 100
+
+
+def test_resume_carries_on_from_the_snapshot_wherever_it_is_called(told, no_pages, monkeypatch, tmp_path):
+    told.compare(runs=8)
+    done = told.log.read_text().splitlines()
+    told.edit(level=100)
+    monkeypatch.delenv("BIAS")
+    monkeypatch.chdir(tmp_path)
+    cli.app(["resume", "project/study", "--runs", "12", "-o", "ccc"], standalone_mode=False)
+    runs = steepest.load(told.folder).study.runs
+    assert {run.optimizer for run in runs} == {"a", "bb", "ccc"}
+    assert max(run.outcome.val for run in runs) < 100
+    assert not {*done} & {*told.log.read_text().splitlines()[len(done) :]}
+    with pytest.raises(SteepestError, match="holds no snapshot"):
+        cli.app(["resume", "disk"], standalone_mode=False)
+
+
+def test_secrets_are_only_in_files_that_no_one_else_can_read(told, write, monkeypatch):
+    monkeypatch.setattr("steepest.study.retries.ATTEMPTS", 1)
+    monkeypatch.setenv("API_KEY", "key_MADEUP")
+    write(".env", "PASSWORD=env_MADEUP")
+    results = told.compare(["a", "bb", "broken"])
+    (failure,) = {run.outcome.error for run in results.study.runs} - {None}
+    assert b"hf_MADEUP" in (told.folder / failure.split()[-1].rstrip(".")).read_bytes()
+    secret = [file for file in told.folder.rglob("*") if file.is_file() and b"_MADEUP" in file.read_bytes()]
+    assert {"output.txt", "snapshot.json", ".env"} <= {file.name for file in secret}
+    assert not [file for file in secret if file.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)]
+    assert (told.folder / "report.html").exists()
+
+
+def test_a_script_that_failed_is_not_held_to_its_snapshot(project, study, write):
+    write("train.py", "import os, random; assert os.path.exists('data'); print('loss', random.random())")
+    command = Command([sys.executable, "train.py", "{optimizer}"], score="loss", higher_is_better=False)
+    with pytest.raises(SteepestError, match="first run failed"):
+        study(command, ["a"], trials=0)
+    write("data", "")
+    results = study(command, ["a"], trials=0)
+    assert [run.outcome.status for run in results.study.runs] == ["ok"]
+    assert len(Snapshot.all_in(results.folder)) == 1
