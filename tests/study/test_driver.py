@@ -137,7 +137,7 @@ def test_a_cold_start_counts_in_no_forecast(study, outside, monkeypatch):
     monkeypatch.setattr(
         "steepest.runners.run.RunMonitor.seconds", property(lambda _: 30 if len(outside.calls) < 2 else 2)
     )
-    monkeypatch.setattr("gc.collect", lambda: 0)  # It follows each run that seems long.
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It follows each long run.
     task = Function(train, higher_is_better=False)
     cost = study(task, NAMES, runs=10, time="1h", dry_run=True)
     assert (len(outside.calls), cost.seconds) == (2, pytest.approx(2 * cost.runs))
