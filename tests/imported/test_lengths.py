@@ -88,6 +88,16 @@ def test_lengths_that_a_state_or_a_setting_explains(judged, scores, log):
     assert scores(judged(ends.assign(batch_size=sizes, step=12800 // sizes).to_csv())) == ENDS
 
 
+def test_a_batch_size_does_not_explain_fewer_epochs(judged, log):
+    ends = log[log.epoch == log.optimizer.map({"adamw": 3, "sgd": 1})].drop(columns="mystery")
+    with pytest.raises(SteepestError, match="--shorter keep"):
+        judged(ends.assign(batch_size=ends.epoch * 32).to_csv())
+
+
+def test_a_log_that_repeats_each_runs_state(judged, scores, log):
+    assert scores(judged(log.assign(state="finished").to_csv())) == ENDS
+
+
 @pytest.mark.skipif(not GPT2.exists(), reason="needs recorded GPT-2 runs")
 def test_a_real_log_against_pandas(scores):
     with pytest.raises(SteepestError, match="--shorter keep"):  # Each optimizer has a length of its own.

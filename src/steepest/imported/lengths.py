@@ -1,12 +1,17 @@
 """Reduces a log to each run's end, and finds the runs that ended before the others."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from steepest.imported.cells import Ending
+from steepest.imported.headings import bare, words
 
 FULL_LENGTH = 0.99  # Counts of steps differ a little between runs that are alike.
+_PLANNED = r"((num|n|max|total|train|training|trainer) )*(epochs?|steps|iters|iterations)"
+_BATCH_SIZE = r".*(batch ?size|accumulation steps)|bs"
 
 
 class Row(NamedTuple):
@@ -19,7 +24,7 @@ class Row(NamedTuple):
     score: float | None
     position: int  # in the table
     run_id: tuple[str, ...] = ()
-    length: tuple[float, ...] = ()  # how far it has come, by each column that counts epochs or steps
+    length: tuple[float, ...] = ()  # how far it has come, by each column that counts epochs or steps; -1 if not known
     is_declared: bool = False  # whether a column of states gives its ending
 
 
@@ -36,7 +41,11 @@ def changing_settings(rows: list[Row]) -> set[int] | None:
     alike = [each for each in groups if len({row.length for row in each}) > 1]
     starts = [min(row.length for row in each) for each in alike]
     # Most curves of a log begin together. In a table of runs, those that stopped early have lengths of their own.
-    if 2 * max(Counter(starts).values(), default=0) <= len(groups) or any(row.is_declared for row in rows):
+    if 2 * max(Counter(starts).values(), default=0) <= len(groups):
+        return None
+    if any(
+        {"finished", "unfinished"} <= {row.ending for row in each} for each in alike
+    ):  # Their states tell them apart.
         return None
     changing = set()
     for each, start in zip(alike, starts, strict=True):
@@ -70,24 +79,26 @@ def ends_of_curves(rows: list[Row], changing: Collection[int]) -> list[Row] | No
     return ends
 
 
-def mark_short_runs(rows: list[Row], deciding: Collection[int]) -> tuple[list[Row], list[Row]]:
-    """Mark the runs that are shorter than others, unless a state says that they finished. Returns those last too.
+def mark_short_runs(rows: list[Row], settings: list[str], lengths: list[str]) -> tuple[list[Row], list[Row]]:
+    """Mark the runs that are shorter than others. Also return those that stay unmarked, as a state says they finished.
 
-    Args:
-        rows: A row for each run.
-        deciding: The places of the settings that decide a run's length, such as the batch size.
+    Runs are held only against those with the same settings that decide a length, such as the number of epochs.
     """
-    short = {}
-    finished = [row for row in rows if row.ending == "finished" and row.length]
-    for alike in group(finished, lambda row: tuple(row.settings[place] for place in deciding)):
-        # A length of -1 is not known, and says nothing against a run.
-        ends = [max(column) for column in zip(*(row.length for row in alike), strict=True)]
-        for row in alike:
-            if any(0 <= length < FULL_LENGTH * end for length, end in zip(row.length, ends, strict=True)):
-                short[row.position] = row
+    short: dict[int, Row] = {}
+    finished = [row for row in rows if row.ending == "finished"]
+    for column, heading in enumerate(lengths):
+        pattern = _PLANNED if re.search("epoch|training iteration", words(heading)) else f"{_PLANNED}|{_BATCH_SIZE}"
+        deciding = [place for place, name in enumerate(settings) if re.fullmatch(pattern, words(bare(name)))]
+        for alike in group(finished, partial(_settings_at, deciding)):
+            enough = FULL_LENGTH * max(row.length[column] for row in alike)
+            short |= {row.position: row for row in alike if 0 <= row.length[column] < enough}
     marked = [row._replace(ending="short") if row.position in short and not row.is_declared else row for row in rows]
     return marked, [row for row in short.values() if row.is_declared]
 
 
 def _identity(row: Row) -> Hashable:
     return row.optimizer, row.seed, row.run_id
+
+
+def _settings_at(places: list[int], row: Row) -> Hashable:
+    return tuple(row.settings[place] for place in places)

@@ -17,7 +17,6 @@ from steepest.imported.table import TextTable
 _STATISTIC = re.compile(
     r"(grand |sub ?)?total|totals|sum|mean|average|avg|median|(std?|standard) ?(dev\w*|err\w*)?|sd|sem?"
 )
-_DECIDES_LENGTH = re.compile(r".*(epochs?|(?<!warmup )steps|iters|batch ?size|bs)")
 
 
 @dataclass(frozen=True)
@@ -119,8 +118,7 @@ def _read_rows(
     # Then a log is reduced to its runs, whose settings and lengths are held against each other.
     runs = _reduce_log(runs, kinds, is_given=named.settings is not None)
     _check_settings(runs, kinds, is_tracked=bool(having("state")))
-    deciding = [place for place, name in enumerate(runs.settings) if _DECIDES_LENGTH.fullmatch(words(name))]
-    rows, early = mark_short_runs(runs.rows, deciding)
+    rows, early = mark_short_runs(runs.rows, runs.settings, lengths)
     if early:
         notes.append(
             f"Runs that are shorter than others count, as their state says that they finished: {len(early):,}."
