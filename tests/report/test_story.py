@@ -148,6 +148,13 @@ def test_the_advice_for_a_script_leads_with_the_command(saved, monkeypatch):
     assert "yours's" not in text
 
 
+def test_a_script_whose_own_optimizer_wins_is_told_to_keep_it(saved, results_of):
+    study = saved("script").study
+    swapped = [replace(facts, script=facts.script | {"is_own": facts.name == "muon"}) for facts in study.contenders]
+    results = results_of(replace(study, contenders=swapped))
+    assert f"Keep your own optimizer, at a learning rate of {results.recommended['muon']['lr']}: it is" in told(results)
+
+
 def test_shared_files_hold_none_of_a_scripts_output(saved):
     results = saved("script")
     texts = [results._repr_html_(), *(path.read_text() for path in results.folder.rglob("*.*"))]

@@ -21,7 +21,7 @@ def worse_than_all(scores: Iterable[float], higher_is_better: bool) -> float | N
         return None
     worst = merits.min()
     floor = worst - (max(3 * (merits.max() - np.median(merits)), abs(worst) / 10) or 1.0)
-    return sign * float(max(floor, 0) if worst > 0 else floor)  # as an accuracy cannot be negative
+    return sign * float(max(floor, 0) if worst > 0 else floor)  # An accuracy cannot be negative.
 
 
 def score_interval(scores: list[float], task: TaskFacts, sequential: bool) -> Interval | None:

@@ -10,7 +10,7 @@ import numpy as np
 from steepest.records import Dimension, Outcome, Run
 from steepest.summary import Edge
 
-_MOST_CANDIDATES = 100  # keeps the recommendation linear in the number of runs
+_MOST_CANDIDATES = 100  # This keeps the time of a recommendation linear in the number of runs.
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -65,14 +65,14 @@ def recommend(
 
 def find_edges(kept: list[Run], recommended: dict[str, Any], space: dict[str, Dimension], trials: int) -> list[Edge]:
     """Where the recommended value is near an end of its range, and most repeats' best are in that quarter."""
-    near = 1 / min(max(trials, 4), 8)  # few trials seldom get closer to the end than this
+    near = 1 / min(max(trials, 4), 8)  # Few trials seldom get closer to the end than this.
     edges = []
     for name, dimension in space.items():
         if (bounds := _bounds(dimension)) is None or not is_number(recommended.get(name)):
             continue
         position = _position(recommended[name], dimension, *bounds)
         typical = median(_position(run.hyperparameters[name], dimension, *bounds) for run in kept)
-        if position <= near and typical <= 1 / 4 and bounds[0] != 0:  # there is seldom anything to try below zero
+        if position <= near and typical <= 1 / 4 and bounds[0] != 0:  # There is seldom anything to try below zero.
             edges.append(Edge(name, "low", bounds[0]))
         elif position >= 1 - near and typical >= 3 / 4:
             edges.append(Edge(name, "high", bounds[1]))

@@ -8,7 +8,7 @@ from steepest.analysis.words import count, listing
 from steepest.records import UNTOUCHED
 from steepest.report.blocks import Answer
 from steepest.report.speed import cost_of_the_leader
-from steepest.report.units import Units
+from steepest.report.units import Units, setting
 from steepest.stats import MOST_FORECAST_REPEATS, Verdict
 
 _ALL_DIVERGED = Answer("No optimizer trained the model: every run diverged.", ["Check the data and the loss for NaN."])
@@ -36,12 +36,24 @@ def answer(analysis: Analysis) -> Answer:
     if verdict.winner is not None:
         rivals = "every rival" if len(ranked) == len(analysis.standings) else "every rival that was judged"
         proof = f"Its {score}, and with 95% confidence it beats {rivals}{_even_if_tuned(ranked[1:])}."
-        return Answer(f"Use {best.name}: it is the winner.", [proof, *details, *_untuned_rivals(ranked[1:])])
+        return Answer(f"{_advice(best)}: it is the winner.", [proof, *details, *_untuned_rivals(ranked[1:])])
     details = [f"Its {score}.", *details, " ".join(_doubt(analysis, verdict, units))]
     if _is_settled(verdict):
-        return Answer(f"Use {best.name}: it leads, and no other can be much better.", details)
-    headline = f"Use {best.name}: it leads, but there is no clear winner."
+        return Answer(f"{_advice(best)}: it leads, and no other can be much better.", details)
+    headline = f"{_advice(best)}: it leads, but there is no clear winner."
     return Answer(headline, [*details, *_outlook(analysis, verdict, units)])
+
+
+def _is_own(standing: Standing) -> bool:
+    """Whether this is the optimizer that the user's script builds."""
+    return bool((standing.facts.script or {}).get("is_own"))
+
+
+def _advice(best: Standing) -> str:
+    if not _is_own(best) or best.name == UNTOUCHED:
+        return f"Use {best.name}"
+    lr = (best.finding.settings or {}).get("lr")
+    return "Keep your own optimizer" + (f", at a learning rate of {setting(lr)}" if lr else "")
 
 
 def _nothing_scored(analysis: Analysis) -> Answer:
@@ -76,11 +88,11 @@ def _gains(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
     closest = min(rivals, key=lambda rival: rival.rank or 0)
     for rival in rivals:
         titles = {baseline: f"the baseline, {rival.name}", UNTOUCHED: "your untouched script"}
-        if rival.name == baseline and (rival.facts.script or {}).get("is_own"):
+        if rival.name == baseline and _is_own(rival):
             titles[baseline] = "your own optimizer, once that is tuned" if rival.facts.space else "your own optimizer"
         if rival.name in titles or rival is closest:
             yield _gain(analysis, verdict, rival, titles.get(rival.name, f"the closest rival, {rival.name}"), units)
-    if leader.name in (baseline, UNTOUCHED):
+    if leader.name in (baseline, UNTOUCHED) and not _is_own(leader):
         yield f"No other did better than {'the baseline' if leader.name == baseline else 'your untouched script'}."
     if analysis.summary.untouched is not None:
         yield f"Your script as it stands scored {units.score(analysis.summary.untouched)}, in one run."

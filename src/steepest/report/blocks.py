@@ -103,7 +103,7 @@ class Picture:
     caption: str
 
 
-Block = str | Answer | Notes | Code | Table | Figure | Picture  # a string is a paragraph
+Block = str | Answer | Notes | Code | Table | Figure | Picture  # A string is a paragraph.
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ def _argument(name: str, value: Any) -> str:
 
 def _literal(value: Any) -> str:
     match value:
-        case "inf" | "-inf":  # as the records hold what JSON cannot
+        case "inf" | "-inf":  # The records hold infinity as text, since JSON has none.
             return f'float("{value}")'
         case str() if name := _named_object(value):
             return name

@@ -8,7 +8,7 @@ from steepest.report.blocks import Cell, Table, printable
 _MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]<>|~&$@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|:(?=\S)", re.IGNORECASE)
 _LATEX_ESCAPES = str.maketrans(
     {char: "\\" + char for char in "&%$#_{}"}
-    | {char: "{" + char + "}" for char in "[]*`"}  # these would join the previous row's \\, or make ligatures
+    | {char: "{" + char + "}" for char in "[]*`"}  # These would join a row's \\, or make ligatures.
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 )
@@ -25,7 +25,7 @@ def to_latex(table: Table) -> str:
     """A `table` float, which needs the booktabs package."""
     heading, *rows = (" & ".join(map(_latex_cell, row)) + r" \\" for row in table.cells)
     body = [r"\toprule", heading, r"\midrule", *rows, r"\bottomrule"]
-    size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if len(table.align) > 6 else ""  # to fit a page's width
+    size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if len(table.align) > 6 else ""  # It must fit a page.
     lines = [
         r"\centering" + size,
         rf"\caption{{{_latex(table.caption)}}}",

@@ -77,7 +77,7 @@ def curve_figure(
         curves, caption = dict(islice(curves.items(), _MOST_PANELS)), f"{caption} {_FIRST_PANELS}"
     values = [y for points in curves.values() for _, y in points]
     low, high = focus_on_peaks([[y for _, y in points] for points in curves.values()], higher_is_better)
-    if not higher_is_better and low > 0:  # a logarithmic axis has room for a loss's steep start
+    if not higher_is_better and low > 0:  # A logarithmic axis has room for a loss's steep start.
         ceiling = max(high, 30 * median(values))
         high = max(value for value in values if value <= ceiling)
     y_axis = value_axis("y", up, low, high)
@@ -87,7 +87,7 @@ def curve_figure(
     for index, (each, points) in enumerate(curves.items()):
         key = keyed(index, each) if len(shown[each]) > 1 else keyed(index, each, "(beyond the axis)")
         rows += [{"name": key, "x": x, "y": shown[each].get(x), "is_own": True} for x, _ in points]
-        rows += [{"name": key, "x": x, "leader": shown[leader].get(x)} for x, _ in curves[leader]]  # at its own steps
+        rows += [{"name": key, "x": x, "leader": shown[leader].get(x)} for x, _ in curves[leader]]
     last = max(points[-1][0] for points in curves.values())
     x_axis = {
         "field": "x",

@@ -7,9 +7,9 @@ from statistics import fmean
 from steepest.analysis import Analysis, Standing
 from steepest.analysis.speedups import Speedup, Speedups, length_of, run_time_ratio
 from steepest.analysis.words import count, listing
-from steepest.report.blocks import Block, Cell, Figure, Table
+from steepest.report.blocks import MISSING, Block, Cell, Figure, Table
 from steepest.report.score_charts import Column, IntervalRow, interval_figure, labelled_bars
-from steepest.report.units import MISSING, Units, curve_split, duration
+from steepest.report.units import Units, curve_split, duration
 from steepest.stats import FEWEST_REPEATS, Interval
 
 _SLOWER = 1.05  # The answer mentions runs that take this many times as long.

@@ -5,10 +5,10 @@ from urllib.parse import quote
 from steepest.analysis import Analysis, Overview
 from steepest.analysis.words import count, listing
 from steepest.report import answers, trend, wording
-from steepest.report.blocks import Answer, Block, Cell, Notes, Page, Section, Table
+from steepest.report.blocks import MISSING, Answer, Block, Cell, Notes, Page, Section, Table
 from steepest.report.speed import speedup_blocks
 from steepest.report.tables import status
-from steepest.report.units import MISSING, Units
+from steepest.report.units import Units
 from steepest.stats import FEWEST_REPEATS
 
 _TASKS_ACROSS_A_TERMINAL = 3

@@ -8,8 +8,8 @@ from steepest.analysis import Analysis, Standing
 from steepest.analysis.differences import differences
 from steepest.analysis.speedups import length_of
 from steepest.analysis.words import count, listing
-from steepest.report.blocks import Cell, Table
-from steepest.report.units import MISSING, Units, setting, settings
+from steepest.report.blocks import MISSING, Cell, Table
+from steepest.report.units import Units, setting, settings
 from steepest.stats import Verdict
 
 HEADROOM = "Headroom is the most that more tuning could gain an optimizer."

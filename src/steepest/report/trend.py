@@ -1,4 +1,4 @@
-"""Gaps to the baseline over a suite's tasks, or along an axis with the best rates."""
+"""Gaps to the baseline over a suite's tasks, or along an axis with the best learning rates."""
 
 from collections.abc import Callable, Iterator
 from math import isfinite

@@ -5,9 +5,7 @@ from math import ceil, floor, isfinite, log10
 from typing import Any
 
 from steepest.analysis import Analysis
-from steepest.analysis.words import count as count
-from steepest.analysis.words import listing as listing
-from steepest.report.blocks import MISSING as MISSING
+from steepest.report.blocks import MISSING
 from steepest.stats import Interval
 
 SPLITS = {"train": "training", "val": "validation", "test": "test"}
@@ -34,7 +32,7 @@ class Units:
 
     @property
     def is_percent(self) -> bool:
-        return self.metric == "accuracy" and self.size <= 1  # a user's own may be in percent already
+        return self.metric == "accuracy" and self.size <= 1  # A user's own may be in percent already.
 
     @property
     def label(self) -> str:
