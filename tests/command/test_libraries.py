@@ -13,7 +13,9 @@ import pytest
 import torch
 
 from steepest import optim
+from steepest.runners.command.inside import places
 from steepest.runners.command.outcomes import outcome_of
+from steepest.runners.command.scoring import Scoring
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TIMINGS = re.compile(rb"'\w+_(runtime|per_second)': '[^']*'|\r[^\n]*")
@@ -37,10 +39,31 @@ def test_yours_prints_what_the_script_prints_alone(script, needs, label, rate, c
     yours = launch(*command, own_rate=rate, lr=rate, variables=variables)
     assert TIMINGS.sub(b"", yours.output) == TIMINGS.sub(b"", alone)
 
-    replaced = outcome_of(launch(*command, own_rate=rate, factory=contender, lr=3 * rate, variables=variables), label)
+    scoring, swapped = Scoring(label, False), {"factory": contender, "lr": 3 * rate}
+    replaced = outcome_of(launch(*command, own_rate=rate, variables=variables, **swapped), scoring)
     assert (replaced.status, replaced.curves.held_out_steps) == ("ok", steps), replaced.error
-    assert replaced.test != outcome_of(yours, label).test
+    assert replaced.test != outcome_of(yours, scoring).test
     assert not list(Path().glob("[lm]*"))  # lightning_logs and minilm-lora
+
+
+def test_the_place_of_a_trainers_optimizer_is_where_the_trainer_is_made(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(transformers.Trainer, "__init__", transformers.Trainer.__init__)
+    places.watch_trainers()
+
+    class Own(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    class Located(torch.optim.SGD):
+        def __init__(self, params):
+            super().__init__(params)
+            self.place = places.find_place(self)
+
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    trainer = Own(torch.nn.Linear(1, 1), arguments, optimizer_cls_and_kwargs=(Located, {}))
+    line = sys._getframe().f_lineno - 1
+    assert trainer.create_optimizer().place == (f"{os.path.relpath(__file__)}, line {line}", "transformers")
 
 
 def test_under_torchrun_every_rank_steps_with_the_contender(launch, write):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -110,8 +111,9 @@ def with_advice(
         return replace(advised, values=values | {"optimizer": name, **recommended[name]})
     if not command.replaces:
         raise SteepestError("This study replaced its script's optimizer, so the command takes no {optimizer}.")
-    contender = next((each for each in with_yours(arguments.get("optimizers")) if each.name == name), None)
-    contender = contender or with_yours([name])[-1]
+    with chdir(studied.folder if os.path.isdir(studied.folder) else "."):  # A "file.py:name" is relative to it.
+        contender = next((each for each in with_yours(arguments.get("optimizers")) if each.name == name), None)
+    contender = contender or with_yours([name])[-1]  # It was in the study before the latest command.
     # The records hold settings as JSON, in which a tuple is a list and an object only its name.
     settings = {key: tuple(value) if isinstance(value, list) else value for key, value in recommended[name].items()}
     swap = make_swap(contender, settings | dict(contender.fixed or {}), script["rate"], script.get("scales", ()))

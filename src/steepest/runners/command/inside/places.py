@@ -1,6 +1,7 @@
 """Finds the line of the user's own code that an optimizer comes from."""
 
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,7 @@ def watch_trainers() -> None:
 def find_place(made: object) -> tuple[str, str]:
     """Return the user's line that is making this object, and the library, if any, that makes it for them."""
     builder = ""
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(sys._getframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         owner = frame.f_locals.get("self")
         if package in ("steepest", "torch") or owner is made or _is_optimizer(owner):

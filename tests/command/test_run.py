@@ -1,0 +1,126 @@
+"""A study and then `steepest run`, of a script whose environment has only torch and NumPy."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+import steepest
+from steepest import Command, SteepestError, cli
+from steepest.runners.command import advising
+
+BARE = "torch torchgen functorch numpy sympy mpmath networkx jinja2 markupsafe filelock fsspec typing_extensions nvidia"
+# Its optimizer is steepest's only because torch's take another second to import.
+SCRIPT = """
+import importlib.util, os, signal, sys, torch
+from steepest.optim import AdamW
+assert not any(map(importlib.util.find_spec, ["llvmlite", "scipy", "cloudpickle"]))
+torch.manual_seed(0)
+model, inputs = torch.nn.Linear(4, 2), torch.randn(32, 4)
+optimizer = AdamW(model.parameters(), lr=0.001, weight_decay=0.1)
+for step in range(6):
+    optimizer.param_groups[0]["lr"] = 0.001 * (1 - step / 6)
+    optimizer.zero_grad()
+    (loss := model(inputs).square().mean()).backward()
+    optimizer.step()
+print("val loss", loss.item(), flush=True)
+open("model.txt", "w").close()
+if "DIE" in os.environ:
+    os.kill(os.getpid(), signal.SIGTERM)
+"""
+RIVAL = """
+import steepest.optim
+def heavy_ball(params, lr=0.1):
+    return steepest.optim.SGD(params, lr, momentum=0.5)
+"""
+
+
+@pytest.fixture
+def bare_python(tmp_path):
+    venv.create(home := tmp_path / "bare", symlinks=True)
+    (site,) = home.glob("lib/python*/site-packages")
+    for spec in filter(None, map(importlib.util.find_spec, BARE.split())):
+        path = Path(next(iter(spec.submodule_search_locations or ()), spec.origin))
+        for each in filter(Path.exists, [path, path.with_suffix(".libs")]):
+            (site / each.name).symlink_to(each)
+    return home / "bin" / "python"
+
+
+def test_the_advice_is_applied_with_the_scripts_own_files_and_ending(bare_python, write, project, study):
+    write("train.py", SCRIPT)
+    write("rival.py", RIVAL)
+    command = Command([bare_python, "train.py"], score="val loss", higher_is_better=False)
+    results = study(command, ["rival.py:heavy_ball"], trials=0)
+    scores = {run.optimizer: run.outcome.test for run in results.study.runs}
+    assert scores["heavy_ball"] < scores["yours"]
+    assert not (project / "model.txt").exists()
+
+    words = [sys.executable, "-m", "steepest", "run", results.folder]
+    done = subprocess.run(words, cwd=project.parent, env=os.environ | {"DIE": ""}, capture_output=True, text=True)
+    assert (done.stdout, done.returncode) == (f"val loss {scores['heavy_ball']}\n", -signal.SIGTERM), done.stderr
+    assert "heavy_ball steps in place of AdamW (train.py, line 7), at lr=0.1 where the script has 0.001" in done.stderr
+    assert (project / "model.txt").exists()
+
+    longer = advising.with_advice(
+        results.folder, results.study, results.recommended, "yours", ["python long.py {seed}"]
+    )
+    assert (longer.advice.name, longer.advice.swap.factory) == ("yours", None)
+    assert longer.command.with_values(longer.values)[2].isdigit()
+    with pytest.raises(SteepestError, match="Unknown optimizer of this study"):
+        advising.with_advice(results.folder, results.study, results.recommended, "muon", [])
+
+
+def test_a_script_that_is_told_its_optimizer_is_told_the_best(write, study):
+    write("train.py", "import sys; print('loss', len(sys.argv[1]) + float(sys.argv[2]) + int(sys.argv[3]) / 2**40)")
+    command = Command("python train.py {optimizer} {lr} {seed}", score="loss", higher_is_better=False)
+    results = study(command, ["adamw", "sgd"], trials=0)
+    advised = advising.with_advice(results.folder, results.study, results.recommended, None, [])
+    best = min(run.outcome.test for run in results.study.runs)
+    assert subprocess.check_output(advised.command.filled(advised.values)[0], text=True) == f"loss {best}\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("", "Give a study's folder"),
+        ("-o muon", "Give a study's folder"),
+        ("-- python train.py", "Give a study's folder"),
+        ("-o moun -- python train.py", "Did you mean muon"),
+        ("-o all -- python train.py", "one optimizer"),
+        ("-o muon -- no-such-program", "cannot be started"),
+        ("tabular", "not a study of a script"),
+    ],
+)
+def test_bad_input_is_refused(words, complaint, project, monkeypatch, capsys):
+    if words == "tabular":
+        told = steepest.Study(["adam", "sgd"], repeats=1, trials=0, higher_is_better=True, out=words)
+        for run in told.ask():
+            told.tell(run, 1.0)
+    monkeypatch.setattr(sys, "argv", ["steepest", "run", *words.split()])
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(SystemExit, match="1"):
+        cli.main()
+    assert complaint in capsys.readouterr().err
+
+
+def test_a_spawned_process_is_seeded_by_the_run(launch, write):
+    write(
+        "train.py",
+        """
+        import multiprocessing, random
+        def train(rank):
+            print(rank, random.random())
+        if __name__ == "__main__":
+            for rank in 0, 1:
+                multiprocessing.get_context("spawn").Process(target=train, args=[rank]).start()
+        """,
+    )
+    first, again, other = (sorted(launch("python", "train.py", seed=seed).output.splitlines()) for seed in (7, 7, 8))
+    assert first == again
+    assert len({line.split()[1] for line in first + other}) == 4
