@@ -47,10 +47,6 @@ def process_hooks() -> list[Any]:
     return [hook for table in process_hook_tables() for hook in table.values() if callable(hook)]
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-
-
 def tensor_tables(layer: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Where a layer keeps its own parameters and buffers. Any tensor may be put there."""
     return layer._parameters, layer._buffers

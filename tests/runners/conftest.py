@@ -6,7 +6,15 @@ from steepest.contenders.tuning import Tuning
 from steepest.execution.site import open_site
 from steepest.execution.torch_settings import torch_settings
 from steepest.runners.task.checks.preflight import preflight
+from steepest.runners.task.speedups.choice import FEWEST_RUNS
 from steepest.runners.task.workload import Repeat
+
+
+@pytest.fixture(autouse=True)
+def eager_speedups(monkeypatch):
+    """Take every speed-up in a study of ten runs, which is too small to gain from them."""
+    for speedup, runs in {"stacks": 10, "channels-last": 8, "reading the data once": 0}.items():
+        monkeypatch.setitem(FEWEST_RUNS, speedup, runs)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

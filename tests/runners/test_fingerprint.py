@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from steepest.identity import packages
 from steepest.identity.fingerprint import fingerprint
 
 HELPERS = """
@@ -100,3 +101,43 @@ def test_an_edit_that_the_code_can_reach_changes_the_hash(digest, old, new):
 )
 def test_other_edits_do_not(digest, old, new):
     assert digest(old, new) == digest()
+
+
+def test_an_installed_package_counts_by_all_its_files_and_by_what_it_requires(tmp_path, monkeypatch):
+    site = tmp_path / "site-packages"
+    files = {
+        "zoo/__init__.py": "raise RuntimeError('it must not be imported')",
+        "zoo/models/net.py": "WIDTH = 1",
+        "zoo-1.dist-info/RECORD": "zoo/__init__.py,,",
+        "zoo-1.dist-info/METADATA": "Name: zoo\nVersion: 1\nRequires-Dist: base>=1",
+        "base-1.dist-info/METADATA": "Name: base\nVersion: 1",
+        "other-1.dist-info/METADATA": "Name: other\nVersion: 1",
+    }
+    monkeypatch.syspath_prepend(site)
+
+    def function():
+        import zoo
+
+        return zoo
+
+    def digest(changes):
+        for name, text in (files | changes).items():
+            (site / name).parent.mkdir(parents=True, exist_ok=True)
+            (site / name).write_text(text)
+        importlib.invalidate_caches()
+        packages.package_stamp.cache_clear()
+        packages._metadata.cache_clear()
+        return fingerprint(function)
+
+    before = digest({})
+    assert digest({"zoo/models/net.py": "WIDTH = 2"}) != before
+    assert digest({"base-1.dist-info/METADATA": "Name: base\nVersion: 2"}) != before
+    assert digest({"other-1.dist-info/METADATA": "Name: other\nVersion: 2"}) == before
+
+
+def test_a_loaded_module_counts_where_a_configuration_names_a_part_of_it(digest):
+    def after(*edit):
+        digest(*edit)
+        return fingerprint({"_target_": "fp_helpers.used"})
+
+    assert after("x * SCALE", "x / SCALE") != after() == after("x - 1", "x - 2")

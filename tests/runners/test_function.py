@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn import functional
 
 from steepest import Command, Contender, Function, SteepestError, Study
+from steepest.execution.torch_settings import torch_settings
 from steepest.identity.recorder import Recorder
 
 INPUTS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
@@ -378,3 +379,83 @@ def test_a_contenders_schedule_is_refused(study):
     for start in partial(study, loss_of(train)), Study:
         with pytest.raises(SteepestError, match="mine: a schedule is for a Task"):
             start(field)
+
+
+def test_one_worker_reuses_the_runs_of_this_process(study):
+    trained = []
+    with torch_settings(torch.device("cpu"), threads=2):
+        for workers in 0, 1:
+            study(loss_of(train), ["adam"], trials=0, workers=workers, callbacks=[trained.append])
+    assert len(trained) == 1
+
+
+def test_what_a_callback_writes_is_kept_and_reaches_no_run(study):
+    class Experiment:
+        def __init__(self):
+            self.scores, self.best = [], torch.zeros(())
+
+        def train(self, run):
+            train(run)
+            self.scores.append("a run's own")
+            return len(self.scores) + self.best
+
+        def on_run(self, run):
+            self.scores.append(run.outcome.test)
+            self.best += 10
+
+    experiment = Experiment()
+    study(loss_of(experiment.train), ["adam"], trials=0, repeats=3, callbacks=[experiment.on_run])
+    assert (experiment.scores, experiment.best) == ([1, 1, 1], 30)
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_an_edit_during_the_study_stops_it_and_mixes_nothing(study, tmp_path, is_declared):
+    (config := tmp_path / "config").write_text("1")
+
+    def function(run):
+        return train(run) + (0 if is_declared else int(config.read_text()))
+
+    def edit(run):
+        trained.append(run)
+        config.write_text("100" if len(trained) == 2 else "1")
+
+    trained = []
+    start = partial(study, loss_of(function, reads=[config] if is_declared else []), ["adam"], trials=0, repeats=4)
+    with pytest.raises(SteepestError, match=r"The file .*config changed during the study"):
+        start(callbacks=[edit])
+    config.write_text("1")
+    assert max(run.outcome.test for run in start(callbacks=[trained.append]).study.runs) < 100
+    assert len(trained) == 4
+
+
+def test_a_file_that_the_function_names_counts_though_native_code_reads_it(count):
+    h5py = pytest.importorskip("h5py")
+
+    def function(run):
+        with h5py.File("table.h5") as file:
+            return train(run) + file["x"][0]
+
+    for value in 1, 2:
+        with h5py.File("table.h5", "w") as file:
+            file["x"] = [value]
+        assert [count(function), count(function)] == [2, 0]
+
+
+def test_no_import_is_executed_that_the_function_does_not_reach(count, tmp_path, monkeypatch):
+    Path("gpu_only.py").write_text("raise RuntimeError('this needs a GPU')")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def function(run):
+        if run.seed is None:
+            import gpu_only  # noqa: F401
+        return train(run)
+
+    assert count(function) == 2
+
+
+def test_the_standard_library_is_as_outside_a_run(count):
+    def function(run):
+        assert os.stat in os.supports_follow_symlinks  # which shutil asks before it copies a link
+        return train(run)
+
+    assert count(function) == 2

@@ -1,7 +1,9 @@
 """Lanes. Off a GPU they take turns with no graph, which tests all of them but the capture."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 
 from steepest import Contender
 from steepest.execution.site import Site
-from steepest.runners.task.speedups import choice
+from steepest.runners.task.speedups import choice, lanes
 
 FIELD = [Contender(name, name, fixed={"lr": 0.01}) for name in ("adamw", "muon", "schedulefree", "soap")]
 
@@ -78,6 +80,30 @@ def test_a_late_counter_and_shared_tensors_rule_lanes_out(study, small_task, dev
         fast, plain = study(task), study(task, fast=False, out=tmp_path / "plain")
         assert reason in fast.study.task.ways["lanes"]
         assert scores(fast) == scores(plain)
+
+
+def test_lanes_are_audited_in_the_precision_that_trains(study, small_task, device):
+    calls = [0]
+
+    def loss(outputs, targets):  # each lane counts for itself, so only a lane that comes second is wrong
+        calls[0] += outputs.requires_grad
+        return nn.functional.cross_entropy(outputs, targets) * (1 + calls[0] * (outputs.dtype == torch.bfloat16))
+
+    assert "to differ" in study(small_task(loss=loss), precision="bf16").study.task.ways["lanes"]
+    assert study(small_task(), precision="bf16").study.task.ways["lanes"] == ""
+
+
+def test_no_graph_replays_a_batch_that_holds_an_object():
+    """CUDA is absent, so a stand-in for a graph shows which batches would be replayed."""
+    model = nn.Linear(1, 1)
+    lane = object.__new__(lanes._CapturedLane)
+    repeat = SimpleNamespace(device=torch.device("cpu"), loss=lambda model, batch: model(batch[0].x).sum())
+    lanes._Lane.__init__(lane, SimpleNamespace(repeat=repeat), model)
+    lane.graphs, lane._entered, lane._capture = {}, nullcontext, lambda *_: lambda *_: "replayed"
+    assert lane.differentiate((torch.ones(1), {"scale": 0.5, "mask": None}), 1.0, True, 0) == "replayed"
+    for value in 1.0, 5.0:
+        graph = SimpleNamespace(x=torch.tensor([value]))
+        assert lane.differentiate((graph,), 1.0, True, 0) == model(graph.x)
 
 
 def test_the_audit_runs_on_a_cluster_whose_device_this_machine_lacks(study, small_task, device, monkeypatch, tmp_path):

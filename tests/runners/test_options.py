@@ -11,6 +11,7 @@ from torch.nn import functional
 from steepest import Contender, SteepestError
 from steepest.contenders.contender import gather
 from steepest.contenders.tuning import Tuning
+from steepest.execution.generators import reseed, reseed_step
 from steepest.execution.site import open_site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.runners.task.checks.preflight import preflight
@@ -176,3 +177,21 @@ def test_a_forecast_does_not_count_on_stacks_that_the_model_rules_out(small_task
     losses = functional.cross_entropy, branching
     fits = [preflight(small_task(loss=loss), gather("sgd"), Tuning(), site).fit for loss in losses]
     assert [bool(fit.obstacles["stacks"]) for fit in fits] == [False, True]
+
+
+def test_a_worker_only_warns_of_nondeterminism_if_the_script_does():
+    with torch_settings(torch.device("cpu"), threads=1):
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        scripts = Arithmetic.current()
+        torch.use_deterministic_algorithms(False)
+        scripts.adopt()
+        assert torch.are_deterministic_algorithms_enabled()
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def test_a_steps_seed_decides_its_random_numbers(device):
+    def draw(seeder, seed):
+        seeder(seed, device)
+        return torch.rand(3, device=device).tolist()
+
+    assert draw(reseed_step, 1) != draw(reseed_step, 2) == draw(reseed, 2)

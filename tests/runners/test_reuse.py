@@ -1,5 +1,6 @@
 """A stored run is reused only while all that it read is unchanged, however late it read it."""
 
+import argparse
 import importlib
 import json
 import os
@@ -24,6 +25,7 @@ def run(study, tmp_path, monkeypatch):
     """Gives a study's one score, and whether it was trained for it."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py", "--scale=0"])
     monkeypatch.delenv("LATE_SCALE", raising=False)
 
     def run(task, **options):
@@ -75,6 +77,12 @@ def read_text():
     return json.loads(Path("scale.json").read_text())
 
 
+def parse_scale():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--scale")
+    return parser.parse_args().scale
+
+
 SOURCES = {
     "a file": (write_text, read_text),
     "a cached file": (write_text, cache(read_text)),
@@ -87,6 +95,7 @@ SOURCES = {
         lambda value: os.environ.update(LATE_SCALE="") if value else os.environ.pop("LATE_SCALE", None),
         lambda: "LATE_SCALE" in os.environ,
     ),
+    "the command line": (lambda value: sys.argv.__setitem__(-1, f"--scale={value}"), parse_scale),
     "a folder": (write_files, lambda: len(list(Path("extras").glob("*")))),
     "a module": (write_module, lambda: importlib.import_module("late_scale").SCALE),
     "a module that the script changed": (set_in_module, lambda: importlib.import_module("late_scale").SCALE),
@@ -107,6 +116,12 @@ def test_an_edit_to_what_is_read_late_makes_a_new_run(run, small_task, source):
     if source != "a database":  # which counts its changes
         write(0)
         assert run(task) == (old, False)
+
+
+def test_a_command_line_that_no_run_reads_does_not_count(run, small_task):
+    score, _ = run(small_task())
+    sys.argv.append("--runs=40")
+    assert run(small_task()) == (score, False)
 
 
 def test_what_a_run_writes_for_itself_does_not_count(run, small_task):

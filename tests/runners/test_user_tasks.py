@@ -1,5 +1,6 @@
 """Tasks as users write them, and the mistakes that probe steps must find."""
 
+import copy
 import itertools
 import random
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from torch.nn import functional
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from steepest import Contender, SteepestError
+from steepest import Contender, SteepestError, Task
 
 
 @pytest.fixture
@@ -558,3 +559,43 @@ def test_the_report_says_what_probe_steps_noticed(study, small_task):
     text = " ".join(str(study(task, [uphill, Contender("a", KeepsItsRate, schedule="constant")])).split())
     assert all(note in text for note in ("same weights", "No better than the untrained model: uphill"))
     assert study(small_task(), ["sgd"]).study.task.notes == []
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_torchscript_model_trains_like_the_model_that_it_came_from(study, small_task, tmp_path):
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+    scores = [
+        [run.outcome.test for run in study(small_task(model=each), ["sgd"], lr=(0.01, 0.3), trials=3).study.runs]
+        for each in (torch.jit.script(copy.deepcopy(model)), model)
+    ]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
+
+
+def test_a_frame_of_mixed_columns_keeps_its_digits_for_a_float64_model(study):
+    frame = pd.DataFrame({"time": 1 + 1e-12 * np.arange(50), "count": np.arange(50)})
+
+    def loss(model, batch):
+        assert len(batch[0][:, 0].unique()) == len(batch[0])
+        return model(batch[0]).square().mean()
+
+    task = Task(lambda: nn.Linear(2, 1).double(), (frame, frame[["time"]]), batch_loss=loss, steps=3)
+    assert study(task, ["adam"], trials=0).study.runs[0].outcome.status == "ok"
+
+
+@pytest.mark.parametrize("relabels", [False, True])
+def test_a_long_list_gives_the_same_runs_whether_or_not_it_is_stacked(study, small_task, blobs, monkeypatch, relabels):
+    inputs, labels = blobs(60)
+    examples = list(zip(inputs, labels, strict=True))
+
+    def relabel(model):
+        labels[:30] = 0  # the examples are views of it
+        return 0.0
+
+    def score(long_list):
+        monkeypatch.setattr("steepest.runners.task.checks.data.LONG_LIST", long_list)
+        task = small_task(train=examples, test=blobs(20, 1), penalty=relabel if relabels else None, steps=6)
+        results = study(task, ["adam"], trials=0, fast=False)
+        return results.study.runs[0].outcome.test, "reading the data once" in results.study.task.ways
+
+    (stacked, is_still_a_list), (plain, _) = score(10), score(1000)
+    assert (stacked, is_still_a_list) == (plain, relabels)

@@ -16,13 +16,10 @@ HASHED_BYTES = 2**28  # a larger file counts by its size and its time of change
 
 def still_holds(reading: Reading) -> bool:
     """Whether a run would find the same now."""
-    is_known = all(name.partition(":")[0] in STATES for name in reading.names)  # release 0.2 had further kinds
-    return is_known and read_now(reading.names) == reading
-
-
-def read_now(names: Iterable[str]) -> Reading:
-    parts = (name.partition(":") for name in names)
-    return as_reading({f"{kind}:{name}": STATES[kind](name) for kind, _, name in parts})
+    parts = [name.partition(":") for name in reading.names]
+    if any(kind not in STATES for kind, _, _ in parts):  # release 0.2 stored further kinds
+        return False
+    return as_reading({f"{kind}:{name}": STATES[kind](name) for kind, _, name in parts}) == reading
 
 
 def files_in(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
@@ -51,17 +48,13 @@ def _file(path: str) -> str:
         if not stat.S_ISREG(status.st_mode):
             return "no plain file"
         if status.st_size > HASHED_BYTES:
-            return _stamp(path)
+            return f"{status.st_size} {status.st_mtime_ns}"
         # A file system's clock is coarse, so a file that has only just changed may change again unseen.
         is_settled = time.time_ns() - status.st_ctime_ns > 2e9
         hashed = _content if is_settled else _content.__wrapped__
         return hashed(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     except OSError as error:
         return type(error).__name__
-
-
-def _stamp(path: str) -> str:
-    return f"{os.path.getsize(path)} {os.stat(path).st_mtime_ns}" if os.path.isfile(path) else "absent"
 
 
 @lru_cache(maxsize=2**21)
@@ -74,19 +67,9 @@ def _folder(path: str) -> str:
     return ascii(sorted(set(os.listdir(path)) - {"__pycache__", "steepest-runs"})) if os.path.isdir(path) else "absent"
 
 
-def _module(name: str) -> str:
-    """One that is loaded counts as the script has left it. Otherwise importing it reads its file."""
-    from steepest.identity.fingerprint import fingerprint  # needs torch
-
-    return fingerprint(sys.modules[name]) if name in sys.modules else "not loaded"
-
-
 STATES: dict[str, Callable[[str], str]] = {
     "file": _file,
-    "stamp": _stamp,
     "folder": _folder,
-    "exists": lambda path: str(os.path.exists(path)),
     "command line": lambda _: ascii(sys.argv[1:]),
     "variable": lambda name: ascii(os.environ.get(name)),
-    "module": _module,
 }

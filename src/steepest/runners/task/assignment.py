@@ -18,7 +18,7 @@ from steepest.records import UNTRAINED, Outcome, Planned
 from steepest.runners.task import loop
 from steepest.runners.task.checks.optimizer import probe
 from steepest.runners.task.precision import HALVES
-from steepest.runners.task.speedups.audit import audit, tolerance_for
+from steepest.runners.task.speedups.audit import audit, tolerance_for, try_stack
 from steepest.runners.task.speedups.choice import LANES, READ_ONCE
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Columns, Examples, Source, leaves, map_leaves
@@ -94,6 +94,11 @@ class TaskAssignment:
         for outcome in outcomes:
             outcome.ways, outcome.reading = sorted(job.speedups), reading
         return Ended(outcomes, self._probe_numbers(device) + trace if job.is_audited else [], recorder.inputs)
+
+    def try_stack(self, device: torch.device) -> str:
+        """Return what one stacked step shows to stand in the way of stacks, or ""."""
+        with self._isolated(device):
+            return try_stack(Repeat(self.workload, PROBE_SEED, device))
 
     def _audit(self, job: Job, device: torch.device) -> Ended:
         """Its runs are all the same one. The outcome is the plain run's, and so is the trace if it can be trusted."""

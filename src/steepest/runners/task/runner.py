@@ -57,7 +57,7 @@ class TaskRunner:
         self.parcels = {reads_once: partial(self.here.for_workers, reads_once) for reads_once in (False, True)}
         if not site.can_train_here:
             self.parcels = dict.fromkeys(self.parcels, partial(self.here.for_workers, None))
-        self.has_trained = False
+        self.has_trained = self.has_tried_stack = False
 
     @property
     def workers(self) -> int:
@@ -73,10 +73,11 @@ class TaskRunner:
 
     def _seconds(self, run: Planned, job: Job) -> float:
         if run.name == UNTRAINED:
-            return self.checked.scoring_seconds
+            return self.checked.rehearsal.longest_pause
         workload = self.here.workload
         stepping = workload.steps * (self.subject.entrants[run.name].facts.step_seconds or 0)
-        whole = stepping + self.checked.model_seconds * min(TOGETHER_COST.get(each, 1) for each in (*job.speedups, ""))
+        share = min(TOGETHER_COST.get(each, 1) for each in (*job.speedups, ""))
+        whole = stepping + share * self.checked.rehearsal.run_seconds
         return whole * workload.steps_of(run) / workload.steps
 
     def train(self, runs: Sequence[Planned], due: Collection[Planned], extent: Extent, finish: Finish) -> None:
@@ -143,18 +144,20 @@ class TaskRunner:
         }
 
     def _worthwhile(self, runs: Sequence[Planned], extent: Extent) -> frozenset[str]:
-        why_not = {}
-        for speedup in self.checked.fit.obstacles:
-            # Only a wide round fills stacks, however many runs the study has.
-            served = self._stacked_runs(runs) if speedup == STACKS else extent.total
-            if speedup in self.refused:
-                why_not[speedup] = self.refused[speedup]
-            elif served == 0:
-                why_not[speedup] = f"under {MIN_STACK} runs of torch's or steepest's optimizers share a seed"
-            elif served < FEWEST_RUNS[speedup]:
-                why_not[speedup] = "its audit would cost more than it saves in so few runs"
+        """The speed-ups that should earn back their audit. Only reading the data once is chosen by the clock."""
+        served: dict[str, float] = dict.fromkeys(self.checked.fit.obstacles, extent.total)
+        served[STACKS] = self._stacked_runs(runs)  # only a wide round fills stacks, however many runs the study has
+        paying = {each for each in served.keys() - self.refused.keys() if served[each] >= FEWEST_RUNS[each]}
+        if paying == {READ_ONCE} and not self.audited_length[READ_ONCE]:  # it has no other's audit to share
+            rehearsal = self.checked.rehearsal
+            if extent.total * rehearsal.reading_seconds / rehearsal.run_seconds < FEWEST_RUNS[READ_ONCE]:
+                paying = set()
+        why_not = dict.fromkeys(served, "its audit would cost more than it saves in so few runs")
+        if served[STACKS] == 0:
+            why_not[STACKS] = f"under {MIN_STACK} runs of torch's or steepest's optimizers share a seed"
+        why_not = {each: self.refused.get(each, why) for each, why in why_not.items() if each not in paying}
         self._note_unused(why_not)
-        return frozenset(self.checked.fit.obstacles.keys() - why_not.keys())
+        return frozenset(paying)
 
     def _note_unused(self, reasons: Mapping[str, str]) -> None:
         for speedup, why in reasons.items():
@@ -163,9 +166,16 @@ class TaskRunner:
                 self.speedups[speedup] = why
 
     def _stacked_runs(self, runs: Sequence[Planned]) -> int:
+        """How many of these runs stacks would take. One stacked step is tried before anything counts on them."""
         if STACKS in self.refused:
             return 0
-        return sum(len(job.runs) for job in self._jobs(runs, frozenset({STACKS})) if STACKS in job.speedups)
+        count = sum(len(job.runs) for job in self._jobs(runs, frozenset({STACKS})) if STACKS in job.speedups)
+        if count >= FEWEST_RUNS[STACKS] and self.site.can_train_here and not self.has_tried_stack:
+            self.has_tried_stack = True
+            if objection := self.here.try_stack(self.site.device):
+                self.refused[STACKS] = objection
+                return 0
+        return count
 
     def _jobs(self, runs: Sequence[Planned], speedups: frozenset[str]) -> Iterator[Job]:
         """By seed, in stacks of even size. The untrained model goes first, as no repeat is complete without it."""
@@ -189,7 +199,9 @@ class TaskRunner:
     def _patience(self, *runs: Planned) -> float:
         slowest = max(self.checked.slowest_steps[run.name] for run in runs)
         whole = max(self._seconds(run, Job(())) for run in runs)
-        return max(self.least_patience, SLOW_STEPS * slowest, SLOW_STEPS / 10 * self.checked.scoring_seconds, whole)
+        return max(
+            self.least_patience, SLOW_STEPS * slowest, SLOW_STEPS / 10 * self.checked.rehearsal.longest_pause, whole
+        )
 
     def _audit_all(self, samples: Mapping[frozenset[str], Planned], shares_sample: bool) -> Ended | None:
         """Returns the first audit's plain run, if the workers are to repeat that same run."""

@@ -24,7 +24,6 @@ from steepest.runners.task.assignment import TaskAssignment, release_memory
 from steepest.runners.task.checks import optimizer as optimizer_checks
 from steepest.runners.task.checks import task as task_checks
 from steepest.runners.task.checks.data import Data, stack_long_list, take_in
-from steepest.runners.task.speedups.audit import try_stack
 from steepest.runners.task.speedups.choice import LANES, STACKS, Fit
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Examples, as_source, users_objects
@@ -36,18 +35,19 @@ _NOT_CODE = ("train", "val", "test", "name", "notes")
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedTask:
+    """What the checks have found out about a task."""
+
     subject: Subject
     assignment: TaskAssignment
     fit: Fit
     fitting: dict[str, set[str]]  # the optimizers that a stack or a lane can take
     job_bytes: int
-    model_seconds: float  # one run, without its optimizer's share
-    scoring_seconds: float
+    rehearsal: task_checks.Rehearsal
     slowest_steps: dict[str, float]
 
 
-def preflight(task: Task, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> Checked:
+def preflight(task: Task, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> CheckedTask:
     with torch_settings(site.device, site.threads, site.precision):
         checked = _Preflight(task, contenders, tuning, site).run()
     release_memory(site.device, checked.assignment.is_large)
@@ -78,7 +78,7 @@ class _Preflight:
         with self.start, Recorder():
             yield Repeat(self.workload, seed, self.site.device)
 
-    def run(self) -> Checked:
+    def run(self) -> CheckedTask:
         task, bare, site = self.task, self.workload.task, self.site
         code = survey(
             ({f.name: getattr(bare, f.name) for f in fields(bare) if f.name not in _NOT_CODE}, process_hooks())
@@ -102,10 +102,7 @@ class _Preflight:
             self.is_large = footprint.weights > LARGE_BYTES
             numbers = self._first_numbers(data)
         with blame("Scoring the untrained model"), self.fresh() as repeat:
-            scores, model_seconds, scoring_seconds = task_checks.rehearse(repeat)
-        if site.fast and not fit.obstacles[STACKS] and site.can_train_here:
-            with self.fresh() as repeat:
-                fit.obstacles[STACKS] = try_stack(repeat)
+            rehearsal = task_checks.rehearse(repeat)
         entrants = {contender.name: self._enter(contender) for contender in self.contenders}
         decisive = (
             code.digest,
@@ -115,7 +112,7 @@ class _Preflight:
             self.workload.steps,
             *Arithmetic.current(),
         )
-        key = fingerprint((*decisive, self._rounded(numbers + scores, data), site.identity))
+        key = fingerprint((*decisive, self._rounded(numbers + rehearsal.scores, data), site.identity))
         facts = self._facts(parameters, [*task.notes, *data.notes, *notes])
         recipes = {name: entrant.recipe for name, entrant in entrants.items()}
         probes = {each.name: entrants[each.name].usual_settings for each in self.contenders if _is_users(each)}
@@ -130,9 +127,11 @@ class _Preflight:
             shared=shared or (),
         )
         job_bytes = (1 if fit.obstacles[STACKS] else fit.stack) * footprint.run_bytes
-        slowest = {name: each + model_seconds / self.workload.steps for name, each in self.slowest_steps.items()}
+        slowest = {
+            name: each + rehearsal.run_seconds / self.workload.steps for name, each in self.slowest_steps.items()
+        }
         subject = Subject(facts, key, entrants, site.environment, scores_untrained=True, short_length=SHORT_LENGTH)
-        return Checked(subject, assignment, fit, self.fitting, job_bytes, model_seconds, scoring_seconds, slowest)
+        return CheckedTask(subject, assignment, fit, self.fitting, job_bytes, rehearsal, slowest)
 
     def _build(self) -> tuple[str, list[str]]:
         """A hash of the model, and what the report must say of it."""
@@ -150,7 +149,7 @@ class _Preflight:
         if self.task.epochs is not None:
             batches = self.workload.splits(PROBE_SEED)["train"].batch_count or 0
             steps = math.ceil(self.task.epochs * batches / self.task.accumulate)
-        self.workload = replace(self.workload, steps=steps, narrow_floats=not first.is_wide)
+        self.workload = replace(self.workload, steps=steps, narrow_floats=not first.is_float64)
         note = "Every repeat starts from the same weights, so the verdict is about this one starting point."
         # It may hold something incidental, such as the time.
         digest = first.whole if first.whole == again.whole else first.weights + first.layers

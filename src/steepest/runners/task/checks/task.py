@@ -23,24 +23,26 @@ from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload, weights
 from steepest.tasks.sources import Columns, Examples, leaves
 from steepest.torch_internals import stored_values
 
-CURVE_COST = 0.1  # the share of training that held-out curves may add
+CURVE_COST = 0.04  # the share of training that held-out curves may add
 CURVE_POINTS = 4, 50
 
 
-class Built(NamedTuple):
+class BuiltModel(NamedTuple):
+    """Hashes of a model that has just been built."""
+
     weights: str
     whole: str
     layers: str
-    is_wide: bool
+    is_float64: bool
     is_lazy: bool
 
 
-def build(repeat: Repeat) -> Built:
+def build(repeat: Repeat) -> BuiltModel:
     model = repeat.built_model()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise SteepestError("The model has no trainable parameters.")
     is_lazy = any(map(nn.parameter.is_lazy, weights(model)))
-    return Built(
+    return BuiltModel(
         fingerprint(list(weights(model))),
         fingerprint(model),
         fingerprint(([type(layer) for layer in model.modules()], repr(model))),
@@ -157,8 +159,16 @@ def held_out_points(repeat: Repeat) -> int:
     return min(max(least, affordable), most, workload.steps)
 
 
-def rehearse(repeat: Repeat) -> tuple[list[float], float, float]:
-    """The untrained scores; and the seconds of a whole run without its optimizer, and of its longest other part."""
+class Rehearsal(NamedTuple):
+    """The untrained model's scores, and what the parts of a run cost."""
+
+    scores: list[float]
+    run_seconds: float  # of a whole run, without its optimizer
+    reading_seconds: float  # the part of that which fetches training batches
+    longest_pause: float  # the seconds of building or scoring the model
+
+
+def rehearse(repeat: Repeat) -> Rehearsal:
     started, workload = time.perf_counter(), repeat.workload
     engine, scores, undefined = Engine(repeat), list[float](), list[str]()
     longest = seconds = time.perf_counter() - started
@@ -170,10 +180,12 @@ def rehearse(repeat: Repeat) -> tuple[list[float], float, float]:
         longest = max(longest, taken := time.perf_counter() - started)
         seconds += taken * (workload.held_out_points if split == workload.curve_split else 1)
     further_metrics(engine)
-    batches, times = repeat.training_batches(), list[float]()
+    batches, times, readings = repeat.training_batches(), list[float](), list[float]()
     while len(times) < 2 or (len(times) < 8 and sum(times) < 0.5):
         started = time.perf_counter()
-        engine.backward([next(batches)], 0)
+        batch = next(batches)
+        readings.append(time.perf_counter() - started)
+        engine.backward([batch], 0)
         wait_for(repeat.device)
         times.append(time.perf_counter() - started)
     if engine.snapshot().bookmarks.marks:  # a generator that has started cannot be put back, which is best said now
@@ -184,4 +196,5 @@ def rehearse(repeat: Repeat) -> tuple[list[float], float, float]:
                 f"The untrained model's loss on the {split} data is NaN, so every run would count as diverged. Look "
                 "for NaN in that data, or a batch with no label that the loss counts."
             )
-    return scores, seconds + min(times) * workload.steps * repeat.task.accumulate, longest
+    count = workload.steps * repeat.task.accumulate
+    return Rehearsal(scores, seconds + count * min(times), count * min(readings), longest)

@@ -21,9 +21,9 @@ STACK_BYTES = {"cpu": 16 * 2**20, "cuda": 2 * 2**30}
 MAX_LANES = 8
 LANE_SHARE = 0.5  # of a GPU's memory
 TOGETHER_COST = {STACKS: 0.2, LANES: 0.4}  # roughly, of a plain run's forward and backward passes
-# An audit costs a plain run and a fast one, which fewer runs than this do not earn back. For stacks, these are the
-# runs that one round can stack; for the others, all the runs of the study.
-FEWEST_RUNS = {STACKS: 10, LANES: 10, CHANNELS_LAST: 8, READ_ONCE: 4}
+# An audit costs a plain run and a fast one, which fewer runs than this do not earn back. Stacks count the runs that
+# one round can stack, and reading the data once counts only the share of the study's runs that is spent on reading.
+FEWEST_RUNS = {STACKS: 24, LANES: 10, CHANNELS_LAST: 12, READ_ONCE: 2}
 
 
 @dataclass(frozen=True)
