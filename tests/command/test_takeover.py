@@ -154,6 +154,21 @@ def test_what_rules_out_short_runs(study_run, losses, rates, reason):
     assert reason in found if reason else not found
 
 
+def test_a_script_that_stops_on_a_good_score_shows_by_its_words_or_its_schedule(study_run):
+    def script(steps, optimizer):
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = 1 - step / 50
+            optimizer.step()
+
+    def why_whole(steps, ending=""):
+        progress = study_run(partial(script, steps), torch.optim.SGD(network().parameters()))["progress"]
+        return shortening.why_whole(progress, [steps // 5, steps], {steps // 5: 0, steps: 1}, ending)
+
+    assert not why_whole(50)
+    assert "says that it stops early" in why_whole(45, "Early stopping at step 45")
+    assert "fallen only to 62%" in why_whole(20)
+
+
 def test_a_plateau_scheduler_rules_out_short_runs_even_if_it_never_acts(study_run):
     def script(optimizer):
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)

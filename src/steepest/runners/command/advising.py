@@ -20,6 +20,7 @@ from steepest.records import StudyRecord
 from steepest.runners.command.command import Command
 from steepest.runners.command.field import YOURS, replacing_entrants, with_yours
 from steepest.runners.command.inside.orders import ADVICE, Advice
+from steepest.runners.command.launchers import check_launcher
 from steepest.runners.command.launching import BOOT
 from steepest.runners.command.replacement import make_swap
 from steepest.runners.command.resuming import stored_study
@@ -49,6 +50,7 @@ class AdvisedCommand:
         words, variables = self.command.filled(self.values)
         environment = {**self.variables, **os.environ, **variables, "PWD": str(self.command.folder)}
         if self.advice is not None:
+            check_launcher(words, self.command.named_paths)
             environment[ADVICE] = base64.b64encode(zlib.compress(pickle.dumps(self.advice, protocol=5))).decode()
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
         if "out" in self.command.placeholders and "out" in self.values:

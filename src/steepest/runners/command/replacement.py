@@ -24,6 +24,7 @@ from steepest.runners.command.inside.orders import Factory, ShortRun, Swap
 from steepest.runners.command.inside.swapping import is_own_setting
 from steepest.runners.command.launching import Finished
 from steepest.runners.command.outcomes import account
+from steepest.runners.command.printed import ending
 from steepest.runners.command.remedies import BY_HAND
 from steepest.runners.command.scores import scoring_steps
 from steepest.runners.command.scoring import Scoring
@@ -45,7 +46,7 @@ def observe(finished: Finished, outcome: Outcome | None, scoring: Scoring) -> di
         curves, steps = outcome.curves, scoring_steps(finished, scoring)
         merits = [score if scoring.higher_is_better else -score for score in curves.held_out_metric]
         by_step = dict(zip(curves.held_out_steps, merits, strict=True)) if outcome.status == "ok" else {}
-        observed["why_whole"] = shortening.why_whole(progress, steps, by_step)
+        observed["why_whole"] = shortening.why_whole(progress, steps, by_step, ending(finished.output, lines=3))
         if progress and not observed["why_whole"]:
             observed["short_steps"] = shortening.short_steps(progress["steps"], steps)
     return observed

@@ -1,5 +1,6 @@
 """Decides from the untouched run whether a script that takes no length can have short runs."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -8,7 +9,8 @@ from typing import Any
 from steepest.records import SHORT_LENGTH
 
 EARLIEST, LATEST = 0.10, 0.35  # the shares of a whole run between which a short run may end
-UNFINISHED_RATE = 0.2  # A schedule that ends above this share of its peak may have been cut off.
+FINISHED_RATE, HALF_FINISHED_RATE = 0.2, 0.5  # the shares of its peak that a learning rate has then fallen to
+_EARLY_STOP = re.compile(r"early[ _-]?stop|stop\w* early", re.IGNORECASE)
 
 
 def short_steps(steps: int, scoring_steps: Sequence[int]) -> int | None:
@@ -17,32 +19,44 @@ def short_steps(steps: int, scoring_steps: Sequence[int]) -> int | None:
     return min(near, key=lambda step: abs(step / steps - SHORT_LENGTH), default=None)
 
 
-def why_whole(progress: Mapping[str, Any] | None, scoring_steps: Sequence[int], merits: Mapping[int, float]) -> str:
+def why_whole(
+    progress: Mapping[str, Any] | None, scoring_steps: Sequence[int], merits: Mapping[int, float], ending: str = ""
+) -> str:
     """Return a sentence that says why the script cannot be shortened, or "" if it can.
+
+    One run cannot prove what a script reacts to. A doubt counts against short runs, which costs only time.
 
     Args:
         progress: What the untouched script noted as it ended.
         scoring_steps: The steps after which it gave a score.
         merits: Its scores by step, signed so that higher is better.
+        ending: The last lines that it printed.
     """
     if not progress or not merits:
         return "The untouched script did not end soundly, so its whole schedule is not known."
-    schedules, steps = progress["schedules"], sorted(merits)
-    improved = _improvements([merits[step] for step in steps])
-    drops = [step for schedule in schedules for step in schedule["drops"]]
-    # A schedule that is written by hand shows itself by falling only where the last score was no new best.
-    waits = bool(drops) and not any(improved[max(bisect_right(steps, drop) - 1, 0)] for drop in drops)
-    if progress["has_plateau_scheduler"]:
-        return "The script's schedule reacts to its scores, through ReduceLROnPlateau, so it cannot be compressed."
-    if waits and len(set(drops)) <= len(scoring_steps):
-        return "The script's schedule seems to react to its scores: it fell only after scores that were no new best."
-    is_unfinished = all(each["last_rate"] > UNFINISHED_RATE * each["peak_rate"] for each in schedules)
-    if is_unfinished and _ran_out_of_patience(improved):
-        return "The script seems to stop early: it ended on its longest wait for a better score, in mid-schedule."
-    if any(schedule["schedule"] is None for schedule in schedules):
-        return "The script adds parameter groups as it trains, which a short run would not come to."
     if short_steps(progress["steps"], scoring_steps) is None:
         return f"The script gives no score between {EARLIEST:.0%} and {LATEST:.0%} of its steps, to end a short run at."
+    schedules, steps = progress["schedules"], sorted(merits)
+    improved = _improvements([merits[step] for step in steps])
+    if any(schedule["schedule"] is None for schedule in schedules):
+        return "The script adds parameter groups as it trains, which a short run would not come to."
+
+    # A schedule that reacts is torch's own, or shows itself by falling only where the last score was no new best.
+    if progress["has_plateau_scheduler"]:
+        return "The script's schedule reacts to its scores, through ReduceLROnPlateau, so it cannot be compressed."
+    drops = {step for schedule in schedules for step in schedule["drops"]}
+    is_smooth = len(drops) > len(scoring_steps)
+    if drops and not is_smooth and not any(improved[max(bisect_right(steps, drop) - 1, 0)] for drop in drops):
+        return "The script's schedule seems to react to its scores: it fell only after scores that were no new best."
+
+    # A script that stops early says so, or leaves its schedule unfinished.
+    left = min(schedule["last_rate"] / (schedule["peak_rate"] or 1) for schedule in schedules)
+    if _EARLY_STOP.search(ending):
+        return "The script says that it stops early, so its runs have no fixed length."
+    if left > FINISHED_RATE and _ran_out_of_patience(improved):
+        return "The script seems to stop early: it ended on its longest wait for a better score, in mid-schedule."
+    if left > HALF_FINISHED_RATE and is_smooth:
+        return f"The script seems to stop early: its learning rate had fallen only to {left:.0%} of its peak."
     return ""
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 
 from steepest.optim.base import eager
-from steepest.runners.command.inside.describing import ScriptOptimizer
+from steepest.runners.command.inside.describing import ScriptOptimizer, has_trained
 from steepest.runners.command.inside.marks import process_rank
 from steepest.runners.command.inside.orders import Advice
 from steepest.runners.command.inside.probing import Probe
@@ -39,7 +39,7 @@ class AdvisedTakeover(Takeover):
             self.probes[member.index] = Probe(member)
 
     def before_round(self) -> None:
-        pass
+        """Nothing is counted or recorded here."""
 
     def before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
         writer = saved.get(_ADVISED, {}).get("name", self.advice.name)
@@ -79,7 +79,7 @@ class AdvisedTakeover(Takeover):
     def _begin(self, member: ScriptOptimizer, trial_arguments: tuple[Any, ...]) -> Callable[..., Any]:
         """Build what takes this optimizer's steps, and say so."""
         optimizer, settings, name = member.optimizer, settings_of(self.swap), self.advice.name
-        loaded, had_state = self.loaded.pop(optimizer, {}), _has_trained(optimizer)
+        loaded, had_state = self.loaded.pop(optimizer, {}), has_trained(optimizer.state.values())
         lr, own_rate, remark = settings.get("lr"), self.swap.own_rate, ""
         if self.advice.matches_update_size and _ADVISED in loaded:
             lr, own_rate, remark = loaded[_ADVISED]["lr"], loaded[_ADVISED]["own_rate"], " That is the checkpoint's."
@@ -118,7 +118,3 @@ class AdvisedTakeover(Takeover):
         if member.index < len(self.swap.scales):  # The swap's rates are those of the fastest of several optimizers.
             lr, own_rate = lr * self.swap.scales[member.index] * member.rate / own_rate, member.rate
         return f", at lr={lr:.4g} where the script has {own_rate:.4g}"
-
-
-def _has_trained(optimizer: Optimizer) -> bool:
-    return any(isinstance(state, dict) and state and float(state.get("step", 1)) for state in optimizer.state.values())

@@ -1,7 +1,7 @@
 """What the driver is told about the script's optimizers."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,11 @@ class ScriptOptimizer:
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     """Return the parameters of all groups."""
     return [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]
+
+
+def has_trained(states: Iterable[Any], if_uncounted: bool = True) -> bool:
+    """Tell whether these parameters' states have seen a step. `if_uncounted` answers for a state with no count."""
+    return any(isinstance(state, dict) and state and float(state.get("step", if_uncounted)) for state in states)
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from steepest.optim.base import eager
-from steepest.runners.command.inside.describing import ScriptOptimizer, parameters_of, sketch
+from steepest.runners.command.inside.describing import ScriptOptimizer, has_trained, parameters_of, sketch
 from steepest.runners.command.inside.files import Checkpoints
 from steepest.runners.command.inside.marks import process_rank
 from steepest.runners.command.inside.modes import Modes
@@ -60,8 +60,7 @@ class StudyTakeover(Takeover):
 
     def before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """Accelerate has a new optimizer load its own state, which is no resuming."""
-        states = [state for state in saved.get("state", {}).values() if isinstance(state, dict) and state]
-        is_trained = any(float(state.get("step", not optimizer.state)) for state in states)
+        is_trained = has_trained(saved.get("state", {}).values(), if_uncounted=not optimizer.state)
         if not self.members and (is_trained or SAVED in saved):
             self.refuse(RESUMES.format("it loaded the state of an optimizer that had already trained"))
 

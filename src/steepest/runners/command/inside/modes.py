@@ -73,7 +73,7 @@ class Modes:
         copies = {param.data_ptr(): param.detach().clone() for param in self._trained()}
         for name, value in saved.items():
             if isinstance(value, Tensor) and not value.is_sparse and value.data_ptr() in copies:
-                saved[name] = copies[value.data_ptr()] if value.data_ptr() else value.clone()  # 0: it is sharded
+                saved[name] = copies[value.data_ptr()] if value.data_ptr() else value.clone()  # A shard has 0.
         self.switch(True)
         return saved
 

@@ -32,6 +32,7 @@ _finder = _Finder()
 
 
 def when_imported(name: str, change: Callable[[Any], None]) -> None:
+    """Call `change` with the module of this name, once it has been imported."""
     if name in sys.modules:
         change(sys.modules[name])
         return

@@ -69,14 +69,14 @@ def shift_seeds(shift: int) -> None:
 
 
 def shifted(seed: Any, shift: int) -> Any:
-    """Seeds that differ still differ, and one that fits in 32 bits still fits."""
+    """Return the shifted seed. Seeds that differ still differ, and one that fits in 32 bits still fits."""
     if isinstance(seed, list | tuple) and seed:
         return [shifted(seed[0], shift), *seed[1:]]
     if isinstance(seed, str | float):
         return f"{seed}+{shift}"
     try:
         high, low = divmod(operator.index(seed), 2**32)
-    except TypeError:  # None, or a generator
+    except TypeError:  # It is None, or a generator.
         return seed
     return high * 2**32 + (low + shift) % 2**32
 

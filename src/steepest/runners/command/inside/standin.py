@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from steepest.contenders.decay import apply_decay, decay_form
 from steepest.contenders.recipe import has_modes
 from steepest.errors import SteepestError
-from steepest.optim.base import Group, eager, has_hooks
+from steepest.optim.base import Group, eager
 from steepest.runners.command.inside.decay import Decay, decayed_groups, penalise
 
 SAVED = "steepest"  # the contender's key in the script's checkpoints
@@ -86,7 +86,7 @@ class StandIn:
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        if has_hooks(self.optimizer):
+        if self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks:
             return Optimizer.profile_hook_step(lambda _, *args: self._step(*args))(self.optimizer, closure)
         return self._step(closure)
 
