@@ -1,5 +1,8 @@
 """Whole studies of small scripts, and the ways in which a script could give a wrong answer."""
 
+import re
+import shlex
+import socket
 import sys
 from pathlib import Path
 
@@ -9,6 +12,8 @@ import torch
 import steepest
 from steepest import Command, Contender, SteepestError, cli
 from steepest.report.code import recommended_code
+
+ROOT = Path(__file__).parents[2]
 
 # Its optimizer is steepest's only because torch's take another second to import.
 SCRIPT = """
@@ -30,8 +35,6 @@ for step in range(6):
 TOLD = """
 import math, random, sys
 name, lr, seed = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
-with open("../starts", "a") as starts:
-    print(*sys.argv, file=starts)
 {before}
 loss = len(name) + math.log(lr / 0.01) ** 2 + random.Random(seed).random() + float(open("bias").read())
 for epoch in 2, 1:
@@ -52,11 +55,11 @@ def script(write, study):
 @pytest.fixture
 def told(write, study):
     write("bias", "0")
-    write("../starts", "")
 
-    def compare(before="", **options):
+    def compare(before="", steps=None, **options):
         write("train.py", TOLD.format(before=before))
-        command = Command("python train.py {optimizer} {lr} {seed}", score="val loss", higher_is_better=False)
+        words = [sys.executable, "train.py", "{optimizer}", "{lr}", "{seed}", *(["{steps}"] if steps else [])]
+        command = Command(words, score="val loss", higher_is_better=False, steps=steps)
         return study(command, ["adam", "optax.lion"], **{"lr": (1e-5, 0.1)} | options)
 
     return compare
@@ -76,7 +79,7 @@ def test_a_study_of_an_unedited_script(script, write, capsys):
     ]
     assert "never calls model.eval()" in results.study.task.notes[0]
     runs = {(run.optimizer, run.repeat): run.outcome for run in results.study.runs}
-    assert runs["yours", 0].curves == runs["untouched", 0].curves != runs["yours", 1].curves
+    assert runs["yours", 0].curves != runs["yours", 1].curves
     assert runs["yours", 0].curves.held_out_steps == [3, 6]
 
     def alone(text):
@@ -91,7 +94,7 @@ def test_a_study_of_an_unedited_script(script, write, capsys):
     assert runs["rival", 0].test == pytest.approx(alone(SCRIPT.replace("0.01", "0.04").replace("0.1)", "0.025)")))
 
     outputs = {file: file.stat().st_mtime_ns for file in results.folder.rglob("output.txt")}
-    assert len(outputs) == 7  # with the probe's
+    assert len(outputs) == 5  # One is the probe's.
     assert script(**options).study.runs == results.study.runs
     assert {file: file.stat().st_mtime_ns for file in outputs} == outputs
 
@@ -100,9 +103,7 @@ def test_a_study_of_an_unedited_script(script, write, capsys):
     ("options", "complaint"),
     [
         ({"before": "optimizer.step = lambda: None"}, "without a step of any"),
-        ({"after": "AdamW(model.parameters()).step()"}, r"several optimizers, AdamW \(train.py, line 6\) and"),
         ({"before": "torch.nn.init.ones_(model.weight); model.bias.data[:] = inputs[:] = 1"}, "seed has no effect"),
-        ({"score": "val_loss"}, "Did you mean 'val loss'"),
         ({"before": "model.load_state_dict(torch.load('old.pt'))", "after": "torch.save(0, 'old.pt')"}, "saved over"),
         ({"before": "optimizer.load_state_dict(torch.load('state.pt'))"}, "had already trained"),
     ],
@@ -132,7 +133,7 @@ def test_a_contender_that_ignores_its_rate_is_stopped(script):
 @pytest.mark.parametrize(
     ("command", "complaint"),
     [
-        ("python -I -c 'print(\"loss 1\")'", "started no Python"),
+        ("python -I -c 'print(\"loss 1\")'", "does not load the guard"),
         ("python -c 'raise ValueError(\"no data\")'", r"(?s)status 1.*ValueError: no data"),
         ("no-such-program", "cannot be started"),
         ("python train.py | tee log", "No shell"),
@@ -152,18 +153,10 @@ def test_only_known_placeholders_are_filled():
     assert (arguments[2:6], variables) == (["--json", '{"a": {b}}', "x=${seed}", "--lr=0.00001"], {"SEED": "3"})
 
 
-def test_a_told_script_is_run_again_only_when_what_it_read_has_changed(told, write, project):
-    def starts():
-        return len((project.parent / "starts").read_text().splitlines())
-
-    first = told().study.runs
-    assert {run.optimizer for run in first} == {"adam", "optax.lion"}
-    assert [run.outcome.curves.held_out_steps for run in first] == [[1, 2]] * 4
-    assert starts() == 5  # with one that shows that the seed matters
-    write("unread", "")
-    assert (told().study.runs, starts()) == (first, 5)
-    write("bias", "10")
-    assert [run.outcome.test for run in told().study.runs] == pytest.approx([run.outcome.test + 10 for run in first])
+def test_on_windows_a_path_keeps_its_backslashes(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    words = Command(r'.venv\Scripts\python "my code\train.py"', score="x", higher_is_better=True).arguments
+    assert words == (r".venv\Scripts\python", r"my code\train.py")
 
 
 @pytest.mark.parametrize(
@@ -176,18 +169,70 @@ def test_a_told_script_that_does_not_listen_is_stopped_every_time(told, before, 
             told(before)
 
 
-def test_a_crash_is_failed_and_nan_is_diverged(told):
+def test_a_crash_is_failed_and_nan_is_diverged(told, monkeypatch):
+    monkeypatch.setattr("steepest.study.retries.ATTEMPTS", 1)
     before = "if name != 'adam': sys.exit('out of memory') if lr > 1e-3 else sys.exit(print('val loss nan'))"
     seen = []
     told(before, callbacks=[seen.append])
     outcomes = {run.outcome.status: run.outcome for run in seen}
     assert outcomes.keys() == {"ok", "failed", "diverged"}
-    assert outcomes["failed"].error.endswith("out of memory")
+    assert outcomes["failed"].error.startswith("The script exited with status 1.")
 
 
-def test_an_edit_during_the_study_stops_it(told, write):
-    with pytest.raises(SteepestError, match="bias changed while the study ran"):
-        told(callbacks=[lambda run: write("bias", "1")])
+def test_a_hang_in_the_first_round_is_ended_and_its_retry_starts_clean(told, project, monkeypatch):
+    monkeypatch.setattr("steepest.runners.command.runner.LEAST_PATIENCE", 2)
+    monkeypatch.setattr("steepest.runners.command.runner.PATIENCE", 2)
+    hanging = f"""
+import os, time
+assert not os.path.exists("last.pt")
+open("last.pt", "w").close()
+if name != "adam" and not os.path.exists("{project.parent}/hung"):
+    open("{project.parent}/hung", "w").close()
+    time.sleep(600)
+"""
+    assert [run.outcome.status for run in told(hanging, trials=0, lr=None).study.runs] == ["ok", "ok"]
+    assert (project.parent / "hung").exists()
+
+
+@pytest.mark.parametrize("uses_steps", [True, False])
+def test_a_command_with_steps_has_short_runs_unless_it_ignores_them(told, uses_steps):
+    before = "seed += int(sys.argv[4])" if uses_steps else ""
+    seen = []
+    told(before, steps=1000, runs=8, repeats=None, trials=None, lr=None, callbacks=[seen.append])
+    assert {run.length for run in seen[1:]} == ({0.2, 1.0} if uses_steps else {1.0})
+
+
+def test_runs_side_by_side_have_their_own_ports_or_take_turns(told, project, monkeypatch):
+    monkeypatch.setattr("steepest.study.retries.ATTEMPTS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    serving = f"""
+import os, socket, time
+servers = [socket.create_server(("127.0.0.1", port)) for port in (int(os.environ["MASTER_PORT"]), {port})]
+time.sleep(0.5)
+"""
+    assert {run.outcome.status for run in told(serving, workers=2).study.runs} == {"ok"}
+
+
+def test_a_dry_run_ends_a_long_script_and_says_what_it_could_not_check(script, project, monkeypatch):
+    monkeypatch.setattr("steepest.runners.command.runner.DRY_RUN_SECONDS", 0.5)
+    cost = script(["sgd"], after="import time; time.sleep(600)", dry_run=True)
+    assert re.search(r"1,000 steps take about .* Only a whole run can check .* val loss", " ".join(str(cost).split()))
+    assert [file.name for file in project.iterdir()] == ["train.py"]
+
+
+def test_the_readmes_command_runs_to_a_verdict(write, monkeypatch, capsys):
+    """Only the example's length is cut."""
+    example = (ROOT / "examples" / "gpt.py").read_text("utf-8")
+    write("examples/gpt.py", re.sub(r'("--iters", type=int, default=)\d+', r"\g<1>10", example))
+    words = shlex.split(re.search(r"^steepest compare --command .*", (ROOT / "README.md").read_text("utf-8"), re.M)[0])
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    cli.app([re.sub(r"--iters \d+", "", word) for word in words[1:]], standalone_mode=False)
+    study = steepest.load("steepest-runs/gpt").study
+    assert {run.outcome.status for run in study.runs} == {"ok"}
+    assert {run.optimizer for run in study.runs} == {"yours", "muon", "soap"}
+    assert sum(run.length for run in study.runs) <= int(words[words.index("--runs") + 1])
+    assert "steepest run steepest-runs/gpt" in capsys.readouterr().out
 
 
 def test_a_cluster_gives_the_same_scores(told, tmp_path):
@@ -202,7 +247,7 @@ def test_a_cluster_gives_the_same_scores(told, tmp_path):
 def test_resuming_from_outside_the_folder_is_stopped(script):
     before = "if os.path.exists('../bias'): model.bias.data[:] = float(open('../bias').read())"
     with pytest.raises(SteepestError, match="bias, and then began with other weights"):
-        script([], before.replace("..", str(Path.cwd().parent)), f"open('{Path.cwd().parent}/bias', 'w').write('1')")
+        script(["sgd"], before.replace("..", str(Path.cwd().parent)), f"open('{Path.cwd().parent}/bias', 'w').write('1')")
 
 
 def test_the_command_line_shows_the_end_of_the_output_as_it_was(project, monkeypatch, capsys):

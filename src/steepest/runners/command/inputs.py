@@ -62,6 +62,7 @@ class Inputs:
                 is_output = file_kinds.is_checkpoint(path) or file_kinds.is_log(path)
                 if not is_output and (path == top or _stamp(path)[0] >= LARGE_BYTES):
                     paths.append(path)
+        inputs.frozen = snapshot.contents.copied.keys() & map(inputs._relative, paths)
         inputs._add_reads([Access("read", *_stamp(path), inputs._relative(path)) for path in paths], snapshot.taken)
         inputs.listed = {folder for top in reads for folder, _, _ in os.walk(top)}
         inputs.save()
@@ -145,7 +146,7 @@ class Inputs:
         real_folder = functools.cache(os.path.realpath)
         for _, size, changed, name in reads:
             if name in contents.copied:
-                if changed // 10**9 == contents.copied[name][1]:  # Otherwise the run has read its own file.
+                if changed == contents.copied[name][1] * 10**9:  # Otherwise the run has read its own file.
                     self.frozen.add(name)
                 continue
             path, stamp = self._full_path(name), [size, changed]
