@@ -1,7 +1,8 @@
-"""What a Command adds to a run of the example GPT, and to each of its steps: python benchmarks/command.py
+"""What a study adds to a script: python benchmarks/command.py [files | steps]
 
-Contenders are AdamW, like the script's, so what differs is the replacing. A run's cost is that of a run of one step,
-the best of several. For a step's, the script alternates between the diverted step and its optimizer's own.
+files: the time of a snapshot of 10,000 small files, and of a run that imports torch and reads 25,000 files.
+steps: what is added to a run of the example GPT, and to each of its steps. The contender is AdamW, like the script's
+optimizer, so what differs is the replacing. For a step's cost, the script alternates between the two.
 """
 
 import resource
@@ -14,19 +15,24 @@ from pathlib import Path
 
 import torch
 
-from steepest import optim
-from steepest.execution.shipping import pack_whole
-from steepest.runners.command.inside.orders import Orders, Swap
+from steepest import Contender
+from steepest.runners.command.inputs import Inputs
+from steepest.runners.command.inside.orders import ChildConfig, Swap
 from steepest.runners.command.launching import Launcher
+from steepest.runners.command.replacement import make_swap
+from steepest.runners.command.snapshot import Snapshot
 
 GPT = Path(__file__).resolve().parents[1] / "examples" / "gpt.py"
-RATE, TRIES = 3e-3, 5
+RATE, TRIES = 3e-3, 3
 SWAPS = {
     "untouched": Swap(),
-    "yours, at another rate": Swap(None, pack_whole({"lr": 2 * RATE}), RATE),
-    "a contender": Swap(pack_whole(partial(torch.optim.AdamW, fused=True)), pack_whole({"lr": 2 * RATE}), RATE),
-    "a contender of ours": Swap(pack_whole(optim.AdamW), pack_whole({"lr": 2 * RATE}), RATE),
+    "a contender": make_swap(Contender("fused", partial(torch.optim.AdamW, fused=True)), {"lr": 2 * RATE}, RATE),
 }
+READING = """
+import pathlib, sys, torch
+torch.optim.AdamW([torch.zeros(1)])
+print(sum(len(file.read_bytes()) for file in pathlib.Path(sys.argv[1]).glob("*/*.txt")))
+"""
 ALTERNATING = f"""
 import runpy, statistics, sys, time, torch
 sys.argv = ["gpt.py", "--iters=1"]
@@ -52,7 +58,7 @@ def best_seconds(run) -> tuple[float, float]:
     """Of the clock, and of the processor."""
 
     def now() -> tuple[float, float]:
-        return time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        return time.perf_counter(), time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     spans = []
     for _ in range(TRIES):
@@ -62,25 +68,52 @@ def best_seconds(run) -> tuple[float, float]:
     return tuple(map(min, zip(*spans, strict=True)))
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name).resolve()
-        launcher = Launcher(folder, folder / "outputs")
+def take_snapshot(folder: Path) -> Inputs:
+    return Inputs.start(Snapshot.take(folder, folder / "study", {}), [], [])
 
-        def launch(swap: Swap, *arguments: str) -> bytes:
-            finished = launcher.launch([sys.executable, *arguments], {}, Orders(1, 1, swap), launcher.outputs / "run")
-            assert finished.status == 0, finished.output
-            return finished.output
 
-        alone = best_seconds(partial(subprocess.check_output, [sys.executable, GPT, "--iters=1"]))
-        print(f"Alone, a run of one step takes {alone[0]:.2f} s ({alone[1]:.2f} s of processor time).\n")
-        print("| | added to a run | of processor time | added to a step |\n|---|---|---|---|")
-        for title, swap in SWAPS.items():
-            clock, processor = best_seconds(partial(launch, swap, str(GPT), "--iters=1"))
-            added, step = map(float, launch(swap, "-c", ALTERNATING).split()[-2:])
-            share = f"{added * 1e6:.0f} µs, {added / step:.1%} of {step * 1e3:.1f} ms"
-            print(f"| {title} | {clock - alone[0]:.2f} s | {processor - alone[1]:.2f} s | {share} |", flush=True)
+def launch(inputs: Inputs, swap: Swap, *arguments: str) -> bytes:
+    """Do all that a study does for one run."""
+    study = inputs.snapshot.home.parents[1]
+    launcher = Launcher(inputs.snapshot, [study / "ledgers"])
+    finished = launcher.launch([sys.executable, *arguments], {}, ChildConfig(1, 1, swap), study / "run")
+    assert finished.status == 0, finished.output
+    assert not inputs.add(finished.accesses, finished.began) + inputs.live_changes()
+    return finished.output
+
+
+def write_files(folder: Path, count: int) -> None:
+    for number in range(count):
+        (folder / str(number % 100)).mkdir(parents=True, exist_ok=True)
+        (folder / str(number % 100) / f"{number}.txt").write_bytes(bytes(1000))
+
+
+def time_files(top: Path) -> None:
+    write_files(top / "small", 10_000)
+    clock, processor = best_seconds(partial(take_snapshot, top / "small"))
+    print(f"A snapshot of 10,000 files takes {clock:.2f} s ({processor:.2f} s of processor time).")
+    write_files(data := top / "inside" / "data", 25_000)
+    (top / "outside").mkdir()
+    alone = best_seconds(partial(subprocess.check_output, [sys.executable, "-c", READING, data]))
+    print(f"Alone, a run that reads 25,000 files takes {alone[0]:.2f} s ({alone[1]:.2f} s of processor time).")
+    for place in "inside", "outside":
+        clock, processor = best_seconds(partial(launch, take_snapshot(top / place), Swap(), "-c", READING, str(data)))
+        print(f"With them {place} its folder: {clock / alone[0]:.2f} times that ({processor / alone[1]:.2f}).")
+
+
+def time_steps(folder: Path) -> None:
+    run = partial(launch, take_snapshot(folder))
+    alone = best_seconds(partial(subprocess.check_output, [sys.executable, GPT, "--iters=1"]))
+    print(f"Alone, a run of one step takes {alone[0]:.2f} s ({alone[1]:.2f} s of processor time).\n")
+    print("| | added to a run | of processor time | added to a step |\n|---|---|---|---|")
+    for title, swap in SWAPS.items():
+        clock, processor = best_seconds(partial(run, swap, str(GPT), "--iters=1"))
+        added, step = map(float, run(swap, "-c", ALTERNATING).split()[-2:])
+        share = f"{added * 1e6:.0f} µs, {added / step:.1%} of {step * 1e3:.1f} ms"
+        print(f"| {title} | {clock - alone[0]:.2f} s | {processor - alone[1]:.2f} s | {share} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or ["files", "steps"]:
+        with tempfile.TemporaryDirectory() as name:
+            {"files": time_files, "steps": time_steps}[part](Path(name).resolve())

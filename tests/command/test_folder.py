@@ -178,7 +178,7 @@ def test_a_launcher_that_the_guard_does_not_reach_is_refused(line, is_refused, w
     write("run.sh", line)
     command = Command("bash run.sh", score="loss", higher_is_better=False)
     if is_refused:
-        with pytest.raises(SteepestError, match=r"could not guard .* run\.sh has"):
+        with pytest.raises(SteepestError, match=r"could not reach the script.* run\.sh has"):
             check_launcher(command.arguments, command.named_paths)
     else:
         check_launcher(command.arguments, command.named_paths)

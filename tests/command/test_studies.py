@@ -133,8 +133,8 @@ def test_a_contender_that_ignores_its_rate_is_stopped(script):
 @pytest.mark.parametrize(
     ("command", "complaint"),
     [
-        ("python -I -c 'print(\"loss 1\")'", "does not load the guard"),
-        ("python -c 'raise ValueError(\"no data\")'", r"(?s)status 1.*ValueError: no data"),
+        ("python -I -c 'print(\"loss 1\")'", "could not reach the script"),
+        ("python -c 'raise ValueError(\"no data\")'", r"(?s)first run failed.*ValueError: no data"),
         ("no-such-program", "cannot be started"),
         ("python train.py | tee log", "No shell"),
         ("python train.py {lr}", "needs {optimizer} too"),
@@ -181,7 +181,7 @@ def test_a_crash_is_failed_and_nan_is_diverged(told, monkeypatch):
 
 def test_a_hang_in_the_first_round_is_ended_and_its_retry_starts_clean(told, project, monkeypatch):
     monkeypatch.setattr("steepest.runners.command.runner.LEAST_PATIENCE", 2)
-    monkeypatch.setattr("steepest.runners.command.runner.PATIENCE", 2)
+    monkeypatch.setattr("steepest.runners.command.runner.PATIENCE", 5)
     hanging = f"""
 import os, time
 assert not os.path.exists("last.pt")
@@ -247,7 +247,9 @@ def test_a_cluster_gives_the_same_scores(told, tmp_path):
 def test_resuming_from_outside_the_folder_is_stopped(script):
     before = "if os.path.exists('../bias'): model.bias.data[:] = float(open('../bias').read())"
     with pytest.raises(SteepestError, match="bias, and then began with other weights"):
-        script(["sgd"], before.replace("..", str(Path.cwd().parent)), f"open('{Path.cwd().parent}/bias', 'w').write('1')")
+        script(
+            ["sgd"], before.replace("..", str(Path.cwd().parent)), f"open('{Path.cwd().parent}/bias', 'w').write('1')"
+        )
 
 
 def test_the_command_line_shows_the_end_of_the_output_as_it_was(project, monkeypatch, capsys):

@@ -9,7 +9,7 @@ from steepest.errors import SteepestError
 from steepest.runners.command.launching import Finished
 
 _ELSEWHERE = "starts the script somewhere else. Start steepest itself there, or give it --cluster slurm"
-_FORGETFUL = "drops PYTHONPATH, by which the guard is loaded. Keep what is there, as in PYTHONPATH=.:$PYTHONPATH"
+_FORGETFUL = "drops PYTHONPATH, by which steepest is loaded. Keep what is there, as in PYTHONPATH=.:$PYTHONPATH"
 _PROGRAM = r"(?<![\w.=-])"  # What follows is a program's name.
 _UNGUARDED = {
     rf"{_PROGRAM}(docker|podman|nerdctl|kubectl)(-compose| compose| container)? (run|exec|up)\b": _ELSEWHERE,
@@ -17,7 +17,7 @@ _UNGUARDED = {
     rf"{_PROGRAM}(apptainer|singularity) (exec|run) (\S+ )*?(-e|-C|--cleanenv|--containall)(?= .*\.sif)": _FORGETFUL,
     rf"{_PROGRAM}srun (\S+ )*?--export[= ](?!ALL)": _FORGETFUL,
     rf"{_PROGRAM}env (-i|-u PYTHONPATH)\b|{_PROGRAM}unset PYTHONPATH": _FORGETFUL,
-    rf"{_PROGRAM}python[\d.]* (-[A-Za-z]+ )*-[BOqsuv]*[EIS]\b": "does not load the guard. Drop Python's -E, -I or -S",
+    rf"{_PROGRAM}python[\d.]* (-[A-Za-z]+ )*-[BOqsuv]*[EIS]\b": "does not load steepest. Drop Python's -E, -I or -S",
     rf"{_PROGRAM}PYTHONPATH=(?!.*PYTHONPATH)": _FORGETFUL,
 }
 
@@ -32,9 +32,7 @@ def check_launcher(words: Sequence[str], named_paths: Iterable[Path]) -> None:
     for place, line in lines:
         for pattern, fault in _UNGUARDED.items():
             if found := re.search(pattern, " ".join(line.split())):
-                raise SteepestError(
-                    f"A study could not guard your files or follow the script. {place} has `{found[0]}`, which {fault}."
-                )
+                raise SteepestError(f"steepest could not reach the script. {place} has `{found[0]}`, which {fault}.")
 
 
 def check_reached(finished: Finished, words: Sequence[str]) -> None:
