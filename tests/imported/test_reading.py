@@ -29,6 +29,7 @@ SAVED = {
     "an index in the middle": "".join(
         line.replace(",", f",{row or ''},", 1) for row, line in enumerate(LONG.splitlines(True))
     ),
+    "an index at the end": "".join(f"{line},{row or ''}\n" for row, line in enumerate(LONG.splitlines())),
     "wide": WIDE,
     "wide with summaries": WIDE + "Average,1.22,1.32\nSD,0.03,0.02\n",
     "wide without seeds": "\n".join(line.partition(",")[2] for line in WIDE.splitlines()),

@@ -81,14 +81,13 @@ def read_file(path: Path, is_heading: Callable[[str], bool]) -> TextTable:
     header, body = cells.iloc[start], cells.iloc[start + 1 :]
     body = body[(body != header).any(axis=1)]
 
-    headings = list(header)
-    last = max(place for place, heading in enumerate(headings) if heading)
-    if (spills := (body.iloc[:, last + 1 :] != "").any(axis=1)).any():
+    header_width = 1 + lines[cells.index[start] - 1].count(separator)
+    if (spills := (body.iloc[:, header_width:] != "").any(axis=1)).any():
         raise SteepestError(
             f"Row {spills.idxmax()} of {path.name} has more cells than the header. Name every column, and put quotes "
             f"around a value that holds {separator!r}."
         )
-    return _name_columns(TextTable(path.name, body, separator), headings)
+    return _name_columns(TextTable(path.name, body, separator), list(header))
 
 
 def read_frame(frame: pd.DataFrame) -> TextTable:
