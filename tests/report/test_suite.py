@@ -74,7 +74,8 @@ def test_studies_with_uneven_seeds_are_combined_by_their_verdicts(saved, suite_o
     assert gaps.loc["one", "gap"]["sgd"] == pytest.approx(
         gaps.loc["one", "mean"]["sgd"] - gaps.loc["one", "mean"]["adam"]
     )
-    assert gaps["gap_low"].notna()["one"].to_dict() == {"adam": False, "nadam": True, "sgd": False}
+    assert gaps.loc["one", "gap_high"]["nadam"] == -winner.summary.verdict.leads["nadam"].least < 0
+    assert gaps["gap_low"].isna().all()
 
 
 def test_a_trend_needs_no_replicates_of_a_baseline_that_trails(saved, suite_of):

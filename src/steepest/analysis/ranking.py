@@ -37,17 +37,21 @@ class Analysis:
 
     @cached_property
     def gaps(self) -> dict[str, Interval]:
-        """The gaps to the baseline as pages show them.
+        """The gaps to the baseline, as pages show them."""
+        return self.as_shown(self.verdict.gaps, self.study.baseline) if self.verdict else {}
+
+    def as_shown(self, gaps: dict[str, Interval], baseline: str | None) -> dict[str, Interval]:
+        """Gaps to a baseline, made to agree with the verdict.
 
         The verdict bounds the leader's gap too, by a test of its own. Where the interval says less, it gets infinite
         limits, so that the claim has one number.
         """
-        if (verdict := self.verdict) is None or (gap := verdict.gaps.get(verdict.leader)) is None:
-            return verdict.gaps if verdict else {}
+        if (verdict := self.verdict) is None or (gap := gaps.get(verdict.leader)) is None:
+            return gaps
         least = min(self.study.task.sign * limit for limit in gap)
-        shown = -verdict.regret if self.study.baseline in verdict.shortlist else 0.0
+        shown = -verdict.regret if baseline in verdict.shortlist else 0.0
         says_less = least < shown and not isclose(least, shown)
-        return verdict.gaps | {verdict.leader: Interval(gap.mean, -inf, inf)} if says_less else verdict.gaps
+        return gaps | {verdict.leader: Interval(gap.mean, -inf, inf)} if says_less else gaps
 
     @cached_property
     def arrivals(self) -> Speedups | None:

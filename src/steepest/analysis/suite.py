@@ -42,6 +42,11 @@ class Overview:
         return {task: gaps_to(analysis, self.baseline) for task, analysis in self.analyses.items()}
 
     @cached_property
+    def shown_gaps(self) -> dict[str, dict[str, Interval]]:
+        """The same gaps, as pages show them."""
+        return {task: self.analyses[task].as_shown(gaps, self.baseline) for task, gaps in self.gaps.items()}
+
+    @cached_property
     def speedups(self) -> Speedups | None:
         """The speed-ups across run lengths, if those are what is varied."""
         points = [(each.study, each.ranked) for each in self.analyses.values()]

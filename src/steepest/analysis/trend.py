@@ -5,37 +5,31 @@ from math import inf
 from steepest.analysis.ranking import Analysis
 from steepest.analysis.standing import Standing
 from steepest.analysis.tuning import is_number
-from steepest.stats import FEWEST_REPEATS, Interval, judge
+from steepest.stats import Interval, judge
 
 
 def gaps_to(analysis: Analysis, baseline: str) -> dict[str, Interval]:
     """Each optimizer's score minus that of `baseline`, with 95% intervals that hold all at once.
 
-    A study that had this baseline has its own. Otherwise they come from the seeds that all have in common, and an
-    optimizer with too few seeds gets infinite limits.
+    Where seeds are uneven and the study had another baseline, its verdict gives only one limit, and only for the
+    pairs that include the leader. The other limits are infinite.
     """
-    study, base = analysis.study, next((each for each in analysis.ranked if each.name == baseline), None)
-    if analysis.verdict is None or base is None:
+    study, verdict, scores = analysis.study, analysis.verdict, {each.name: each.scores for each in analysis.ranked}
+    if verdict is None or baseline not in scores or len(scores) == 1:
         return {}
     if study.baseline == baseline:
-        return analysis.verdict.gaps
-    replicated = {each.name: each.finding.scores for each in analysis.ranked if len(each.scores) >= FEWEST_REPEATS}
-    shared = [repeat for repeat in base.finding.scores if all(repeat in scores for scores in replicated.values())]
-    paired = {}
-    if len(shared) >= FEWEST_REPEATS:
-        paired = judge(
-            {name: [scores[repeat] for repeat in shared] for name, scores in replicated.items()},
-            study.task.higher_is_better,
-            sequential=analysis.verdict.sequential,
-            baseline=baseline,
-            resolution=study.task.known_resolution or None,
-        ).gaps
-    gaps = {}
-    for each in analysis.ranked:
-        if each is not base:
-            gap = (each.mean or 0.0) - (base.mean or 0.0)
-            _, low, high = paired.get(each.name, (gap, -inf, inf))
-            gaps[each.name] = Interval(gap, min(low, gap), max(high, gap))
+        return verdict.gaps
+    if not verdict.leads:
+        resolution, higher = study.task.known_resolution or None, study.task.higher_is_better
+        return judge(scores, higher, sequential=verdict.sequential, baseline=baseline, resolution=resolution).gaps
+
+    leader, sign, gaps = verdict.leader, study.task.sign, {}
+    behind = {leader: 0.0} | {name: lead.mean for name, lead in verdict.leads.items()}
+    for name in behind:
+        if name != baseline:
+            least = verdict.leads[baseline].least if name == leader else -inf
+            most = -verdict.leads[name].least if baseline == leader else inf
+            gaps[name] = Interval(sign * (behind[baseline] - behind[name]), *sorted((sign * least, sign * most)))
     return gaps
 
 

@@ -66,8 +66,8 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
 
 
 def gaps_figure(analysis: Analysis, gaps: dict[str, Interval], baseline: str, width: int = _WIDTH) -> Iterator[Figure]:
-    """Each optimizer's gap to the baseline, if any gap has an interval to draw."""
-    if not any(all(map(isfinite, gap)) for gap in gaps.values()):
+    """Each optimizer's gap to the baseline, if any gap has a limit to draw."""
+    if not any(isfinite(limit) for gap in gaps.values() for limit in gap[1:]):
         return
     units, higher = Units.of(analysis), analysis.study.task.higher_is_better
     rows = [
@@ -92,12 +92,10 @@ def interval_figure(
     dashed_at: float | None = None,
     width: int = _WIDTH,
 ) -> Figure:
-    """A bar for each row, on an axis that covers `span` and the bars within it, except for outsized ones.
-
-    A row whose limits are not finite has no bar.
-    """
-    estimates = [row.estimate for row in rows]
-    estimates = [each if all(map(isfinite, each)) else Interval(each.mean, each.mean, each.mean) for each in estimates]
+    """A bar for each row, on an axis that covers `span` and the bars within it, except for outsized ones."""
+    estimates = [Interval(*(each if isfinite(each) else row.estimate.mean for each in row.estimate)) for row in rows]
+    if any(estimate != row.estimate for estimate, row in zip(estimates, rows, strict=True)):
+        caption += " A mark with no bar on one side has no known limit there."
     widths = [each.high - each.low for each in estimates if each.high > each.low]
     widest = 5 * median_low(widths or [0]) + span[1] - span[0]
     within = [each for each in estimates if span[0] <= each.mean <= span[1]]

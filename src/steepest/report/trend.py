@@ -18,16 +18,16 @@ Series = dict[str, dict[str, Interval]]  # by optimizer, and then by point
 
 def answer(overview: Overview) -> Answer | None:
     """Whether the lead of the first point's best rival to the baseline is still there at the last."""
-    points = [point for point, gaps in overview.gaps.items() if gaps]
+    points = [point for point, gaps in overview.shown_gaps.items() if gaps]
     if overview.pending or overview.axis is None or len(points) < 2:
         return None
     first, last, baseline = points[0], points[-1], overview.baseline
-    name = next((name for name in overview.gaps[first] if name in overview.gaps[last]), None)
+    name = next((name for name in overview.shown_gaps[first] if name in overview.shown_gaps[last]), None)
     if name is None:
         return None
     words, details = {}, []
     for point in points:
-        if gap := overview.gaps[point].get(name):
+        if gap := overview.shown_gaps[point].get(name):
             words[point] = _relation(overview.analyses[point], name, baseline, gap)
             details.append(f"{Units.of(overview.analyses[point]).estimate(gap)} at {point}")
     if len(set(words.values())) == 1:
@@ -52,7 +52,7 @@ def _relation(analysis: Analysis, name: str, baseline: str, gap: Interval) -> st
 
 def gap_tables(overview: Overview, across: int) -> list[Table]:
     """Each task's gaps in its own units, so many tasks to a table."""
-    tasks = [task for task, gaps in overview.gaps.items() if gaps]
+    tasks = [task for task, gaps in overview.shown_gaps.items() if gaps]
     return [_gap_table(overview, tasks[start : start + across]) for start in range(0, len(tasks), across)]
 
 
@@ -60,13 +60,13 @@ def _gap_table(overview: Overview, tasks: list[str]) -> Table:
     units = {task: Units.of(overview.analyses[task]) for task in tasks}
 
     def cell(name: str, task: str) -> Cell:
-        gap = overview.gaps[task].get(name)
+        gap = overview.shown_gaps[task].get(name)
         return Cell(units[task].estimate(gap), gap is not None and (gap.low > 0 or gap.high < 0))
 
     names = [name for name in overview.means if name != overview.baseline]
     caption = (
         "Score minus the baseline's, with 95% intervals that hold all at once in each column. Bold ones exclude zero. "
-        "A gap that rests on too few seeds has no interval."
+        "A limit that the task's runs or its verdict do not support is left out."
     )
     return Table(
         [f"gap to {overview.baseline}", *(f"{task}: {units[task].gap_label}" for task in tasks)],
@@ -85,7 +85,7 @@ def gap_figures(overview: Overview) -> Iterator[Figure]:
     if last is None:
         return
     units, higher = Units.of(last), last.study.task.higher_is_better
-    if gaps := _series(overview, lambda point, name: overview.gaps[point].get(name), units.scaled):
+    if gaps := _series(overview, lambda point, name: overview.shown_gaps[point].get(name), units.scaled):
         low, high = focus([0.0, *(gap.mean for each in gaps.values() for gap in each.values())], higher)
         caption = (
             f"Each optimizer's score minus that of {overview.baseline}, both tuned again at each point; "
@@ -158,11 +158,12 @@ def _task_gaps(overview: Overview) -> Iterator[Figure]:
     for task, analysis in overview.analyses.items():
         better = "right" if analysis.study.task.higher_is_better else "left"
         title = {"text": printable(task), "subtitle": f"{better} is better", "limit": 320, "fontSize": 13}
-        figures = gaps_figure(analysis, overview.gaps[task], overview.baseline, width=240)
+        figures = gaps_figure(analysis, overview.shown_gaps[task], overview.baseline, width=240)
         charts += [figure.spec | {"title": title} for figure in figures]
     if charts:
         caption = (
             f"Each optimizer's score minus that of {overview.baseline}, in each task's own units. Bars are 95% "
-            "intervals that hold all at once within a task, and blue diamonds have ones that exclude zero."
+            "intervals that hold all at once within a task, and blue diamonds have ones that exclude zero. A mark "
+            "with no bar on one side has no known limit there."
         )
         yield Figure("gaps", {"concat": charts, "columns": 3, "spacing": 24}, caption)
