@@ -83,7 +83,7 @@ class Replacement:
         if compresses and self.steps and "short_steps" in observed:
             schedules = [each["schedule"] for each in self.progress["schedules"]]
             self.short = ShortRun(observed["short_steps"], self.steps, schedules)
-        self.short_length = self.short and self.short.steps / self.short.whole_steps
+        self.short_length = self.short.steps / self.short.whole_steps if self.short else None
         self._usual = replacing_entrants(contenders, tuning, self.script)
         self._usual.pop(UNTOUCHED, None)
 

@@ -174,7 +174,7 @@ def _first_gradients(params: list[Tensor]) -> dict[Tensor, Tensor]:
 
 
 def _shorten_memory(group: Group) -> None:
-    if len(betas := group.get("betas") or ()) > 1:
+    if len(betas := list(group.get("betas") or ())) > 1:
         group["betas"] = (betas[0], min(betas[1], SHORT_MEMORY), *betas[2:])
 
 
