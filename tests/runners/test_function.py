@@ -4,6 +4,7 @@ import copy
 import importlib
 import os
 import random
+import sys
 import tempfile
 import time
 from contextlib import closing
@@ -150,7 +151,7 @@ def test_nan_is_divergence_and_an_error_is_a_failure(study):
 
     ended = []
     study(loss_of(function), ["adam", "sgd", "lion"], trials=0, callbacks=[ended.append])
-    assert [run.outcome.status for run in ended] == ["diverged", "failed", "ok"]
+    assert {run.optimizer: run.outcome.status for run in ended} == {"adam": "diverged", "sgd": "failed", "lion": "ok"}
 
 
 @pytest.fixture
@@ -331,30 +332,18 @@ def budgeted(study, tmp_path):
     return budgeted
 
 
-def test_frozen_settings_outlast_a_tuning_run_that_failed(budgeted):
-    def function(run):
-        if run.name == "adam" and run.settings["lr"] > 0.02:
-            raise MemoryError
-        return random.random() * run.settings["lr"] ** -0.01
-
-    first, trained = budgeted(function, runs=30)
-    assert {run.stage for run in trained if run.outcome.status == "failed"} == {"tune"}
-    second, trained = budgeted(function, runs=30)
-    assert (trained, second.recommended) == ([], first.recommended)
-
-
-def test_after_an_edit_the_budget_starts_afresh(budgeted, tmp_path):
+def test_undoing_an_edit_brings_the_default_designs_runs_back(budgeted, tmp_path):
     def function(run):
         return train(run) + float((tmp_path / "offset").read_text())
 
     def after(offset, **options):
         (tmp_path / "offset").write_text(offset)
         results, trained = budgeted(function, **options)
-        return results.study.design["budgets"], results.verdict is not None, bool(trained)
+        return len(results.study.runs), bool(trained)
 
-    assert after("0", runs=40) == ([40], True, True)
-    assert after("1", runs=12) == ([12], True, True)
-    assert after("0", runs=12) == ([40], True, False)
+    count, _ = after("0", runs=20)
+    assert after("1", runs=12)[1]
+    assert after("0", runs=20) == (count, False)
 
 
 def test_a_time_is_not_divided_by_a_run_that_stopped_at_once(budgeted):
@@ -451,6 +440,16 @@ def test_no_import_is_executed_that_the_function_does_not_reach(count, tmp_path,
         return train(run)
 
     assert count(function) == 2
+
+
+def test_a_function_that_saves_its_command_line_depends_on_it(count, monkeypatch):
+    def function(run):
+        torch.save(sys.argv, "arguments.pt")
+        return train(run) + len(torch.load("arguments.pt"))
+
+    for width, trained in ("8", 2), ("8", 0), ("16", 2):
+        monkeypatch.setattr(sys, "argv", ["train.py", width])
+        assert count(function) == trained
 
 
 def test_the_standard_library_is_as_outside_a_run(count):

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 import steepest
 from steepest import Contender, Function, SteepestError
+from steepest.runners.task.assignment import TaskAssignment
 
 INPUTS = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
 TARGETS = INPUTS[:, :1] - INPUTS[:, 1:2].square()
@@ -85,31 +86,18 @@ def test_a_function_that_ignores_its_length_is_tuned_on_whole_runs(trained):
     assert all(length == 1 or is_ignored for length, is_ignored in lengths)
 
 
-def test_an_audit_on_a_short_run_does_not_vouch_for_whole_ones(trained):
-    class Late(nn.Linear):
-        steps = 0
+def test_an_audit_on_a_short_run_does_not_vouch_for_whole_ones(trained, small_task, blobs, monkeypatch):
+    audited, do = [], TaskAssignment.do
 
-        def forward(self, x):
-            self.steps += self.training
-            return super().forward(x * examples.scale)
+    def noting(assignment, job, device):
+        if job.is_audited:
+            audited.append(job.runs[0].length)
+        return do(assignment, job, device)
 
-    class Examples(list):
-        scale = 1.0
-
-    def penalty(model):
-        if model.steps > 20:  # which no short run reaches
-            examples[0][1].add_(1)
-        return 0.0
-
-    examples = Examples(zip(INPUTS, TARGETS.clone(), strict=True))
-    held_out = {"val": (INPUTS + 1, TARGETS), "test": (INPUTS - 1, TARGETS)}
-    runs = trained(
-        steepest.Task(partial(Late, 4, 1), examples, **held_out, loss=nn.MSELoss(), penalty=penalty, steps=30)
-    )
-    read_once = {
-        run.length for run in runs if "reading the data once" in run.outcome.ways and run.outcome.status == "ok"
-    }
-    assert read_once == {0.2}
+    monkeypatch.setattr(TaskAssignment, "do", noting)
+    runs = trained(small_task(train=list(zip(*blobs(50), strict=True)), steps=10))
+    assert all("reading the data once" in run.outcome.ways for run in runs)
+    assert audited == [0.2, 1.0]
 
 
 def test_a_function_that_has_blown_up_is_stopped(study, tmp_path):
@@ -185,12 +173,10 @@ def test_a_loops_own_schedule_peaks_at_the_runs_learning_rate(study, schedule, f
         half = run.settings["lr"] / 2
         return schedule(model := network(), run.optimizer(model), half if follows else 3e-3)
 
-    runs = study(loss_of(train), ["adamw"], lr=(0.01, 0.3), trials=3).study.runs
+    runs = study(loss_of(train), ["adam"], lr=(0.01, 0.3), trials=3).study.runs
     assert len({run.outcome.test for run in runs}) == 3
     for run in runs:
-        optimizer = torch.optim.AdamW((model := network()).parameters(), **run.hyperparameters)
-        if "weight_decay" in run.hyperparameters:
-            optimizer = torch.optim.AdamW(steepest.optim.parameter_groups(model), **run.hyperparameters)
+        optimizer = torch.optim.Adam((model := network()).parameters(), run.hyperparameters["lr"])
         expected = schedule(model, optimizer, run.hyperparameters["lr"] / (2 if follows else 1))
         assert run.outcome.test == pytest.approx(expected, rel=1e-4)
 

@@ -31,11 +31,12 @@ _GLOBAL_GENERATORS = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 
 
 class Survey(NamedTuple):
-    """A value's fingerprint, and what its code names in text."""
+    """A value's fingerprint, and what its code names."""
 
     digest: str
     modules: list[ModuleType]  # the user's, which it may import by name
-    files: list[str]  # that exist
+    files: list[str]  # those that exist, other than source code
+    reads_argv: bool
 
 
 def fingerprint(value: Any, code_only: bool = False) -> str:
@@ -47,7 +48,8 @@ def survey(value: Any) -> Survey:
     """Return the fingerprint of a value, with the modules and files that it names."""
     walker = _Walker(code_only=False)
     digest = walker.digest_of(value)
-    return Survey(digest, walker.modules, sorted(filter(os.path.isfile, walker.texts)))
+    files = sorted(text for text in walker.texts if os.path.isfile(text) and not text.endswith(".py"))
+    return Survey(digest, walker.modules, files, "argv" in walker.names)
 
 
 class _Walker:
@@ -57,7 +59,7 @@ class _Walker:
         self.seen: dict[Any, tuple[int, Any]] = {}  # holds each value, so that its id is not given out again
         self.texts: set[str] = set()  # that the user's functions mention
         self.module_names: list[str] = []  # any text that begins with the name of a loaded module
-        self.imports_by_name = False
+        self.names: set[str] = set()  # the globals and attributes that they use
         self.modules: list[ModuleType] = []
         # A value can hold torch's objects only if something has imported torch.
         self.tensors: Any = import_module("steepest.identity.tensors") if "torch" in sys.modules else None
@@ -65,7 +67,8 @@ class _Walker:
     def digest_of(self, value: Any) -> str:
         self.feed(value)
         for name in self.module_names:  # it grows meanwhile
-            if (self.imports_by_name or "." in name) and (found := reach.named_in_module(name)):
+            imports_by_name = not self.names.isdisjoint({"import_module", "__import__"})
+            if (imports_by_name or "." in name) and (found := reach.named_in_module(name)):
                 self.modules.append(found[0])
                 self.feed(found[1])
         return self.hash.hexdigest()
@@ -167,7 +170,7 @@ class _Walker:
             own = code, function.__defaults__, function.__kwdefaults__, *vars(function).items()
             reached = list(reach.reached(function))
             self.texts.update(reach.texts(code, reached, function.__defaults__ or ()))
-            self.imports_by_name |= reach.imports_by_name(code)
+            self.names.update(code.co_names)
             self.feed((*own, *reached, *map(package_stamp, reach.imported_names(code))))
 
 

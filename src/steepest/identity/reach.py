@@ -114,10 +114,6 @@ def imported_names(code: CodeType) -> list[str]:
     return [each.name.partition(".")[0] for each in mentions(code) if each.kind == "import" and not each.level]
 
 
-def imports_by_name(code: CodeType) -> bool:
-    return not {"import_module", "__import__"}.isdisjoint(code.co_names)
-
-
 def named_in_module(text: str) -> tuple[ModuleType, Any] | None:
     """The user's loaded module, and the part of it, that a text such as "models.resnet" or "models." names."""
     name, *attributes = text.rstrip(".").split(".")

@@ -41,6 +41,7 @@ class Inputs:
     found: dict[str, str] = field(default_factory=dict)  # what was there before the run, and so decides its result
     fetched: dict[str, str] = field(default_factory=dict)  # all that it really read, however new
     written: set[str] = field(default_factory=set)  # the full paths of what it wrote, and of the folders above
+    assigned: set[str] = field(default_factory=set)  # the variables that it set
     rereads: bool = False  # whether it read a file that it had written, which a run beside it could write too
 
     @property
@@ -50,9 +51,12 @@ class Inputs:
     def add(self, run: "Inputs") -> None:
         """Take in one more run's. Raises SteepestError if it read another version of something than the others did."""
         self.written |= run.written
+        self.assigned |= run.assigned
         for key, state in run.fetched.items():
             kind, _, name = key.partition(":")
-            if self.found.get(key, state) != state and os.path.abspath(name) not in {*self.written, os.getcwd()}:
+            if self.found.get(key, state) == state or name in self.assigned:
+                continue
+            if (path := os.path.abspath(name)) not in self.written and path != os.getcwd():  # where logs come and go
                 raise SteepestError(
                     f"The {kind} {name} changed during the study, so its runs would be of two versions. Put it back "
                     "to carry on with the finished runs, or start the study again to train them all with the new one."
@@ -66,15 +70,21 @@ class Recorder:
     Args:
         named_files: Files that the code names, which count unless the run changes them. Native code may read them.
         on_load: Is called with each file that `torch.load` opens, and with whether this run wrote it.
+        reads_argv: Whether the code names `sys.argv`. Then that counts, and needs no stand-in that the code might save.
     """
 
-    def __init__(self, named_files: Iterable[str] = (), on_load: Callable[[str, bool], None] | None = None) -> None:
+    def __init__(
+        self,
+        named_files: Iterable[str] = (),
+        on_load: Callable[[str, bool], None] | None = None,
+        reads_argv: bool = False,
+    ) -> None:
+        self.reads_argv = reads_argv
         self.named = file_states(named_files)
         self.on_load, self.is_paused = on_load, False
         self.inputs = Inputs()
         self.fresh: set[str] = set()  # the files that it read, and that had changed since it began
         self.private: list[str] = []  # temporary files and folders
-        self.assigned: set[str] = set()  # variables
 
     def __enter__(self) -> "Recorder":
         import torch
@@ -86,7 +96,7 @@ class Recorder:
             self.of_children = undo.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
             for owner, name, wrap in (
                 (type(os.environ), "__getitem__", _noting_variables),
-                (sys, "argv", _NotedArguments),
+                (sys, "argv", list if self.reads_argv else _NotedArguments),
                 (torch, "save", _noting_saves),
             ):
                 undo.callback(setattr, owner, name, original := getattr(owner, name))
@@ -94,6 +104,8 @@ class Recorder:
             _active.append(self)
             undo.callback(_active.remove, self)
             self.undo = undo.pop_all()
+        if self.reads_argv:
+            self.note("command line", "")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -140,11 +152,11 @@ class Recorder:
         self.inputs.written.add(os.path.abspath(path))
 
     def note_assignment(self, name: str) -> None:
-        if name not in self.assigned and _is_users_wish():
+        if name not in self.inputs.assigned and _is_users_wish():
             with paused():
                 old = os.environ.get(name)
             self.undo.callback(partial(os.environ.pop, name, None) if old is None else partial(_assign, name, old))
-        self.assigned.add(name)
+        self.inputs.assigned.add(name)
 
 
 @contextmanager
@@ -167,7 +179,7 @@ def _recording() -> Recorder | None:
 def _noting_variables(original: Callable[..., Any]) -> Callable[..., Any]:
     def read(environ: Any, name: Any) -> Any:
         recorder = _recording()
-        is_input = recorder and isinstance(name, str) and name not in recorder.assigned and not is_live(name)
+        is_input = recorder and isinstance(name, str) and name not in recorder.inputs.assigned and not is_live(name)
         if recorder and is_input and _is_users_wish():
             recorder.note("variable", name)
         return original(environ, name)

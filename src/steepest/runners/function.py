@@ -99,6 +99,7 @@ class _FunctionAssignment:
     threads: int
     arithmetic: Arithmetic
     named_files: Sequence[str]
+    reads_argv: bool
     start: StateSnapshot | None = None
     # The peak of the loop's own schedule, or None if it has none, by the optimizer and the steps if it depends on them.
     own_peaks: dict[tuple[str | None, int | None], float | None] = field(default_factory=dict)
@@ -139,7 +140,7 @@ class _FunctionAssignment:
     def _probe(self, planned: Planned, device: torch.device) -> None:
         watch = ScheduleWatch(1.0, is_probe=True)
         _, used = self._call(replace(planned, settings=planned.settings | {"lr": PROBE_LR}), device, watch)
-        key = planned.name if "name" in used else None, self._steps(planned) if "steps" in used else None
+        key = planned.name if "name" in used else None, self._steps(planned) if used & {"steps", "length"} else None
         self.own_peaks[key] = watch.own_peak
         if watch.own_peak:
             logger.info("The function's own learning rates peak at %g, and are scaled to each run's.", watch.own_peak)
@@ -152,7 +153,7 @@ class _FunctionAssignment:
         with (
             torch_settings(device, self.threads),
             self.start,
-            Recorder(self.named_files, monitor.note_load) as recorder,
+            Recorder(self.named_files, monitor.note_load, self.reads_argv) as recorder,
         ):
             reseed(planned.seed, device)
             outcome = self._outcome(run, planned, monitor)
@@ -202,7 +203,7 @@ class FunctionRunner:
         self.pool = WorkerPool(site, facts.ways, function.reads, only_if_asked=True)
         keep_writes_of(context.callbacks, start)
         recipes = {name: entrant.recipe for name, entrant in entrants.items()}
-        self.here = _FunctionAssignment(function, recipes, site.threads, Arithmetic.current(), code.files, start)
+        self.here = _FunctionAssignment(function, recipes, site.threads, Arithmetic.current(), code.files, code.reads_argv, start)
         self.for_workers = lambda: replace(self.here, start=None)
 
     @property

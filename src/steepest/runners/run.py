@@ -29,7 +29,7 @@ class RunMonitor:
     curves: Curves = field(default_factory=Curves)
     optimizers: list[WatchedSchedule] = field(default_factory=list)
     weights: list[Tensor] = field(default_factory=list)
-    used: set[str] = field(default_factory=set)  # of "name", "settings", "seed" and "steps"
+    used: set[str] = field(default_factory=set)  # the properties of its run that it has read
     unswapped: set[int] = field(default_factory=set)  # the optimizers with modes that have stepped since their `eval()`
     loaded: dict[str, int] = field(default_factory=dict)  # checkpoints from before the run, with their times of change
     has_diverged: bool = False
@@ -99,7 +99,7 @@ class RunMonitor:
                 error="The function did not call model.eval() or optimizer.eval() after its last step, and this "
                 "optimizer keeps the weights to score apart until then.",
             )
-        return replace(outcome, ignored_length=planned.length < 1 and "steps" not in self.used)
+        return replace(outcome, ignored_length=planned.length < 1 and self.used.isdisjoint({"steps", "length"}))
 
 
 class FunctionRun:
@@ -138,7 +138,7 @@ class FunctionRun:
     @property
     def length(self) -> float:
         """The share of a whole run to train for: 1.0, or less in a short run. `steps` already allows for it."""
-        self._monitor.used.add("steps")
+        self._monitor.used.add("length")
         return self._planned.length
 
     @property

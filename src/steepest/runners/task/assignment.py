@@ -28,6 +28,8 @@ DATA_CHANGED = "training changes something that the data set reads"
 
 @dataclass(frozen=True)
 class TaskAssignment:
+    """A task, its optimizers, and the state that each run starts from."""
+
     workload: Workload
     recipes: Mapping[str, Recipe]
     gathered: Mapping[str, Source]  # the data sets that can be read once, in tensors
@@ -78,14 +80,8 @@ class TaskAssignment:
                 outcomes = [loop.untrained(repeat)]
             else:
                 settings = [(self.recipes[run.name], run.settings) for run in job.runs]
-                outcomes = loop.train(
-                    repeat,
-                    settings,
-                    first.is_tested,
-                    job.speedups,
-                    trace if job.is_audited else None,
-                    job.keeps_weights,
-                )
+                losses = trace if job.is_audited else None
+                outcomes = loop.train(repeat, settings, first.is_tested, job.speedups, losses, job.keeps_weights)
         if self.start.data_changes and not was_known:  # scoring may have changed what its snapshots skipped
             return self.do(job, device)
         if READ_ONCE in job.speedups and self.start.has_put_back(self.shared):
@@ -116,15 +112,15 @@ class TaskAssignment:
 
         with self._isolated(device) as recorder:
             plain, fast = partial(training, frozenset(), 1), partial(training, job.speedups, len(job.runs))
-            finding = audit(plain, fast, tolerance_for(job.speedups, precision), self.start, run.is_tested)
+            audited = audit(plain, fast, tolerance_for(job.speedups, precision), self.start, run.is_tested)
             if READ_ONCE in job.speedups and self.start.has_put_back(self.shared):
-                finding.objection = DATA_CHANGED
+                audited.objection = DATA_CHANGED
         if self.start.data_changes and not was_known:
             return self._audit(job, device)
-        outcome = finding.outcome or Outcome("failed")
+        outcome = audited.outcomes[0] if audited.outcomes else Outcome("failed")
         is_true_run = outcome.status == "ok" and precision == self.workload.precision
-        trace = self._probe_numbers(device) + finding.trace if is_true_run else []
-        return Ended([outcome], trace, recorder.inputs, finding.objection)
+        trace = self._probe_numbers(device) + audited.trace if is_true_run else []
+        return Ended([outcome], trace, recorder.inputs, audited.objection)
 
     def _probe_numbers(self, device: torch.device) -> list[float]:
         """The audited run has one optimizer, and the others too may depend on something that a worker lacks."""

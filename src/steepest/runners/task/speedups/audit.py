@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError, is_our_bug
+from steepest.execution.jobs import Ended
 from steepest.isolation.snapshot import StateSnapshot
 from steepest.records import Outcome
 from steepest.runners.task.loop import Training
@@ -40,13 +41,6 @@ class _Step(NamedTuple):
     loss: float
     gradients: list[Tensor | None]
     weights: list[Tensor]
-
-
-@dataclass
-class AuditResult:
-    outcome: Outcome | None = None  # of the plain run, if it came to its end
-    trace: list[float] = field(default_factory=list)
-    objection: str | None = None  # to the speed-ups
 
 
 class _Side:
@@ -76,15 +70,18 @@ class _Side:
 
 def audit(
     plain: Callable[[], Training], fast: Callable[[], Training], tolerance: float, start: StateSnapshot, tested: bool
-) -> AuditResult:
-    """Train the two side by side, and object if they differ by more than the relative `tolerance`."""
-    leader, follower, finding = _Side(plain, start), _Side(fast, start), AuditResult()
+) -> Ended:
+    """Train the two side by side, and object if they differ by more than the relative `tolerance`.
+
+    The result has the plain run's losses, and its outcome if it came to its end.
+    """
+    leader, follower, result = _Side(plain, start), _Side(fast, start), Ended([])
     record = deque[_Step]()
-    leading = _lead(leader, record, finding, tested)
+    leading = _lead(leader, record, result, tested)
     following = _Follower(follower, record, tolerance).follow(tested)
     with start:
         steps = 1
-        while finding.outcome is None and finding.objection is None:
+        while not result.outcomes and result.objection is None:
             try:
                 if leader.training is None:
                     leader.training = plain()
@@ -95,14 +92,14 @@ def audit(
             except Exception as error:  # the run will show it, when it is trained
                 if is_our_bug(error):
                     raise
-                return AuditResult(Outcome("failed"))
+                return Ended([Outcome("failed")])
             try:
                 follower.advance(following, steps)
             except Exception as error:
-                finding.objection = _objection(error)
-    if finding.objection is None and finding.outcome is not None and follower.training is not None:
-        finding.objection = _compare_outcomes(finding.outcome, follower.training.learners[-1].outcome, tolerance)
-    return finding
+                result.objection = _objection(error)
+    if result.objection is None and result.outcomes and follower.training is not None:
+        result.objection = _compare_outcomes(result.outcomes[0], follower.training.learners[-1].outcome, tolerance)
+    return result
 
 
 def try_stack(repeat: Repeat) -> str:
@@ -124,7 +121,7 @@ def _objection(error: Exception) -> str:
     return " ".join(cause.split()).partition(". ")[0][:200]
 
 
-def _lead(side: _Side, record: deque[_Step], finding: AuditResult, tested: bool) -> Iterator[None]:
+def _lead(side: _Side, record: deque[_Step], result: Ended, tested: bool) -> Iterator[None]:
     training, gradients = side.training, list[Tensor | None]()
     assert training is not None
 
@@ -134,9 +131,9 @@ def _lead(side: _Side, record: deque[_Step], finding: AuditResult, tested: bool)
     training.on_gradients = note_gradients
     for losses in training.steps(tested):
         record.append(_Step(float(losses[0]), list(gradients), [each.clone() for each in side.tensors()[1]]))
-        finding.trace.append(record[-1].loss)
+        result.trace.append(record[-1].loss)
         if training.done == training.workload.steps or not training.learners[0].alive:
-            finding.outcome = training.learners[0].outcome
+            result.outcomes = [training.learners[0].outcome]
         yield
 
 
