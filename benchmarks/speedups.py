@@ -1,6 +1,6 @@
-"""What each speed-up gains by itself, its audit included: a grid with that way alone, against `fast=False`.
+"""What each speed-up gains by itself, its audit included: a grid with that speed-up alone, against `fast=False`.
 
-python benchmarks/speedups.py [WAY]...
+python benchmarks/speedups.py [SPEEDUP]...
 """
 
 import math
@@ -43,20 +43,20 @@ CASES = {
 }
 
 
-def seconds(task, trials, way):
-    others = {each: math.inf for each in FEWEST_RUNS if each != way}
-    options = {"repeats": 2, "trials": trials, "lr": (1e-4, 1e-2), "workers": None if way == "workers" else 0}
+def seconds(task, trials, speedup):
+    others = {each: math.inf for each in FEWEST_RUNS if each != speedup}
+    options = {"repeats": 2, "trials": trials, "lr": (1e-4, 1e-2), "workers": None if speedup == "workers" else 0}
     with tempfile.TemporaryDirectory() as out, mock.patch.dict(FEWEST_RUNS, others):
         started = time.perf_counter()
-        results = steepest.compare(task, ["adam", "momentum"], fast=bool(way), out=out, progress=False, **options)
-        assert not way or results.study.task.ways[way] == "", results.study.task.ways
+        results = steepest.compare(task, ["adam", "momentum"], fast=bool(speedup), out=out, progress=False, **options)
+        assert not speedup or results.study.task.ways[speedup] == "", results.study.task.ways
         return time.perf_counter() - started
 
 
 if __name__ == "__main__":
     seconds(study_tasks.digits(), 1, None)  # imports and kernels
-    print("| way | runs | plain | with it | gain |\n|---|--:|--:|--:|--:|")
-    for way in sys.argv[1:] or CASES:
-        task, trials = CASES[way][0](), CASES[way][1]
-        plain, fast = seconds(task, trials, None), seconds(task, trials, way)
-        print(f"| {way} | {4 * trials} | {plain:.1f} s | {fast:.1f} s | {plain / fast:.2f}× |", flush=True)
+    print("| speed-up | runs | plain | with it | gain |\n|---|--:|--:|--:|--:|")
+    for speedup in sys.argv[1:] or CASES:
+        task, trials = CASES[speedup][0](), CASES[speedup][1]
+        plain, fast = seconds(task, trials, None), seconds(task, trials, speedup)
+        print(f"| {speedup} | {4 * trials} | {plain:.1f} s | {fast:.1f} s | {plain / fast:.2f}× |", flush=True)

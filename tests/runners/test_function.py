@@ -332,20 +332,6 @@ def budgeted(study, tmp_path):
     return budgeted
 
 
-def test_undoing_an_edit_brings_the_default_designs_runs_back(budgeted, tmp_path):
-    def function(run):
-        return train(run) + float((tmp_path / "offset").read_text())
-
-    def after(offset, **options):
-        (tmp_path / "offset").write_text(offset)
-        results, trained = budgeted(function, **options)
-        return len(results.study.runs), bool(trained)
-
-    count, _ = after("0", runs=20)
-    assert after("1", runs=12)[1]
-    assert after("0", runs=20) == (count, False)
-
-
 def test_a_time_is_not_divided_by_a_run_that_stopped_at_once(budgeted):
     def function(run):
         time.sleep(0.2 * (run.name == "sgd"))

@@ -63,7 +63,7 @@ def test_the_best_checkpoint_is_scored_and_its_weights_are_kept(study, task, dat
     run = partial(study, task(), [SGD, *slow], schedule="constant", score_at="best", keep_weights=True)
     outcome = (results := run()).study.runs[0].outcome
     assert (outcome.val, outcome.test) == pytest.approx(min(history), rel=1e-4)
-    assert outcome.ways == ["stacks"] * bool(others)
+    assert outcome.ways == (["stacks"] if others else [])
     (model := network()).load_state_dict(torch.load(results.weights))
     assert loss_on(model, data["test"]) == pytest.approx(outcome.test, rel=1e-4)
     written = results.weights.stat().st_mtime_ns

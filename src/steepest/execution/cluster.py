@@ -13,7 +13,7 @@ from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 from steepest.errors import SteepestError, blame
 from steepest.execution import watchdog, shipping
 from steepest.execution.devices import best_device, environment
-from steepest.execution.jobs import Assignment, Ended, Job, WorkerLostError
+from steepest.execution.jobs import StudyAssignment, Ended, Job, WorkerLostError
 from steepest.execution.workers import do_in_worker, keep_freed_memory
 
 CONNECT_SECONDS = 10
@@ -27,7 +27,7 @@ class _Parcel(WorkerPlugin):
     def __init__(self, name: str, parts: list[memoryview]) -> None:
         self.name = name
         self.parts = [bytearray(part) for part in parts]
-        self.assignment: Assignment | None = None
+        self.assignment: StudyAssignment | None = None
 
 
 def _do(parcel_name: str, job: Job, device: torch.device) -> Ended:
@@ -75,7 +75,7 @@ class Cluster:
     def capacity(self) -> int:
         return 2 * self.workers  # a queue hides the network, and tells an adaptive cluster to grow
 
-    def assign(self, assignment: Assignment) -> None:
+    def assign(self, assignment: StudyAssignment) -> None:
         self._withdraw()
         name = f"steepest-{uuid.uuid4().hex}"
         parts = shipping.pack(assignment)

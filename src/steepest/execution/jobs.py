@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from steepest.identity.recorder import Inputs
+from steepest.identity.recorder import RunInputs
 from steepest.records import Outcome, Planned
 
 if TYPE_CHECKING:
@@ -28,14 +28,14 @@ class Ended:
 
     outcomes: list[Outcome]
     trace: list[float] = field(default_factory=list)  # losses, in the order in which they came
-    inputs: Inputs = field(default_factory=Inputs)  # what it read and wrote
+    inputs: RunInputs = field(default_factory=RunInputs)  # what it read and wrote
     objection: str | None = None  # to the job's speed-ups
 
 
-class Assignment(Protocol):
+class StudyAssignment(Protocol):
     """All that it takes to do a study's jobs. A worker is sent it once."""
 
-    def arrive(self, device: "torch.device") -> "Assignment":
+    def arrive(self, device: "torch.device") -> "StudyAssignment":
         """Settle into another process."""
 
     def do(self, job: Job, device: "torch.device") -> Ended: ...
@@ -62,7 +62,7 @@ class Executor(Protocol):
     def capacity(self) -> int:
         """How many it can have under way."""
 
-    def assign(self, assignment: Assignment) -> None:
+    def assign(self, assignment: StudyAssignment) -> None:
         """Hand over the study that the next jobs belong to."""
 
     def submit(self, job: Job) -> Future[Ended]: ...

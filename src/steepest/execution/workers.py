@@ -22,7 +22,7 @@ import torch
 
 from steepest.execution import shipping, watchdog
 from steepest.execution.devices import default_workers, environment
-from steepest.execution.jobs import Assignment, Ended, HungError, Job, WorkerLostError
+from steepest.execution.jobs import Ended, HungError, Job, StudyAssignment, WorkerLostError
 
 WARM_WORKERS = 8  # started before it is known how many the memory allows
 
@@ -53,7 +53,7 @@ class LocalWorkers:
         for slot in range(min(self.count, WARM_WORKERS)):
             self._pool(slot).submit(_load, module)
 
-    def assign(self, assignment: Assignment) -> None:
+    def assign(self, assignment: StudyAssignment) -> None:
         for earlier in Path(self.scratch.name).iterdir():
             with suppress(OSError):  # Windows keeps a file that is mapped
                 earlier.unlink()
@@ -123,7 +123,7 @@ def _start_worker(driver: int, scratch: str) -> None:
     keep_freed_memory()
 
 
-def do_in_worker(assignment: Assignment, job: Job, device: torch.device) -> Ended:
+def do_in_worker(assignment: StudyAssignment, job: Job, device: torch.device) -> Ended:
     try:
         return assignment.do(job, device)
     except torch.AcceleratorError:  # every later call to the device would fail too, so a new worker must take over
@@ -152,8 +152,8 @@ def _outlive_nobody(driver: int, scratch: str) -> None:
 
 
 @lru_cache(maxsize=1)
-def _assignment(path: Path, spans: tuple[tuple[int, int], ...], device: torch.device) -> Assignment:
-    assignment: Assignment = shipping.unpack(shipping.read(path, spans))
+def _assignment(path: Path, spans: tuple[tuple[int, int], ...], device: torch.device) -> StudyAssignment:
+    assignment: StudyAssignment = shipping.unpack(shipping.read(path, spans))
     return assignment.arrive(device)
 
 

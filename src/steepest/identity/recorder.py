@@ -35,7 +35,7 @@ _active: list["Recorder"] = []
 
 
 @dataclass
-class Inputs:
+class RunInputs:
     """What some runs have read and written. Inputs have names such as "file:config.json", and a state for each."""
 
     found: dict[str, str] = field(default_factory=dict)  # what was there before the run, and so decides its result
@@ -48,7 +48,7 @@ class Inputs:
     def reading(self) -> Reading:
         return as_reading(self.found)
 
-    def add(self, run: "Inputs") -> None:
+    def add(self, run: "RunInputs") -> None:
         """Take in one more run's. Raises SteepestError if it read another version of something than the others did."""
         self.written |= run.written
         self.assigned |= run.assigned
@@ -82,7 +82,7 @@ class Recorder:
         self.reads_argv = reads_argv
         self.named = file_states(named_files)
         self.on_load, self.is_paused = on_load, False
-        self.inputs = Inputs()
+        self.inputs = RunInputs()
         self.fresh: set[str] = set()  # the files that it read, and that had changed since it began
         self.private: list[str] = []  # temporary files and folders
 

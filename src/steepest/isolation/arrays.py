@@ -98,9 +98,10 @@ class Arrays:
         if size < BULK_BYTES:
             return True
         self.room = SPARE_SHARE * free_memory() if self.room is None else self.room
-        fits = size <= self.room
-        self.room -= size * fits
-        return fits
+        if size > self.room:
+            return False
+        self.room -= size
+        return True
 
 
 def looks_like_data(value: Any) -> bool:

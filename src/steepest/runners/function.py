@@ -203,7 +203,9 @@ class FunctionRunner:
         self.pool = WorkerPool(site, facts.ways, function.reads, only_if_asked=True)
         keep_writes_of(context.callbacks, start)
         recipes = {name: entrant.recipe for name, entrant in entrants.items()}
-        self.here = _FunctionAssignment(function, recipes, site.threads, Arithmetic.current(), code.files, code.reads_argv, start)
+        self.here = _FunctionAssignment(
+            function, recipes, site.threads, Arithmetic.current(), code.files, code.reads_argv, start
+        )
         self.for_workers = lambda: replace(self.here, start=None)
 
     @property

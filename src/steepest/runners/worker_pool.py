@@ -13,11 +13,11 @@ from steepest.contenders.resolved import ResolvedOptimizer
 from steepest.errors import SteepestError
 from steepest.execution.devices import environment
 from steepest.execution.dispatch import dispatch
-from steepest.execution.jobs import Assignment, Ended, Job
+from steepest.execution.jobs import Ended, Job, StudyAssignment
 from steepest.execution.shipping import UnsendableError
 from steepest.execution.site import Site
 from steepest.identity.readings import file_states, files_in, still_holds
-from steepest.identity.recorder import Inputs
+from steepest.identity.recorder import RunInputs
 from steepest.records import UNTRAINED, Planned
 from steepest.runners.base import Finish
 from steepest.torch_internals import process_hooks
@@ -40,8 +40,8 @@ class AuditFailed(Exception):
 class Workplan:
     """The jobs of one round, with what it takes to train and audit them."""
 
-    here: Assignment
-    for_workers: Callable[[], Assignment]
+    here: StudyAssignment
+    for_workers: Callable[[], StudyAssignment]
     jobs: Sequence[Job]
     runs_left: int  # in the study, counted in whole runs
     run_seconds: float | None  # for a whole run, if that is known
@@ -65,7 +65,7 @@ class WorkerPool:
         only_if_asked: bool = False,
     ) -> None:
         self.declared = files_in(reads)
-        self.inputs = Inputs(file_states(self.declared))
+        self.inputs = RunInputs(file_states(self.declared))
         self.site, self.speedups = site, speedups
         # Code may change its behaviour late in a run, so the audit of a short run vouches for no whole run.
         self.audited_length = 0.0 if site.can_train_here else math.inf
@@ -112,7 +112,7 @@ class WorkerPool:
         for job in plan.jobs:
             self._train_here(plan.here, job, finish)
 
-    def do_one(self, here: Assignment, for_workers: Callable[[], Assignment], job: Job) -> Ended:
+    def do_one(self, here: StudyAssignment, for_workers: Callable[[], StudyAssignment], job: Job) -> Ended:
         """Do one job in this process, unless this machine lacks the device."""
         if self.site.can_train_here:
             return here.do(job, self.site.device)
@@ -126,7 +126,7 @@ class WorkerPool:
         dispatch(deque([job]), self.site.executor, keep, keep)
         return results[0]
 
-    def _assign(self, for_workers: Callable[[], Assignment]) -> None:
+    def _assign(self, for_workers: Callable[[], StudyAssignment]) -> None:
         assert self.site.executor is not None
         try:
             if self.assigned is not for_workers:
@@ -146,7 +146,7 @@ class WorkerPool:
             return "starting and auditing them would take longer than they save"
         return None
 
-    def _train_here(self, here: Assignment, job: Job, finish: Finish) -> None:
+    def _train_here(self, here: StudyAssignment, job: Job, finish: Finish) -> None:
         try:
             ended = here.do(job, self.site.device)
         except torch.AcceleratorError as error:
@@ -165,7 +165,7 @@ class WorkerPool:
     def _finish(self, job: Job, ended: Ended, finish: Finish) -> None:
         """Hand over a job's outcomes, unless something that the study reads has been edited since it began."""
         self.inputs.add(ended.inputs)
-        self.inputs.add(Inputs(fetched=file_states(self.declared)))
+        self.inputs.add(RunInputs(fetched=file_states(self.declared)))
         finish(job.runs, ended.outcomes)
 
     def _note_fallback(self, job: Job, ended: Ended) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steepest.errors import SteepestError
-from steepest.tasks.sources import Columns, Examples, map_leaves
+from steepest.tasks.sources import Examples, TensorColumns, map_leaves
 from steepest.tasks.task import Task
 
 SHARE = 5  # a missing split takes one example in this many
@@ -122,13 +122,17 @@ def group_numbers(task: Task, train: Examples) -> np.ndarray | None:
 
     def example(row: int) -> Any:
         return (
-            map_leaves(lambda column: column[row], store.tensors) if isinstance(store, Columns) else store.dataset[row]
+            map_leaves(lambda column: column[row], store.tensors)
+            if isinstance(store, TensorColumns)
+            else store.dataset[row]
         )
 
     if callable(values):
         values = [values(example(row)) for row in range(count)]
     elif isinstance(name := values, str):
-        values = _column(name, task.train) if isinstance(store, Columns) else [example(r)[name] for r in range(count)]
+        values = (
+            _column(name, task.train) if isinstance(store, TensorColumns) else [example(r)[name] for r in range(count)]
+        )
     values = [each.tolist() if hasattr(each, "tolist") else each for each in _as_list(values)]
     if len(values) != count:
         raise SteepestError(f"group_by has {len(values):,} values, and train has {count:,} examples.")

@@ -63,7 +63,7 @@ def join(batches: list[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Columns:
+class TensorColumns:
     """Tensors in memory with a row for each example, nested as a batch is."""
 
     tensors: Any
@@ -97,7 +97,7 @@ class Items:
 class Examples:
     """Some rows of a data set."""
 
-    store: Columns | Items
+    store: TensorColumns | Items
     rows: Tensor
     batch_size: int
 
@@ -195,7 +195,7 @@ def as_source(split: str, data: Any, task: Task) -> Source:
         return Loader(partial(_same_loader, data))
     if callable(data) and not hasattr(data, "__getitem__"):
         return Loader(data)
-    store: Columns | Items
+    store: TensorColumns | Items
     if type(data) is TensorDataset and task.collate is None:
         store = _columns(split, data.tensors)
     elif _is_columns(data):
@@ -277,7 +277,7 @@ def _array(part: Any) -> np.ndarray:
     return np.require(part, requirements=["C", "W"])
 
 
-def _columns(split: str, data: Any) -> Columns:
+def _columns(split: str, data: Any) -> TensorColumns:
     def convert(part: Any) -> Any:
         if isinstance(part, Mapping):
             return {key: convert(column) for key, column in part.items()}
@@ -300,4 +300,4 @@ def _columns(split: str, data: Any) -> Columns:
         )
     if isinstance(tensors, tuple) and getattr(tensors[-1], "dtype", None) in (torch.int8, torch.int16, torch.int32):
         tensors = (*tensors[:-1], tensors[-1].long())  # torch's losses take class labels as int64
-    return Columns(tensors)
+    return TensorColumns(tensors)

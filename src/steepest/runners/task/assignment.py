@@ -21,7 +21,7 @@ from steepest.runners.task.precision import HALVES
 from steepest.runners.task.speedups.audit import audit, tolerance_for, try_stack
 from steepest.runners.task.speedups.choice import LANES, READ_ONCE
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
-from steepest.tasks.sources import Columns, Examples, Source, leaves, map_leaves
+from steepest.tasks.sources import Examples, Source, TensorColumns, leaves, map_leaves
 
 DATA_CHANGED = "training changes something that the data set reads"
 
@@ -58,7 +58,7 @@ class TaskAssignment:
         assert start is not None
 
         def moved(source: Source) -> Source:
-            if not (isinstance(source, Examples) and isinstance(source.store, Columns)):
+            if not (isinstance(source, Examples) and isinstance(source.store, TensorColumns)):
                 return source
             columns = leaves(source.store)
             if start.arrays.holds_any(columns):  # the user's code may change them as it trains

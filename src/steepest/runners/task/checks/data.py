@@ -19,7 +19,17 @@ from steepest.isolation.snapshot import StateSnapshot
 from steepest.memory import free_memory
 from steepest.seeds import derive
 from steepest.tasks.holdout import Holdout, class_labels, group_numbers, plan_holdout
-from steepest.tasks.sources import Columns, Examples, Items, Loader, Source, join, leaves, map_leaves, users_objects
+from steepest.tasks.sources import (
+    Examples,
+    Items,
+    Loader,
+    Source,
+    TensorColumns,
+    join,
+    leaves,
+    map_leaves,
+    users_objects,
+)
 from steepest.tasks.task import Task
 
 SAMPLE_BATCHES = 4
@@ -58,7 +68,7 @@ def stack_long_list(source: Source, task: Task, code: StateSnapshot) -> Source:
         if sum(each.nbytes for each in tensors) < GATHER_SHARE * free_memory() and not code.arrays.holds_any(tensors):
             columns = default_collate(examples)
             if all(column.is_cpu and not column.requires_grad for column in leaves(columns)):
-                return replace(source, store=Columns(columns))
+                return replace(source, store=TensorColumns(columns))
     return source
 
 
@@ -153,7 +163,7 @@ def _read(split: str, source: Source, task: Task, data: Data) -> str:
     if isinstance(source, Examples):
         return (
             fingerprint(source.store.tensors)
-            if isinstance(source.store, Columns)
+            if isinstance(source.store, TensorColumns)
             else _gather(split, source, task, data)
         )
     loader = source.make(0)
@@ -185,7 +195,7 @@ def _gather(split: str, source: Examples, task: Task, data: Data) -> str:
             room, kept = -1, []
     if kept:
         with suppress(RuntimeError):  # batches whose shapes differ
-            columns = Columns(map_leaves(lambda column: column.detach().cpu(), join(kept)))
+            columns = TensorColumns(map_leaves(lambda column: column.detach().cpu(), join(kept)))
             data.gathered[split] = replace(source, store=columns)
     return fingerprint(digests)
 
@@ -193,7 +203,7 @@ def _gather(split: str, source: Examples, task: Task, data: Data) -> str:
 def _kinds_and_classes(source: Examples) -> tuple[np.ndarray, np.ndarray | None]:
     """For each row a hash of it, and its class if it has one."""
     store, count = source.store, len(source.rows)
-    if isinstance(store, Columns):
+    if isinstance(store, TensorColumns):
         labels = class_labels(store.tensors, count)
         return _row_hashes(leaves(store)), None if labels is None else labels.numpy()
     kinds, classes = [], list[Tensor | None]()

@@ -24,7 +24,7 @@ from steepest.runners.task.assignment import TaskAssignment, release_memory
 from steepest.runners.task.checks import optimizer as optimizer_checks
 from steepest.runners.task.checks import task as task_checks
 from steepest.runners.task.checks.data import Data, stack_long_list, take_in
-from steepest.runners.task.speedups.choice import LANES, STACKS, Fit
+from steepest.runners.task.speedups.choice import LANES, STACKS, SpeedupFit
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
 from steepest.tasks.sources import Examples, as_source, users_objects
 from steepest.tasks.task import Task
@@ -40,10 +40,10 @@ class CheckedTask:
 
     subject: Subject
     assignment: TaskAssignment
-    fit: Fit
+    fit: SpeedupFit
     fitting: dict[str, set[str]]  # the optimizers that a stack or a lane can take
     job_bytes: int
-    rehearsal: task_checks.Rehearsal
+    rehearsal: task_checks.RunRehearsal
     slowest_steps: dict[str, float]
 
 

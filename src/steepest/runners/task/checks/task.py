@@ -20,7 +20,7 @@ from steepest.runners.task.engine import Engine
 from steepest.runners.task.scoring import further_metrics, score
 from steepest.runners.task.speedups import choice, layout
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload, weights
-from steepest.tasks.sources import Columns, Examples, leaves
+from steepest.tasks.sources import Examples, TensorColumns, leaves
 from steepest.torch_internals import stored_values
 
 CURVE_COST = 0.04  # the share of training that held-out curves may add
@@ -72,7 +72,7 @@ def check_batches(repeat: Repeat, gathered: dict[str, Examples]) -> Workload:
         if task.is_accuracy:
             check_labels(repeat, model, batch)
         for split, source in (repeat.workload.sources | gathered).items():
-            if isinstance(source, Examples) and isinstance(source.store, Columns):
+            if isinstance(source, Examples) and isinstance(source.store, TensorColumns):
                 _check_odd_rows(repeat, model, split, source)
     return repeat.workload
 
@@ -127,7 +127,7 @@ def first_numbers(repeat: Repeat) -> list[float]:
     return numbers
 
 
-def size_up(repeat: Repeat, site: Site, can_gather: bool) -> tuple[choice.Fit, choice.Footprint, int]:
+def size_up(repeat: Repeat, site: Site, can_gather: bool) -> tuple[choice.SpeedupFit, choice.Footprint, int]:
     """The speed-ups that fit, the model's memory, and its trainable parameters."""
     model, batch = repeat.new_model(), next(repeat.training_batches())
     dense = [tensor for tensor in weights(model) if tensor.layout == torch.strided]
@@ -159,7 +159,7 @@ def held_out_points(repeat: Repeat) -> int:
     return min(max(least, affordable), most, workload.steps)
 
 
-class Rehearsal(NamedTuple):
+class RunRehearsal(NamedTuple):
     """The untrained model's scores, and what the parts of a run cost."""
 
     scores: list[float]
@@ -168,7 +168,7 @@ class Rehearsal(NamedTuple):
     longest_pause: float  # the seconds of building or scoring the model
 
 
-def rehearse(repeat: Repeat) -> Rehearsal:
+def rehearse(repeat: Repeat) -> RunRehearsal:
     started, workload = time.perf_counter(), repeat.workload
     engine, scores, undefined = Engine(repeat), list[float](), list[str]()
     longest = seconds = time.perf_counter() - started
@@ -197,4 +197,4 @@ def rehearse(repeat: Repeat) -> Rehearsal:
                 "for NaN in that data, or a batch with no label that the loss counts."
             )
     count = workload.steps * repeat.task.accumulate
-    return Rehearsal(scores, seconds + count * min(times), count * min(readings), longest)
+    return RunRehearsal(scores, seconds + count * min(times), count * min(readings), longest)

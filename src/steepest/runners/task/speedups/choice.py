@@ -27,7 +27,7 @@ FEWEST_RUNS = {STACKS: 24, LANES: 10, CHANNELS_LAST: 12, READ_ONCE: 2}
 
 
 @dataclass(frozen=True)
-class Fit:
+class SpeedupFit:
     """The speed-ups that could help this task, each with what stands in its way, or with ""."""
 
     obstacles: dict[str, str]
@@ -47,7 +47,7 @@ class Footprint:
         return 6 * self.weights + 2 * self.activations
 
 
-def fit(model: nn.Module, footprint: Footprint, site: Site, is_shared: bool, can_gather: bool) -> Fit:
+def fit(model: nn.Module, footprint: Footprint, site: Site, is_shared: bool, can_gather: bool) -> SpeedupFit:
     """By the device where the runs train. A model that `is_shared` is the same object in each."""
     layers, device = list(model.modules()), site.environment["device"]
     size = min(MAX_STACK, STACK_BYTES.get(device, 0) // max(1, footprint.weights + footprint.activations))
@@ -68,4 +68,4 @@ def fit(model: nn.Module, footprint: Footprint, site: Site, is_shared: bool, can
         obstacles[CHANNELS_LAST] = compiled
     if can_gather:
         obstacles[READ_ONCE] = ""
-    return Fit(obstacles, size, 1 if is_shared else lanes)
+    return SpeedupFit(obstacles, size, 1 if is_shared else lanes)
