@@ -48,6 +48,20 @@ def test_names_resolve_without_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_optimizers_step_where_only_torch_and_numpy_are_installed():
+    code = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["llvmlite", "numba", "platformdirs", "scipy"]))
+        import torch, steepest
+        for build in steepest.optim.AdamW, steepest.optim.SOAP, steepest.decoupled(steepest.optim.LAMB):
+            weight = torch.ones(2, 2)
+            optimizer, weight.grad = build([weight], weight_decay=0.1), torch.ones(2, 2)
+            optimizer.step(), optimizer.step()
+            assert (weight < 1).all()
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def with_switch(switch, value):
     class Adamish(torch.optim.SGD):
         def __init__(self, params, lr=0.1, weight_decay=0.0):

@@ -1,6 +1,7 @@
 """An option that is accepted acts."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -43,6 +44,12 @@ def another(name, value):
         if isinstance(value, int) and name in ("ns_steps", "warmup_steps", "probe_every")
         else value / 2 or 0.5
     )
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_docstring_names_each_argument_and_no_other(name):
+    entries = re.findall(r"^    (\S[^:]*):", inspect.getdoc(CLASSES[name]).partition("\nArgs:")[2], re.MULTILINE)
+    assert set(re.findall(r"\w+", " ".join(entries))) == set(inspect.signature(CLASSES[name]).parameters)
 
 
 @pytest.mark.parametrize("name", CLASSES)

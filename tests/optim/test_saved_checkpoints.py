@@ -57,6 +57,13 @@ def test_nadam_with_decoupled_decay_goes_on_exactly_from_the_nadamw_of_release_0
     assert_close(train(optimizer, params, 2)[0], saved["after"][0])
 
 
+@pytest.mark.parametrize(("name", "added"), [("MARS", "optimize_1d"), ("NorMuon", "adjust_lr_fn")])
+def test_an_optimizer_that_release_0_2_pickled_whole_gets_the_options_added_since(name, added):
+    optimizer = RULES[name]([torch.ones(2, 2)])
+    del optimizer.defaults[added], optimizer.param_groups[0][added]
+    assert copy.deepcopy(optimizer).param_groups[0][added] in (True, "match_rms_adamw")
+
+
 def test_soap_goes_on_from_a_first_step_that_made_no_moments():
     """Those of releases 0.1 and 0.2 made none."""
     params, twins = ([torch.linspace(-1, 2, 4).view(shape).requires_grad_() for shape in [(2, 2), 4]] for _ in "ab")

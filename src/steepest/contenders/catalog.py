@@ -26,7 +26,7 @@ OPTIMIZERS = {
     "nadam": Builtin("NAdam", "Adam with Nesterov momentum"),
     "amsgrad": Builtin("Adam", "Adam whose scale never shrinks", {"amsgrad": True}),
     "aadam": Builtin("AAdam", "Tato and Nkambou's accelerated Adam, as printed"),
-    "adabound": Builtin("AdaBound", "Adam with rates clipped ever closer to SGD's"),
+    "adabound": Builtin("AdaBound", "Adam with step sizes clipped ever closer to SGD's"),
     "amsbound": Builtin("AdaBound", "AdaBound on top of AMSGrad", {"amsbound": True}),
     "eve": Builtin("Eve", "Adam slowed or sped up by changes in the loss"),
     "nosadam": Builtin("NosAdam", "Adam with a long memory for squared gradients"),

@@ -19,7 +19,7 @@ WARM_UP_SHARE = 0.05
 
 def check_schedule(name: Schedule) -> None:
     if callable(name):
-        with blame("A schedule is a function (step, steps) that gives the rate's factor. Calling this one"):
+        with blame("A schedule is a function (step, steps) that gives the learning rate's factor. Calling this one"):
             factors = [float(name(step, 100)) for step in range(100)]
         if not all(0 <= factor < math.inf for factor in factors) or not any(factors):
             raise SteepestError("A schedule must give factors of at least 0, and some above.")
@@ -28,7 +28,7 @@ def check_schedule(name: Schedule) -> None:
 
 
 def rate_factor(name: Schedule, steps: int, step: int, warmup: float = WARM_UP_SHARE) -> float:
-    """What the learning rate is multiplied by at `step`, counted from 0, of `steps`."""
+    """Compute what the learning rate is multiplied by at `step`, counted from 0, of `steps`."""
     if callable(name):
         return float(name(min(step, steps - 1), steps))
     if name == "constant":
@@ -47,11 +47,17 @@ def rate_factor(name: Schedule, steps: int, step: int, warmup: float = WARM_UP_S
 def schedule(
     optimizer: "Optimizer", name: Schedule = "cosine", *, steps: int, warmup: float = WARM_UP_SHARE
 ) -> "LRScheduler":
-    """The schedule that a study trains with. Call its `step()` after each of the `steps` optimizer steps.
+    """Make the learning-rate scheduler that a study trains with. Call its `step()` after each optimizer step.
 
-    "cosine" and "linear" warm up over the first `warmup` share of the steps and then decay to zero; "wsd" holds the
-    full rate until it decays over the last fifth; "warmup" holds it to the end; "constant" never changes it. A
-    function `(step, steps)` gives the rate's factor itself.
+    For example, `scheduler = steepest.schedule(optimizer, "cosine", steps=1000)`.
+
+    Args:
+        optimizer: The optimizer whose learning rate it sets.
+        name: "cosine" and "linear" warm up and then decay to zero. "wsd" holds the full learning rate until it decays
+            over the last fifth, "warmup" holds it to the end, and "constant" never changes it. A function
+            `(step, steps)` gives the learning rate's factor itself.
+        steps: The length of the run, in optimizer steps.
+        warmup: The share of the steps that warm up.
     """
     from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR
 
@@ -59,5 +65,5 @@ def schedule(
     require_count("steps", steps)
     if not 0 <= warmup <= 1:
         raise SteepestError(f"warmup is a share of the steps, from 0 to 1, not {warmup!r}.")
-    kind = MultiplicativeLR if name == "constant" else LambdaLR  # which keeps a rate that the optimizer sets itself
+    kind = MultiplicativeLR if name == "constant" else LambdaLR  # The first keeps an optimizer's own changes.
     return kind(optimizer, partial(rate_factor, name, steps, warmup=warmup))

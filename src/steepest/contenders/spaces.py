@@ -43,7 +43,7 @@ def is_choices(values: Any) -> bool:
 
 
 def is_unordered(values: Any) -> bool:
-    """Whether they are choices of which neighbours in the list need not be alike."""
+    """Tell whether the values are choices whose neighbours in the list need not be alike."""
     if not is_choices(values):
         return False
     return not all(isinstance(each, Real) for each in values) or sorted(values) not in (
@@ -53,12 +53,12 @@ def is_unordered(values: Any) -> bool:
 
 
 def size(space: Mapping[str, Any]) -> float:
-    """How many different settings it holds."""
+    """Count the different settings in a space."""
     return math.prod(len(values) if is_choices(values) else math.inf for values in space.values())
 
 
 def rate_bounds(values: Any) -> tuple[float, float] | None:
-    """The ends of a continuous range of positive rates, short of any tails. None for any other."""
+    """Give the ends of a continuous range of learning rates, short of any tails, or None for other values."""
     if isinstance(values, RateRange):
         return values.low, values.high
     if is_choices(values) or hasattr(values.dist, "pmf"):
@@ -69,18 +69,18 @@ def rate_bounds(values: Any) -> tuple[float, float] | None:
 
 
 def point(space: Mapping[str, Any], unit: np.ndarray) -> dict[str, Any]:
-    """`lr` takes the first coordinate in every space, so all contenders have the same luck with it."""
+    """Map a point of the unit cube to settings. `lr` always takes the first coordinate, so all have the same luck."""
     others = sorted(name for name in space if name != "lr")
     return {name: value(space[name], float(unit[0 if name == "lr" else others.index(name) + 1])) for name in space}
 
 
 def centre(space: Mapping[str, Any]) -> dict[str, Any]:
-    """Medians, and middle choices."""
+    """Give the median of each distribution, and the middle of each list of choices."""
     return point(space, np.full(MAX_DIMENSIONS, 0.4999999))
 
 
 def extremes(space: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each choice, and both tails of each distribution, one hyperparameter at a time."""
+    """List each choice, and both tails of each distribution, one hyperparameter at a time."""
     found = []
     for name, values in space.items():
         count = min(len(values), MAX_TRIED_CHOICES) if is_choices(values) else 0
@@ -90,7 +90,7 @@ def extremes(space: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def value(values: Any, unit: float) -> Any:
-    """The one at this quantile."""
+    """Give the value at the quantile `unit` of a range, distribution or list."""
     if isinstance(values, RateRange):
         return rounded(values.low * (values.high / values.low) ** unit)
     if hasattr(values, "ppf"):
@@ -101,7 +101,7 @@ def value(values: Any, unit: float) -> Any:
 
 
 def rounded(rate: float) -> float:
-    """Short enough to copy from a report, and the same whatever the maths library."""
+    """Round a learning rate, so that it can be copied from a report and is the same on every machine."""
     return float(f"{rate:.4g}")
 
 
@@ -122,7 +122,7 @@ def descriptions(space: Mapping[str, Any]) -> dict[str, str]:
 
 
 def as_json(value: Any) -> Any:
-    """A hyperparameter as it is stored and shown. What JSON cannot hold goes by its name, as "<torch.optim.SGD>"."""
+    """Convert a hyperparameter for storing. What JSON cannot hold goes by its name, as "<torch.optim.SGD>"."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if value is None or isinstance(value, bool | str):

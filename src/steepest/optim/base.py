@@ -123,7 +123,18 @@ def _observable(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class BaseOptimizer(Optimizer):
-    """A `torch.optim.Optimizer` whose subclasses say only how to update a group's parameters."""
+    """A `torch.optim.Optimizer` whose subclasses say only how to update a group's parameters.
+
+    Args:
+        params: The parameters, or parameter groups.
+        defaults: The hyperparameters of each group that does not set its own.
+        maximize: Whether to climb the objective.
+        foreach, fused: `foreach=True` or `fused=False` uses torch's tensor operations in place of fused kernels.
+        capturable: Whether step counts stay on the device, so that you can capture the step in a CUDA graph.
+        differentiable: Whether autograd records the step.
+        cautious: Whether only the elements whose step goes down the gradient move, by that much more.
+        graph: Whether a step's matrix products are replayed as a CUDA graph. This has not been tested on a GPU.
+    """
 
     counters: ClassVar[dict[str, float]] = {"step": 0.0}
     """State that is one number for each parameter, with its first value. `step` is advanced before each update."""
@@ -158,6 +169,8 @@ class BaseOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for group in (self.defaults, *self.param_groups):  # It may have been pickled by an older release.
+            group.update(self.checkpoint_defaults | group)
         self._bundlers = defaultdict(Bundler)
 
     def initial_state(self, name: str, param: Tensor, group: Group) -> float | Tensor:

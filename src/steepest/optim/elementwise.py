@@ -12,7 +12,10 @@ from steepest.optim.ops import Value
 
 
 class ElementwiseOptimizer(BaseOptimizer):
-    """An optimizer defined by `update`, from which its CPU kernel, CUDA kernel and tensor path are all made."""
+    """An optimizer defined by `update`, from which its CPU kernel, CUDA kernel and tensor path are all made.
+
+    A subclass passes `(params, defaults, **options)` on as to `BaseOptimizer`, and defines the static method `update`.
+    """
 
     recordable: ClassVar[bool] = True
 

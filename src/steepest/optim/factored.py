@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, check_range
+from steepest.optim.base import Group, check_range, with_gradients
 from steepest.optim.matrix import MatrixOptimizer
 from steepest.optim.roles import MATRIX_ROLES, Role
 
@@ -62,41 +62,45 @@ class FactoredOptimizer(MatrixOptimizer):
             raise ValueError(f"Invalid max_precondition_dim: {limit!r} is not a number, 'auto' or 'short'")
 
     def axis_limit(self, group: Group) -> AxisLimit:
-        """Tell which axes get square factors in this group."""
-        limit = group["max_precondition_dim"]
-        return self._limit(self._choose_limit() if limit == "auto" else limit)
+        """Tell which axes get square factors in a group that has begun to step."""
+        return self._limit(group["max_precondition_dim"])
 
-    def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
-        if params and group["max_precondition_dim"] == "auto":
-            group["max_precondition_dim"] = self._choose_limit()
-            if group["max_precondition_dim"] == "short":
+    def step_groups(self, loss: Any) -> None:
+        undecided = [group for group in self.param_groups if group["max_precondition_dim"] == "auto"]
+        if starting := list(filter(with_gradients, undecided)):
+            if (limit := self._choose_limit()) == "short":
                 logger.info("%s leaves long axes unpreconditioned to save memory; see choice().", type(self).__name__)
-        super().step_group(index, params, group)
+            for group in starting:
+                group["max_precondition_dim"] = limit
+        super().step_groups(loss)
 
     def state_size(self, param: Tensor, role: Role, group: Group) -> int:
         return _state_size(param, role, self.axis_limit(group))
 
-    def skipped_axes(self, group: Group) -> list[tuple[int, ...]]:
-        limit, skipped = self.axis_limit(group), []
-        for param, role in zip(group["params"], self.roles(group), strict=True):
-            first = int(role == "stack")
-            shape = param.shape[first:] if role in MATRIX_ROLES and not nn.parameter.is_lazy(param) else ()
-            kept = limit.axes(shape)
-            skipped.append(tuple(first + axis for axis, size in enumerate(shape) if size > 1 and axis not in kept))
+    def skipped_axes(self) -> dict[Tensor, tuple[int, ...]]:
+        automatic, skipped = self._choose_limit(), {}
+        for param, role, given in self._tensors():
+            if role in MATRIX_ROLES:
+                first = int(role == "stack")
+                kept = self._limit(automatic if given == "auto" else given).axes(shape := param.shape[first:])
+                skipped[param] = tuple(first + i for i, size in enumerate(shape) if size > 1 and i not in kept)
         return skipped
 
-    def _limit(self, value: MaxDim) -> AxisLimit:
-        return AxisLimit(
-            self.longest_axis if isinstance(value, str) else value, self.squares_per_axis, value == "short"
-        )
-
-    def _choose_limit(self) -> MaxDim:
-        weights = state = 0
+    def _tensors(self) -> Iterator[tuple[Tensor, Role, MaxDim]]:
+        """Go through the parameters that have a shape, with their roles and their groups' limits."""
         for group in self.param_groups:
             for param, role in zip(group["params"], self.roles(group), strict=True):
-                if not nn.parameter.is_lazy(param) and (param.requires_grad or param.grad is not None):
-                    weights += param.numel()
-                    state += _state_size(param, role, self._limit(self.longest_axis))
+                if not nn.parameter.is_lazy(param):
+                    yield param, role, group["max_precondition_dim"]
+
+    def _limit(self, value: MaxDim) -> AxisLimit:
+        longest = self.longest_axis if isinstance(value, str) else value
+        return AxisLimit(longest, self.squares_per_axis, value == "short")
+
+    def _choose_limit(self) -> MaxDim:
+        trained = [(p, role) for p, role, _ in self._tensors() if p.requires_grad or p.grad is not None]
+        weights = sum(param.numel() for param, _ in trained)
+        state = sum(_state_size(param, role, self._limit(self.longest_axis)) for param, role in trained)
         return self.longest_axis if state <= max(_SMALL_STATE, _MOST_PER_WEIGHT * weights) else "short"
 
 

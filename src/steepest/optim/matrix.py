@@ -33,14 +33,18 @@ class MatrixOptions(Options, total=False):
 
 
 class MatrixOptimizer(ElementwiseOptimizer):
-    """An optimizer that gives hidden matrices a rule of its own, and all else the elementwise `update`.
+    """An optimizer that gives hidden matrices an update rule of its own, and all other tensors AdamW's.
 
-    `params` is a model, which also spares biases and norms from weight decay, or whatever torch.optim takes. Then
-    `model` is where they came from; without it, it is looked for among the living modules. A plain list of nothing
-    but matrices, as `torch.optim.Muon` takes, is taken at its word.
+    `choice()` shows which tensors get which. A group with `matrix_rule=True` or `False` overrules that.
 
-    `choice()` shows the outcome. To overrule it, give a group `matrix_rule=True` or `False`, or map patterns of names
-    to roles: `roles={"head.*": "matrix", "*.router.weight": "other"}`.
+    Args:
+        params: A model, whose biases and norms are then spared weight decay, or whatever torch.optim takes. In a plain
+            list of nothing but matrices, as `torch.optim.Muon` takes, all count as hidden.
+        defaults: The hyperparameters of each group that does not set its own.
+        model: The model that holds `params`; without it, one is looked for among the living modules. Copies of its
+            matrices must come as (name, tensor) pairs.
+        roles: Roles for patterns of names, such as `{"head.*": "matrix", "*.router.weight": "other"}`.
+        **options: Such as `graph` and `maximize`; see `BaseOptimizer`.
     """
 
     takes_model: ClassVar[bool] = True
@@ -111,19 +115,18 @@ class MatrixOptimizer(ElementwiseOptimizer):
         """Count, roughly, the numbers that are kept for a hidden matrix."""
         return param.numel()
 
-    def skipped_axes(self, group: Group) -> list[tuple[int, ...]]:
-        """List, for each of the group's tensors, the axes that are too long to be preconditioned."""
-        return [()] * len(group["params"])
+    def skipped_axes(self) -> dict[Tensor, tuple[int, ...]]:
+        """Find the axes of hidden matrices that are too long to be preconditioned."""
+        return {}
 
     def choice(self) -> Choice:
         """Show the name, shape, role and update rule of each tensor. Print the result for a table."""
-        tensors = []
+        tensors, skipped = [], self.skipped_axes()
         for index, group in enumerate(self.param_groups):
-            rows = zip(group["params"], self.roles(group), self.skipped_axes(group), strict=True)
-            for place, (param, role, skipped) in enumerate(rows):
+            for place, (param, role) in enumerate(zip(group["params"], self.roles(group), strict=True)):
                 name = self._name(group, place) or f"param_groups[{index}][{place}]"
                 shape = () if nn.parameter.is_lazy(param) else tuple(param.shape)
-                tensors.append(Assignment(name, shape, role, self.rule_of(role), skipped))
+                tensors.append(Assignment(name, shape, role, self.rule_of(role), skipped.get(param, ())))
         return Choice(tuple(tensors))
 
     def check_group(self, group: Group) -> None:

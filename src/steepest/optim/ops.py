@@ -14,31 +14,37 @@ Value: TypeAlias = Any
 
 
 def sqrt(x: Value) -> Value:
+    """Take the square root."""
     return apply("sqrt", x)
 
 
 def exp(x: Value) -> Value:
+    """Raise e to the power x."""
     return apply("exp", x)
 
 
 def log(x: Value) -> Value:
+    """Take the natural logarithm."""
     return apply("log", x)
 
 
 def sign(x: Value) -> Value:
-    """−1, 0 or 1."""
+    """Give −1, 0 or 1, by the sign of x."""
     return apply("sign", x)
 
 
 def maximum(a: Value, b: Value) -> Value:
+    """Take the larger of a and b."""
     return apply("maximum", a, b)
 
 
 def minimum(a: Value, b: Value) -> Value:
+    """Take the smaller of a and b."""
     return apply("minimum", a, b)
 
 
 def clip(x: Value, low: Value, high: Value) -> Value:
+    """Limit x to the range from low to high."""
     return minimum(maximum(x, low), high)
 
 

@@ -26,6 +26,8 @@ _COLOURS, _EXPERT_SIDE = 4, 32
 
 
 class Finding(NamedTuple):
+    """A parameter's name and role in its model. Pickled optimizers refer to this class by its name."""
+
     name: str
     role: Role
 

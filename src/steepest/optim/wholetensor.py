@@ -34,7 +34,10 @@ def _count_step(state: State) -> int:
 
 
 class WholeTensorOptimizer(BaseOptimizer):
-    """An optimizer defined by `update_tensor`, in ordinary tensor code."""
+    """An optimizer defined by `update_tensor`, in ordinary tensor code.
+
+    A subclass passes `(params, defaults, **options)` on as to `BaseOptimizer`, and defines the method `update_tensor`.
+    """
 
     def update_tensor(self, param: Tensor, grad: Tensor, state: State, group: Group, step: int) -> None:
         """Change `param` in place, and leave `grad` alone. Both are dense, whole and at least 32 bits wide.

@@ -14,9 +14,9 @@ from steepest.optim.engine.counters import Counters, SharedCounters, are_shared
 from steepest.optim.engine.planner import read_counters, refuse_capture
 from steepest.optim.engine.stacks import Scratch, room_for
 
-# A step's temporary tensors are a few times the size of one bundle's state. So a bundle has at most an eighth of all
-# the state, unless that is small anyway, and at most LARGEST weights. One tensor is never cut.
-LARGEST, _SMALL_STATE, _PARTS = 1 << 25, 12 << 20, 8
+# A step's temporary tensors are up to four times the size of one bundle's state. So a bundle has at most a quarter of
+# all the state, unless that is small anyway, and at most LARGEST weights. One tensor is never cut.
+LARGEST, _SMALL_STATE, _PARTS = 1 << 25, 12 << 20, 4
 
 
 class Member(NamedTuple):

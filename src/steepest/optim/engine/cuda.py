@@ -70,12 +70,12 @@ def kernel_source(program: Program, dtype: torch.dtype) -> str:
     broadcasts = [f"c{k} = tl.full([{BLOCK}], n{k}, tl.float32)" for k in range(program.coefficients)]
     arrays = [k for k in operands if k not in program.per_tensor]
     pointers = [
-        f"a{k} = tl.load(entry + count * {k + 2}).to(tl.pointer_type({types[k]}))" + " + start" * (k in arrays)
+        f"a{k} = tl.load(entry + count * {k + 2}).to(tl.pointer_type({types[k]})){' + start' if k in arrays else ''}"
         for k in operands
     ]
     return _KERNEL.format(
         block=BLOCK,
-        parts="parts, " * bool(program.sums),
+        parts="parts, " if program.sums else "",
         coefficients="".join(f"n{k}, " for k in range(program.coefficients)),
         prologue=source.indent(broadcasts + pointers, 1),
         hints=source.indent([f"a{k} = tl.multiple_of(a{k}, 16)" for k in arrays], 2),

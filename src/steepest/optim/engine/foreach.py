@@ -76,7 +76,7 @@ def _run_slice(program: Program, operands: list[list[Tensor]], coefficients: Seq
 
 
 def _foreach(name: str, arguments: list[Any], in_place: bool, **options: float) -> Any:
-    result = getattr(torch, f"_foreach_{name}{'_' * in_place}")(*arguments, **options)
+    result = getattr(torch, f"_foreach_{name}_" if in_place else f"_foreach_{name}")(*arguments, **options)
     return arguments[0] if in_place else result
 
 

@@ -16,6 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch.torch_version import TorchVersion
+
 from steepest.optim.engine.source import define_kernel
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -36,8 +38,12 @@ class Function(NamedTuple):
 
 @functools.cache
 def is_available() -> bool:
-    """Whether kernels can be made. A training script's own environment may have nothing but torch and NumPy."""
-    return all(importlib.util.find_spec(name) for name in ("llvmlite", "numba", "platformdirs"))
+    """Tell whether kernels can be made. A script's own environment may lack these packages, or have old ones."""
+    if not all(map(importlib.util.find_spec, ["llvmlite", "numba", "platformdirs"])):
+        return False
+    import llvmlite
+
+    return TorchVersion(llvmlite.__version__) >= "0.44"  # Each version of Numba goes with one of llvmlite.
 
 
 def cache_folder() -> Path:

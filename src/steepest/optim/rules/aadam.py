@@ -21,6 +21,13 @@ class AAdam(ElementwiseOptimizer):
     positive gradient gets Adam's step, and a steady negative one 0.82 of it. So it never outruns Adam, as the
     paper's text says it should. `variant="revised"` is the authors' later rule, which is symmetric: 1.11 of
     Adam's step under a steady gradient, and 0.86 just after its sign flips.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        variant: "paper" or "revised".
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(

@@ -13,8 +13,14 @@ from steepest.optim.rules.adam import adam_step
 class AdaBelief(ElementwiseOptimizer):
     """AdaBelief (Zhuang et al., 2020), without the rectification that its authors' package adds.
 
-    v ← β₂v + (1 − β₂)(g − m)² + ε, with the new m
-    θ ← θ − ηm̂/(√v̂ + ε)
+        v ← β₂v + (1 − β₂)(g − m)² + ε, with the new m
+        θ ← θ − ηm̂/(√v̂ + ε)
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(

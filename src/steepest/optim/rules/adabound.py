@@ -11,12 +11,20 @@ from steepest.optim.rules.adam import second_moment, update_moments
 
 
 class AdaBound(ElementwiseOptimizer):
-    """AdaBound (Luo et al., 2019): Adam's rate for each element, clipped to a band that narrows onto `final_lr`.
+    """AdaBound (Luo et al., 2019): Adam's step size for each element, clipped to a band that narrows onto `final_lr`.
 
         r = η√(1 − β₂ᵗ)/(1 − β₁ᵗ)/(√v + ε),  F = final_lr·η/η₀
         θ ← θ − clip(r, F(1 − 1/(γt + 1)), F(1 + 1/(γt)))·m
 
-    η₀ is the rate that the group started with, so a schedule moves the band too. `amsbound` uses the largest v so far.
+    η₀ is the learning rate that the group started with, so a schedule moves the band too.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, gamma, eps, weight_decay: The learning rate η, (β₁, β₂), γ, ε and the weight decay λ.
+        final_lr: The learning rate of the SGD that it turns into.
+        amsbound: Whether to use the largest v so far.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(

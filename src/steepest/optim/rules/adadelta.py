@@ -12,10 +12,15 @@ from steepest.optim.ops import Value, average, sqrt
 class Adadelta(ElementwiseOptimizer):
     """Adadelta (Zeiler, 2012). A drop-in for `torch.optim.Adadelta`.
 
-    v ← ρv + (1 − ρ)g²
-    Δ = g·√((u + ε)/(v + ε))
-    u ← ρu + (1 − ρ)Δ²
-    θ ← θ − ηΔ
+        v ← ρv + (1 − ρ)g²
+        Δ = g·√((u + ε)/(v + ε))
+        u ← ρu + (1 − ρ)Δ²
+        θ ← θ − ηΔ
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, rho, eps, weight_decay: The learning rate η, ρ, ε and an L2 penalty.
+        maximize, foreach, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
     def __init__(

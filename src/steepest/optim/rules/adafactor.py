@@ -21,6 +21,12 @@ class Adafactor(BaseOptimizer):
         θ ← (1 − ηλ)θ − min(η, 1/√t)·max(ε₂, rms θ)·U/max(1, rms U/d)
 
     A vector keeps all of V. ε₁ defaults to the machine epsilon of the state's dtype.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, eps, weight_decay: The learning rate η, (ε₁, ε₂) and the weight decay λ.
+        beta2_decay, d: As in the equations.
+        maximize, foreach, **options: See `BaseOptimizer`.
     """
 
     always_decouples: ClassVar[bool] = True

@@ -17,8 +17,15 @@ from steepest.optim.ops import Value, sqrt
 class Adagrad(ElementwiseOptimizer):
     """Adagrad (Duchi, Hazan and Singer, 2011). A drop-in for `torch.optim.Adagrad`.
 
-    v ← v + g²
-    θ ← θ − η/(1 + (t − 1)·lr_decay) · g/(√v + ε)
+        v ← v + g²
+        θ ← θ − η/(1 + (t − 1)·lr_decay) · g/(√v + ε)
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, weight_decay, eps: The learning rate η, an L2 penalty and ε.
+        lr_decay: How fast the learning rate falls with the steps.
+        initial_accumulator_value: What v starts from.
+        maximize, foreach, fused, differentiable, **options: See `BaseOptimizer`.
     """
 
     def __init__(

@@ -39,7 +39,14 @@ class Adam(ElementwiseOptimizer):
         v ← β₂v + (1 − β₂)g²,  v̂ = v/(1 − β₂ᵗ)
         θ ← θ − ηm̂/(√v̂ + ε)
 
-    `amsgrad` (Reddi, Kale and Kumar, 2018) puts the largest v so far in the place of v.
+    AMSGrad (Reddi, Kale and Kumar, 2018) puts the largest v so far in the place of v.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        amsgrad: Whether to use the largest v so far.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        maximize, foreach, fused, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
     def __init__(
@@ -86,7 +93,13 @@ class Adam(ElementwiseOptimizer):
 class AdamW(Adam):
     """Adam with decoupled weight decay, θ ← (1 − ηλ)θ (Loshchilov and Hutter, 2019).
 
-    A drop-in for `torch.optim.AdamW`.
+    A drop-in for `torch.optim.AdamW`: `AdamW(model.parameters(), lr=1e-3, weight_decay=0.1)`.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        amsgrad: Whether to use the largest v so far.
+        maximize, foreach, fused, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
     def __init__(

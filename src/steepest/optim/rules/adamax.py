@@ -12,8 +12,13 @@ from steepest.optim.ops import Value, average, maximum
 class Adamax(ElementwiseOptimizer):
     """Adamax (Kingma and Ba, 2015). A drop-in for `torch.optim.Adamax`.
 
-    u ← max(β₂u, |g| + ε)
-    θ ← θ − ηm̂/u, with Adam's m̂
+        u ← max(β₂u, |g| + ε)
+        θ ← θ − ηm̂/u, with Adam's m̂
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and an L2 penalty.
+        maximize, foreach, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
     def __init__(

@@ -13,8 +13,13 @@ from steepest.optim.rules.adam import corrected_root
 class Adan(ElementwiseOptimizer):
     """Adan (Xie et al., 2022). With δ the change in the gradient, 0 at the first step:
 
-    m, d and n average g, δ and (g + β₂δ)², by β₁, β₂ and β₃, each corrected for bias
-    θ ← (θ − η(m̂ + β₂d̂)/(√n̂ + ε))/(1 + ηλ)
+        m, d and n average g, δ and (g + β₂δ)², by β₁, β₂ and β₃, each corrected for bias
+        θ ← (θ − η(m̂ + β₂d̂)/(√n̂ + ε))/(1 + ηλ)
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂, β₃), ε and the weight decay λ.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     always_decouples: ClassVar[bool] = True

@@ -17,6 +17,13 @@ class AdEMAMix(ElementwiseOptimizer):
         θ ← θ − η(m̂ + αw)/(√v̂ + ε)
 
     Over `warmup_steps`, α grows linearly from 0, and w's half-life from that of m.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, alpha, eps, weight_decay: The learning rate η, (β₁, β₂, β₃), α, ε and the weight decay λ.
+        warmup_steps: The length of the warm-up.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(

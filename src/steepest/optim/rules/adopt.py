@@ -12,9 +12,15 @@ from steepest.optim.ops import Value, average, clip, maximum, sqrt, where
 class ADOPT(ElementwiseOptimizer):
     """ADOPT with clipping (Taniguchi et al., 2024). The first step only sets v = g². After it:
 
-    m ← β₁m + (1 − β₁)·clip(g/max(√v, ε), ±(t − 1)^¼)
-    θ ← θ − ηm
-    v ← β₂v + (1 − β₂)g²
+        m ← β₁m + (1 − β₁)·clip(g/max(√v, ε), ±(t − 1)^¼)
+        θ ← θ − ηm
+        v ← β₂v + (1 − β₂)g²
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(

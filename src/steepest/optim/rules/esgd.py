@@ -38,6 +38,16 @@ class ESGD(ElementwiseOptimizer):
     DistributedDataParallel cannot reduce such gradients. When `needs_graph` is true, run the forward and backward
     passes under its `no_sync()`: that step averages the gradients and the product over all processes itself. Pass
     `synchronize=False` if the processes train separate models.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, weight_decay: The learning rate η and the weight decay λ.
+        damping: As in the equations.
+        probe_every: The steps between Hessian-vector products.
+        seed: The seed of the noise.
+        synchronize: Whether the processes of torch.distributed train one model.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     counters: ClassVar[dict[str, float]] = {"step": 0.0, "probes": 0.0}

@@ -1,4 +1,4 @@
-"""Eve, Adam with a rate that follows the loss."""
+"""Eve, Adam with a learning rate that follows the loss."""
 
 import math
 from typing import Any, ClassVar
@@ -32,6 +32,15 @@ class Eve(ElementwiseOptimizer):
     f′ is the previous loss and f* is `lowest_loss`; with `maximize`, f is minus the objective. Give `step` a closure
     that returns the loss, or `loss=`. Under torch.distributed the loss is averaged over all processes, which keeps
     replicas equal; pass `synchronize=False` if they train separate models.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay, beta3: The learning rate η, (β₁, β₂), ε, the weight decay λ and β₃.
+        c: As in the equations.
+        lowest_loss: A lower bound of the loss.
+        synchronize: Whether the processes of torch.distributed train one model.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     shared_options: ClassVar[tuple[str, ...]] = ("synchronize",)

@@ -20,8 +20,18 @@ class KLSOAP(FactoredOptimizer):
         L ← β₂L + (1 − β₂)·GR⁻¹Gᵀ/n,  R ← β₂R + (1 − β₂)·GᵀL⁻¹G/m
         θ ← (1 − ηλ)(θ − η·Q(m/(√v + ε))), with m and v the uncorrected moments of Qᵀg
 
-    Q is as in `SOAP`, and the inverses come from it and from averages of the eigenvalues. The first step only finds
-    Q. All but hidden matrices take AdamW's step.
+    Q holds the eigenvectors of L and R, as in `SOAP`, and the first step only finds it. The inverses come from Q and
+    from averages of the eigenvalues, which stay above 1/n² on an axis of length n, counted as 10 to 4000. With three
+    axes, all eigenvalues are updated together, where the authors' code takes them in turn. All but hidden matrices
+    take AdamW's step.
+
+    Args:
+        params: A model, or parameters or groups as for torch.optim.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        precondition_frequency: The steps between updates of the preconditioner.
+        max_precondition_dim: The longest axis that gets a square factor. With "short", long axes are left out until
+            each state is at most 10 times its tensor. "auto" does so only if all of it would pass that and 256 MB.
+        **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
     longest_axis: ClassVar[int] = 10_000

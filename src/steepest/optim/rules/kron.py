@@ -29,9 +29,22 @@ class Kron(FactoredOptimizer):
 
         Q ← Q − precondition_lr·triu(AAᵀ − BBᵀ)·Q/‖AAᵀ + BBᵀ‖₂
 
-    That is done every `precondition_frequency` steps. By default it is every step for 500, and then ever more rarely,
-    down to one step in 34. An axis longer than `max_precondition_dim` has a diagonal factor. V comes from `seed`, never
-    from the global random stream. All but hidden matrices take AdamW's step, as in `Muon`.
+    By default that is done at each of the first 500 steps, and then ever more rarely, down to one step in 34. An axis
+    that is too long, by default one over 8192, has a diagonal factor. V never comes from the global random stream.
+    Unlike in kron-torch, a kernel's axes are not merged, and all but hidden matrices take AdamW's step.
+
+    Args:
+        params: A model, or parameters or groups as for torch.optim.
+        lr, weight_decay: The learning rate η and the weight decay λ.
+        momentum: The momentum μ.
+        precondition_lr: The step size for fitting Q.
+        precondition_frequency: The steps between updates of the preconditioner.
+        max_precondition_dim: The longest axis that gets a square factor. With "short", long axes are left out until
+            each state is at most 10 times its tensor. "auto" does so only if all of it would pass that and 256 MB.
+        seed: The seed of the noise.
+        adamw_lr_ratio, adamw_betas, adamw_eps: The AdamW part's learning rate as a multiple of `lr`, and its betas and
+            eps.
+        **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
     matrix_counters: ClassVar[dict[str, float]] = {"step": 0.0, "since_fit": 0.0}

@@ -14,8 +14,13 @@ from steepest.optim.rules.adam import adam_step, update_moments
 class LAMB(BundledOptimizer):
     """LAMB (You et al., 2020).
 
-    u = m̂/(√v̂ + ε) + λθ
-    θ ← θ − ηu·‖θ‖/‖u‖, where the ratio is 1 if either norm is 0
+        u = m̂/(√v̂ + ε) + λθ
+        θ ← θ − ηu·‖θ‖/‖u‖, where the ratio is 1 if either norm is 0
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(

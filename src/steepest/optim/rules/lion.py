@@ -10,10 +10,16 @@ from steepest.optim.ops import Value, average, sign
 
 
 class Lion(ElementwiseOptimizer):
-    """Lion (Chen et al., 2023). It wants a rate 3 to 10 times below AdamW's, and as much more decay.
+    """Lion (Chen et al., 2023). Use a learning rate 3 to 10 times below AdamW's, and as much more weight decay.
 
-    θ ← θ − η·sign(β₁m + (1 − β₁)g)
-    m ← β₂m + (1 − β₂)g
+        θ ← θ − η·sign(β₁m + (1 − β₁)g)
+        m ← β₂m + (1 − β₂)g
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, weight_decay: The learning rate η, (β₁, β₂) and the weight decay λ.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(

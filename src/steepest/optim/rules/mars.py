@@ -20,6 +20,13 @@ class MARS(BundledOptimizer):
 
         c = g + γβ₁/(1 − β₁)·(g − g′), shortened to norm 1 in each tensor where it is longer
         θ takes AdamW's step on c
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay, gamma: The learning rate η, (β₁, β₂), ε, the weight decay λ and γ.
+        optimize_1d: Whether all tensors take MARS's step.
+        adamw_lr_ratio, adamw_betas: The AdamW part's learning rate as a multiple of `lr`, and its betas.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     checkpoint_defaults: ClassVar[Group] = {"optimize_1d": True, "adamw_lr_ratio": 1.0, "adamw_betas": (0.9, 0.95)}

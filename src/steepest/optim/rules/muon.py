@@ -33,8 +33,20 @@ class Muon(MatrixOptimizer):
     `"match_rms_adamw"` 0.2·√max(rows, columns), which makes the step as long as AdamW's. A convolution's kernel
     counts as a matrix of (outputs, the rest).
 
-    All else takes AdamW's step at the rate η·adamw_lr_ratio, with `adamw_betas` and `adamw_eps` unless its group
-    has `betas` or `eps`. `MatrixOptimizer` says which tensors those are.
+    Embeddings, output layers and vectors take AdamW's step, and a group's own `betas` and `eps` reach that part.
+    For example, `Muon(model, lr=1e-3, adjust_lr_fn="match_rms_adamw")`; its `choice()` shows which tensors get which.
+
+    Args:
+        params: A model, or parameters or groups as for torch.optim.
+        lr, weight_decay, eps: The learning rate η, the weight decay λ and a floor under each matrix's norm.
+        momentum: The momentum μ.
+        nesterov: Whether the momentum is Nesterov's.
+        ns_coefficients: The coefficients of the Newton–Schulz polynomial.
+        ns_steps: The number of Newton–Schulz steps.
+        adjust_lr_fn: How the step is scaled with a matrix's shape, as above.
+        adamw_lr_ratio, adamw_betas, adamw_eps: The AdamW part's learning rate as a multiple of `lr`, and its betas and
+            eps.
+        **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
     matrix_counters: ClassVar[dict[str, float]] = {}

@@ -13,8 +13,15 @@ from steepest.optim.rules.adam import adam_step, corrected_root, update_moments
 class NAdam(ElementwiseOptimizer):
     """NAdam (Dozat, 2016). A drop-in for `torch.optim.NAdam`.
 
-    μₜ = β₁(1 − ½·0.96^(t·momentum_decay)),  Πₜ = μ₁⋯μₜ
-    θ ← θ − η((1 − μₜ)g/(1 − Πₜ) + μₜ₊₁m/(1 − Πₜ₊₁))/(√v̂ + ε), with Adam's m and v̂
+        μₜ = β₁(1 − ½·0.96^(t·momentum_decay)),  Πₜ = μ₁⋯μₜ
+        θ ← θ − η((1 − μₜ)g/(1 − Πₜ) + μₜ₊₁m/(1 − Πₜ₊₁))/(√v̂ + ε), with Adam's m and v̂
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        momentum_decay: How fast the momentum rises to β₁.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        maximize, foreach, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
     counters: ClassVar[dict[str, float]] = {"step": 0.0, "mu_product": 1.0}
@@ -70,7 +77,12 @@ class NAdam(ElementwiseOptimizer):
 class NAdamW(ElementwiseOptimizer):
     """AdamW with Nesterov momentum, as AlgoPerf and timm define it. Unlike `NAdam`, it has no momentum schedule.
 
-    θ ← (1 − ηλ)θ − η·(β₁m + (1 − β₁)g)/(1 − β₁ᵗ)/(√v̂ + ε), with Adam's m and v̂
+        θ ← (1 − ηλ)θ − η·(β₁m + (1 − β₁)g)/(1 − β₁ᵗ)/(√v̂ + ε), with Adam's m and v̂
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     always_decouples: ClassVar[bool] = True

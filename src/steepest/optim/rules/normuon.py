@@ -28,6 +28,17 @@ class NorMuon(MatrixOptimizer):
 
     The length is 0.2√(mn) with "match_rms_adamw", and ‖U‖·√max(1, m/n) with "original". A convolution has one row for
     each output channel. All but hidden matrices take AdamW's step, as in `Muon`.
+
+    Args:
+        params: A model, or parameters or groups as for torch.optim.
+        lr, weight_decay, beta2, eps: The learning rate η, the weight decay λ, β₂ and ε.
+        momentum: The momentum μ.
+        nesterov: Whether the momentum is Nesterov's.
+        ns_steps: The number of Newton–Schulz steps.
+        adjust_lr_fn: How the step is scaled with a matrix's shape, as above.
+        adamw_lr_ratio, adamw_betas, adamw_eps: The AdamW part's learning rate as a multiple of `lr`, and its betas and
+            eps.
+        **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
     checkpoint_defaults: ClassVar[Group] = {"adjust_lr_fn": "match_rms_adamw"}

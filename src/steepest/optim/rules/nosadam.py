@@ -16,7 +16,12 @@ class NosAdam(ElementwiseOptimizer):
         Bₜ = Σ k^(−γ) over k = 1…t,  β₂ = Bₜ₋₁/Bₜ
         θ ← θ − ηm̂/(√v + ε), with Adam's m̂ and an uncorrected v
 
-    `sqrt_decay` also divides the rate by √t, as the paper's proofs do.
+    Args:
+        params: The parameters, or parameter groups.
+        lr, beta1, eps, weight_decay, gamma: The learning rate η, β₁, ε, the weight decay λ and γ.
+        sqrt_decay: Whether to divide the learning rate by √t.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     # Bₜ/t, which unlike the sum keeps its precision in 32 bits.

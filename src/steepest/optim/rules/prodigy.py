@@ -34,6 +34,15 @@ class Prodigy(BundledOptimizer):
 
     β₃ defaults to √β₂. The estimate d is shared by all groups, and is each one's `"d"`. On a GPU that is a tensor,
     since reading it would wait for the device.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, beta3, eps, weight_decay, d0: The learning rate η, (β₁, β₂), β₃, ε, the weight decay λ and d₀.
+        d_coef: As in the equations.
+        use_bias_correction: Whether to correct m and v as Adam does.
+        safeguard_warmup: Whether to leave η out of s.
+        growth_rate: The most that d is multiplied by in one step.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     shared_options: ClassVar[tuple[str, ...]] = ("d0", "d_coef", "growth_rate")

@@ -13,9 +13,15 @@ from steepest.optim.rules.adam import update_moments
 class RAdam(ElementwiseOptimizer):
     """Rectified Adam (Liu et al., 2020). A drop-in for `torch.optim.RAdam`.
 
-    ρ∞ = 2/(1 − β₂) − 1,  ρ = ρ∞ − 2tβ₂ᵗ/(1 − β₂ᵗ)
-    r = √((ρ − 4)(ρ − 2)ρ∞/((ρ∞ − 4)(ρ∞ − 2)ρ))
-    θ ← θ − ηm̂·r·√(1 − β₂ᵗ)/(√v + ε) once ρ > 5, and θ − ηm̂ until then
+        ρ∞ = 2/(1 − β₂) − 1,  ρ = ρ∞ − 2tβ₂ᵗ/(1 − β₂ᵗ)
+        r = √((ρ − 4)(ρ − 2)ρ∞/((ρ∞ − 4)(ρ∞ − 2)ρ))
+        θ ← θ − ηm̂·r·√(1 − β₂ᵗ)/(√v + ε) once ρ > 5, and θ − ηm̂ until then
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        maximize, foreach, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
     def __init__(

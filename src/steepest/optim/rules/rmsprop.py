@@ -15,7 +15,12 @@ class RMSprop(ElementwiseOptimizer):
         v ← αv + (1 − α)g²
         θ ← θ − ηg/(√v + ε)
 
-    `centered` subtracts the squared average gradient from v, and `momentum` accumulates the steps.
+    Args:
+        params: The parameters, or parameter groups.
+        lr, alpha, eps, weight_decay: The learning rate η, α, ε and an L2 penalty.
+        momentum: The momentum of the steps.
+        centered: Whether v estimates the gradient's variance.
+        maximize, foreach, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
     def __init__(

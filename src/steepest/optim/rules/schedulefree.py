@@ -1,4 +1,4 @@
-"""Schedule-Free AdamW, which averages its iterates in place of decaying the rate."""
+"""Schedule-Free AdamW, which averages its iterates in place of decaying the learning rate."""
 
 from typing import Any, ClassVar
 
@@ -14,13 +14,20 @@ from steepest.optim.rules.adam import corrected_root
 
 
 class ScheduleFreeAdamW(ElementwiseOptimizer):
-    """Schedule-Free AdamW (Defazio et al., 2024). Use it with a warm-up at most, and no decay of the rate.
+    """Schedule-Free AdamW (Defazio et al., 2024). Use it with a warm-up at most, and no decay of the learning rate.
 
         z ← z − η(g/(√v̂ + ε) + λy),  with g taken at y = (1 − β₁)z + β₁x
         x = the mean of all z so far, weighted by tʳ·η^weight_lr_power
 
     The parameters hold y while training. Call `eval()` before you evaluate or save the model, which puts x in
     them, and `train()` before you go on. BatchNorm's statistics are those of y: refresh them at x with a few batches.
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        r, weight_lr_power: As in the equations.
+        warmup_steps: The length of the warm-up.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     recordable: ClassVar[bool] = False

@@ -30,6 +30,15 @@ class Scion(MatrixOptimizer):
         all else                 U = radius·d/rms(d)
 
     With λ = 1 the weights are drawn into balls of those radii.
+
+    Args:
+        params: A model, or parameters or groups as for torch.optim.
+        lr, weight_decay: The learning rate η and the weight decay λ.
+        momentum: The momentum μ.
+        radius: The radius for hidden matrices and vectors.
+        sign_radius: The radius for embeddings and outputs.
+        ns_steps: The number of Newton–Schulz steps.
+        **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
     counters: ClassVar[dict[str, float]] = {}

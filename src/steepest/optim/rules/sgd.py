@@ -12,8 +12,16 @@ from steepest.optim.ops import Value
 class SGD(ElementwiseOptimizer):
     """Gradient descent, plain or with classical or Nesterov momentum. A drop-in for `torch.optim.SGD`.
 
-    b ← μb + (1 − dampening)·g, from b = g
-    θ ← θ − ηb, or with Nesterov momentum θ ← θ − η(g + μb)
+        b ← μb + (1 − dampening)·g, from b = g
+        θ ← θ − ηb, or with Nesterov momentum θ ← θ − η(g + μb)
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, weight_decay: The learning rate η and an L2 penalty.
+        momentum: The momentum μ.
+        dampening: The share of each new gradient that the momentum leaves out.
+        nesterov: Whether the momentum is Nesterov's.
+        maximize, foreach, fused, differentiable, **options: See `BaseOptimizer`.
     """
 
     counters: ClassVar[dict[str, float]] = {}

@@ -21,9 +21,19 @@ class Shampoo(FactoredOptimizer):
         L ← β₂L + (1 − β₂)GGᵀ,  R ← β₂R + (1 − β₂)GᵀG,  S = L^(−1/4)·m·R^(−1/4), with Adam's m
         θ ← (1 − ηλ)θ − η·S·‖m̂/(√v̂ + ε)‖/‖S‖
 
-    A tensor has a factor for each axis no longer than `max_precondition_dim`, and with k factors the exponent is
-    −1/2k; nothing is cut into blocks. The roots are taken every `precondition_frequency` steps, after adding `damping`
-    times the largest eigenvalue. Until the first ones, and for all but hidden matrices, the step is AdamW's.
+    Unlike Meta's code, it cuts nothing into blocks, and `damping` is relative where their `epsilon` is absolute: that
+    share of the largest eigenvalue is added before the roots are taken. Each axis up to 8192 has a factor by default,
+    and with k factors the exponent is −1/2k. Until the first roots, and for all but hidden matrices, the step is
+    AdamW's.
+
+    Args:
+        params: A model, or parameters or groups as for torch.optim.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        damping: The share of the largest eigenvalue that is added to each.
+        precondition_frequency: The steps between updates of the preconditioner.
+        max_precondition_dim: The longest axis that gets a square factor. With "short", long axes are left out until
+            each state is at most 10 times its tensor. "auto" does so only if all of it would pass that and 256 MB.
+        **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
     longest_axis: ClassVar[int] = 8192

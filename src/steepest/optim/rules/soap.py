@@ -21,8 +21,16 @@ class SOAP(FactoredOptimizer):
         θ ← (1 − ηλ)(θ − η√(1 − β₂ᵗ)/(1 − β₁ᵗ)·Q(Qᵀm/(√v + ε)))
 
     The first step only finds Q, and one power iteration refreshes it every `precondition_frequency` steps.
-    Axes longer than `max_precondition_dim` are not rotated. Nor is anything but hidden matrices: with Q = I this
-    is AdamW, begun one step late.
+    Axes that are too long, by default those over 10,000, are not rotated. Unlike in the authors' code, nor is anything
+    but hidden matrices: with Q = I this is AdamW, begun one step late.
+
+    Args:
+        params: A model, or parameters or groups as for torch.optim.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        precondition_frequency: The steps between updates of the preconditioner.
+        max_precondition_dim: The longest axis that gets a square factor. With "short", long axes are left out until
+            each state is at most 10 times its tensor. "auto" does so only if all of it would pass that and 256 MB.
+        **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
     longest_axis: ClassVar[int] = 10_000

@@ -23,8 +23,14 @@ def _descend(p: Value, g: Value, total: Value, h: Any) -> Value:
 class SCAdagrad(_StronglyConvex):
     """Adagrad without the square root, and with a damping term that fades.
 
-    v ← v + g²
-    θ ← θ − ηg/(v + ξ₂·exp(−ξ₁v))
+        v ← v + g²
+        θ ← θ − ηg/(v + ξ₂·exp(−ξ₁v))
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, xi1, xi2, weight_decay: The learning rate η, ξ₁, ξ₂ and the weight decay λ.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(
@@ -59,8 +65,14 @@ class SCAdagrad(_StronglyConvex):
 class SCRMSprop(_StronglyConvex):
     """SC-Adagrad on a weighted average of squared gradients. γ = 1 gives SC-Adagrad itself.
 
-    v ← (1 − γ/t)v + (γ/t)g²
-    θ ← θ − ηg/(tv + ξ₂·exp(−ξ₁tv))
+        v ← (1 − γ/t)v + (γ/t)g²
+        θ ← θ − ηg/(tv + ξ₂·exp(−ξ₁tv))
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, xi1, xi2, weight_decay, gamma: The learning rate η, ξ₁, ξ₂, the weight decay λ and γ.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(

@@ -13,8 +13,15 @@ from steepest.optim.rules.adam import adam_step
 class Yogi(ElementwiseOptimizer):
     """Yogi (Zaheer et al., 2018), with Adam's bias corrections, as optax has it.
 
-    v ← v − (1 − β₂)·sign(v − g²)·g², from v = initial_accumulator_value
-    θ ← θ − ηm̂/(√v̂ + ε)
+        v ← v − (1 − β₂)·sign(v − g²)·g², from v = initial_accumulator_value
+        θ ← θ − ηm̂/(√v̂ + ε)
+
+    Args:
+        params: The parameters, or parameter groups.
+        lr, betas, eps, weight_decay: The learning rate η, (β₁, β₂), ε and the weight decay λ.
+        initial_accumulator_value: What v starts from.
+        decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
+        **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
     def __init__(
