@@ -51,7 +51,7 @@ def test_cpu_kernels_are_vectorised_in_single_precision(name, dtype):
 
 
 def test_cpu_sums_are_vectorised():
-    program, _ = programs_of("MARS", torch.float32)
+    (program,) = [program for program in programs_of("MARS", torch.float32) if program.sums]
     assert program.sums
     assert "fadd reassoc <" in str(machine_code.compile_module(cpu.kernel_source(program, torch.float32)))
 

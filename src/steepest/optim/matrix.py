@@ -14,7 +14,7 @@ from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.layout import refuse_flattened
 from steepest.optim.groups import parameter_groups
 from steepest.optim.ops import Value
-from steepest.optim.roles import MATRIX_ROLES, Finding, Role, models_holding, role_by_name, survey
+from steepest.optim.roles import MATRIX_ROLES, NamedRole, Role, models_holding, role_by_name, survey
 from steepest.optim.rules.adam import Adam
 from steepest.optim.wholetensor import State
 
@@ -67,7 +67,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
         if not isinstance(params, Tensor | set | list):  # torch refuses the first two.
             params = list(params)  # type: ignore[assignment]
-        self._findings: dict[Tensor, Finding] = {}
+        self._findings: dict[Tensor, NamedRole] = {}
         self._model, self._patterns, self._built = None if model is None else weakref.ref(model), patterns, False
         super().__init__(params, defaults, **options)  # type: ignore[misc]
         self._built = True
@@ -253,7 +253,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
                 )
 
     def _decide(self, param: Tensor, name: str) -> Role:
-        role = self._findings.get(param, Finding(name, role_by_name(param, name))).role
+        role = self._findings.get(param, NamedRole(name, role_by_name(param, name))).role
         if self._is_matrix_state(self.state.get(param, {})) != (role in MATRIX_ROLES):
             role = self._role_in_state(param, role)
         for pattern, wanted in self._patterns.items():

@@ -25,11 +25,14 @@ _CONVOLUTION = nn.modules.conv._ConvNd
 _COLOURS, _EXPERT_SIDE = 4, 32
 
 
-class Finding(NamedTuple):
-    """A parameter's name and role in its model. Pickled optimizers refer to this class by its name."""
+class NamedRole(NamedTuple):
+    """A parameter's name and role in its model."""
 
     name: str
     role: Role
+
+
+Finding = NamedRole  # Optimizers that release 0.2 pickled whole refer to this name.
 
 
 class _Weight(NamedTuple):
@@ -67,10 +70,10 @@ def role_by_name(param: Tensor, name: str, convolves: bool | None = None) -> Rol
     return "stack" if convolves is False or "expert" in name or min(param.shape[1:]) >= _EXPERT_SIDE else "matrix"
 
 
-def survey(model: nn.Module) -> dict[Tensor, Finding]:
+def survey(model: nn.Module) -> dict[Tensor, NamedRole]:
     """The role of each of the model's parameters, frozen ones too."""
     modules = dict(model.named_modules(prefix="model", remove_duplicate=False))
-    found: dict[Tensor, Finding] = {}
+    found: dict[Tensor, NamedRole] = {}
     weights: list[_Weight] = []
     for path, module in modules.items():
         for own, param in module.named_parameters(recurse=False):
@@ -87,7 +90,7 @@ def survey(model: nn.Module) -> dict[Tensor, Finding]:
             elif role in ("matrix", "output") or isinstance(module, nn.Linear | _CONVOLUTION):
                 weights.append(_Weight(param, layer, convolves))
             if param not in found or (found[param].role in MATRIX_ROLES and role not in MATRIX_ROLES):  # it is tied
-                found[param] = Finding(name, role)
+                found[param] = NamedRole(name, role)
 
     heads = [weight for weight in weights if found[weight.param].role == "output"]
     ends: dict[str, Role] = dict.fromkeys(_input_layers(weights), "input")
