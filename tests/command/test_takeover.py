@@ -272,6 +272,19 @@ def test_a_probe_agrees_with_an_ordinary_script_and_leaves_no_trace(study_run, o
     assert_same(model, expected, rtol=0, atol=0)
 
 
+def test_a_large_model_is_measured_on_one_tensor_of_each_shape(monkeypatch):
+    def multiplier():
+        model = nn.Sequential(network(), nn.Linear(2, 4), network(), nn.Linear(2, 4), network())
+        probe = probe_of(model, torch.optim.Adam(model.named_parameters()))
+        found = probe.try_out(make_swap(Contender("lion", "lion"), {"lr": 1e-4}, 1.0), ())
+        assert probe.follows(())
+        return found["multiplier"], len(probe.own_sizes)
+
+    whole, tensors = multiplier()
+    monkeypatch.setattr("steepest.runners.command.inside.twins.SAMPLE_FROM", 10)
+    assert (tensors, multiplier()) == (22, (pytest.approx(whole, rel=0.2), 7))
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_an_optimizer_that_is_stepped_one_group_at_a_time_is_refused(study_run, stage):
     """DeepSpeed's ZeRO shows the optimizer one group in each call at stage 2, and empties the others at stage 3."""

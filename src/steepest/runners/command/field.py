@@ -58,7 +58,7 @@ def with_yours(optimizers: Any) -> list[Contender]:
 
 
 def as_named(optimizers: Any) -> list[Contender]:
-    """For `{optimizer}`, any name will do: the script knows what it means."""
+    """Return the contenders for `{optimizer}`. Any name will do, as the script knows what it means."""
     if optimizers is None:
         raise SteepestError("Name the optimizers that the script knows, to fill {optimizer} with.")
     listed = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
@@ -80,10 +80,8 @@ def named_entrants(
     """Resolve contenders that the script builds itself. They have only the settings that the command takes."""
     entrants: dict[str, ResolvedOptimizer] = {}
     for contender in contenders:
-        entrant = _enter(contender, tuning)
-        asked = {*entrant.space, *(contender.fixed or ())} | (
-            {"weight_decay"} if "weight_decay" in entrant.fixed else set()
-        )
+        entrant = _resolve(contender, tuning)
+        asked = {*entrant.space, *(contender.fixed or ()), *(entrant.fixed.keys() & {"weight_decay"})}
         if missing := asked - set(placeholders):
             raise SteepestError(f"The command has no {{{min(missing)}}}, so {contender.name} cannot be given that.")
         start_rate = entrant.start_rate if "lr" in placeholders else None
@@ -91,7 +89,7 @@ def named_entrants(
             start_rate = USUAL_RATE
         fixed = {name: value for name, value in entrant.fixed.items() if name in placeholders}
         # All start from the same learning rate, so that their first runs show whether the name has an effect.
-        entrants[contender.name] = replace(_the_scripts(entrant, contender.name, fixed, start_rate), rule="named")
+        entrants[contender.name] = replace(_built_by_script(entrant, contender.name, fixed, start_rate), rule="named")
     return entrants
 
 
@@ -123,16 +121,16 @@ def _own(name: str, tuning: Tuning, script: ScriptFacts) -> ResolvedOptimizer:
     def alike(params: Any, **settings: Any) -> Any:
         return optim.BaseOptimizer(params, {"lr": script.rate, "decoupled_weight_decay": True, **momenta} | settings)
 
-    entrant = _enter(Contender(name, alike), tuning)
+    entrant = _resolve(Contender(name, alike), tuning)
     fixed = entrant.fixed if "lr" in tuning.knobs else entrant.fixed | {"lr": script.rate}
-    entrant = _the_scripts(entrant, script.factory, fixed, entrant.start_rate and script.rate)
+    entrant = _built_by_script(entrant, script.factory, fixed, entrant.start_rate and script.rate)
     defaults = {knob: value for knob, value in script.momenta.items() if knob not in entrant.space}
     return replace(entrant, facts=replace(entrant.facts, defaults=defaults, script=asdict(script) | {"is_own": True}))
 
 
 def _rival(contender: Contender, tuning: Tuning, script: ScriptFacts, found: ProbeFindings) -> ResolvedOptimizer:
     """Its search starts at the learning rate that gives updates of the size of the script's own."""
-    entrant = _enter(contender, tuning, partial(nn.LayerNorm, 2) if found.is_only_adamw else None)
+    entrant = _resolve(contender, tuning, partial(nn.LayerNorm, 2) if found.is_only_adamw else None)
     start_rate, factory = entrant.start_rate and (found.rate or entrant.start_rate), contender.spelled_out().optimizer
     assert callable(factory)
     about = asdict(script) | {"is_own": False, "has_own_decay": has_own_decay(contender), "scales": found.scales}
@@ -148,7 +146,7 @@ def _rival(contender: Contender, tuning: Tuning, script: ScriptFacts, found: Pro
     )
 
 
-def _enter(contender: Contender, tuning: Tuning, new_model: Any = None) -> ResolvedOptimizer:
+def _resolve(contender: Contender, tuning: Tuning, new_model: Any = None) -> ResolvedOptimizer:
     if contender.groups is not None or contender.schedule is not None:
         raise SteepestError(f"{contender.name}: a script keeps its own groups and schedule, so give neither.")
     entrant = resolve(contender, replace(tuning, schedule="constant"), new_model)
@@ -156,16 +154,17 @@ def _enter(contender: Contender, tuning: Tuning, new_model: Any = None) -> Resol
         raise SteepestError("A script keeps its own schedule, so its warm-up cannot be tuned.")
     fixed = dict(entrant.fixed)
     if not has_own_decay(contender):
-        fixed.pop("weight_decay", None)  # the script's own applies
+        fixed.pop("weight_decay", None)  # The script's own applies.
         fixed |= {} if tuning.weight_decay is None else {"weight_decay": float(tuning.weight_decay)}
     return replace(
         entrant, fixed=fixed, facts=replace(entrant.facts, schedule=OWN_SCHEDULE, fixed=spaces.as_json(fixed))
     )
 
 
-def _the_scripts(
+def _built_by_script(
     entrant: ResolvedOptimizer, factory: str, fixed: Mapping[str, Any], start_rate: float | None
 ) -> ResolvedOptimizer:
+    """Make it an optimizer that only the script can build."""
     facts = replace(
         entrant.facts,
         factory=factory,

@@ -52,18 +52,15 @@ class Probe:
         """
         try:
             contender = self._inspect(swap)
-            moved = self._sizes(swap, arguments, steps=2)  # Some optimizers only gather statistics in their first.
-            is_coarse = all(param.element_size() < 4 for param in moved)  # Rounding may swallow a small step.
-            is_deaf = moved == self._sizes(swap, arguments, steps=2, factor=3) and (
-                any(moved.values()) or not is_coarse
-            )
-            sets_own_size = contender is None or "d0" in contender.param_groups[0]  # Prodigy's `lr` is not a size.
-            sizes = {} if sets_own_size else self._sizes(swap, arguments, SETTLING_STEPS)
+            sizes = self._sizes(swap, arguments)
+            is_rounded_away = not any(sizes.values()) and all(param.element_size() < 4 for param in sizes)
+            is_deaf = not is_rounded_away and sizes == self._sizes(swap, arguments, factor=3)
         except SteepestError as error:
             return {"unfit": str(error)}
         except Exception as error:  # Each optimizer refuses in its own way, and the reason is shown.
             return {"unfit": f"its step in this script raised {type(error).__name__}: {error}"}
-        multiplier = self._multiplier(sizes, arguments) if sizes else None
+        sets_own_size = contender is None or "d0" in contender.param_groups[0]  # Prodigy's `lr` is not a size.
+        multiplier = None if sets_own_size else self._multiplier(sizes, arguments)
         return {"is_deaf": is_deaf, "is_only_adamw": is_only_adamw(contender), "multiplier": multiplier}
 
     def _inspect(self, swap: Swap) -> Any:
@@ -77,7 +74,7 @@ class Probe:
     def _multiplier(self, sizes: dict[Tensor, float], arguments: tuple[Any, ...]) -> float | None:
         if self.own_sizes is None:
             try:
-                self.own_sizes = self._sizes(Swap(), arguments, SETTLING_STEPS)
+                self.own_sizes = self._sizes(Swap(), arguments)
             except Exception:  # Not every class can be copied. The search then starts at a usual learning rate.
                 self.own_sizes = {}
         ratios = {param: own / sizes[param] for param, own in self.own_sizes.items() if sizes[param] > 0}
@@ -85,8 +82,8 @@ class Probe:
         of_matrices = [ratio for param, ratio in ratios.items() if param.ndim > 1] or list(ratios.values())
         return statistics.median_low(of_matrices) / self.rate if ratios else None
 
-    def _sizes(self, swap: Swap, arguments: tuple[Any, ...], steps: int, factor: float = 1.0) -> dict[Tensor, float]:
-        """Return how far each tensor moves in the last of these steps.
+    def _sizes(self, swap: Swap, arguments: tuple[Any, ...], factor: float = 1.0) -> dict[Tensor, float]:
+        """Return how far each tensor moves in a step once the optimizer has settled, at `factor` times its rate.
 
         A first step misleads: Adam's is four times as long as its later ones, since training's gradients are mostly
         noise, which momentum averages away. So each step here gets the real gradients with random signs.
@@ -99,7 +96,7 @@ class Probe:
             for group in (stand_in.contender if (stand_in := stand_in_of(rule)) else twin).param_groups:
                 _shorten_memory(group)
             gradients, generator = _first_gradients(list(weights)), torch.Generator()
-            for _ in range(steps):
+            for _ in range(SETTLING_STEPS):
                 before = {param: param.detach().clone() for param in weights}
                 for param, gradient in gradients.items():
                     signs = 2 * torch.randint(2, gradient.shape, generator=generator, dtype=torch.int8) - 1

@@ -1,11 +1,13 @@
 """Second instances of the script's optimizer, whose steps leave no trace on the script."""
 
 import copy
+import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -62,10 +64,13 @@ def trial(optimizer: Optimizer, groups: list[Group]) -> Iterator[dict[Tensor, Te
     scale = vars(optimizer).get("grad_scale")
     for param, gradient in gradients.items():
         param.grad = gradient.detach().clone() if scale is None else gradient.detach() / scale.to(param.device)
+    pythons, numpys = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng({param.device for param in params if param.is_cuda}):
             yield {param: weights[param] for param in gradients}
     finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
         with torch.no_grad():
             for param, weight in weights.items():
                 param.copy_(weight)
