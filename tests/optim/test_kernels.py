@@ -161,7 +161,7 @@ def test_ctrl_c_waits_for_the_threads_that_are_still_writing():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            threads._run_on_python_threads(machine_code.Function(kernel, 0, None), [], 2)
+            threads._run_on_python_threads(machine_code.NativeFunction(kernel, 0, None), [], 2)
     finally:
         signal.signal(signal.SIGINT, previous)
     assert finished.is_set()

@@ -18,7 +18,7 @@ class Assignment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choice:
+class RuleChoice:
     """What `MatrixOptimizer.choice` gives. Print it for a table."""
 
     tensors: tuple[Assignment, ...]

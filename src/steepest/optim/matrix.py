@@ -8,7 +8,7 @@ from typing import Any, ClassVar, get_args
 from torch import Tensor, nn
 
 from steepest.optim.base import Group, Options, Params, Unpack, check_range, plain_arithmetic
-from steepest.optim.choice import Assignment, Choice
+from steepest.optim.choice import Assignment, RuleChoice
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.layout import refuse_flattened
@@ -119,7 +119,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
         """Find the axes of hidden matrices that are too long to be preconditioned."""
         return {}
 
-    def choice(self) -> Choice:
+    def choice(self) -> RuleChoice:
         """Show the name, shape, role and update rule of each tensor. Print the result for a table."""
         tensors, skipped = [], self.skipped_axes()
         for index, group in enumerate(self.param_groups):
@@ -127,7 +127,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
                 name = self._name(group, place) or f"param_groups[{index}][{place}]"
                 shape = () if nn.parameter.is_lazy(param) else tuple(param.shape)
                 tensors.append(Assignment(name, shape, role, self.rule_of(role), skipped.get(param, ())))
-        return Choice(tuple(tensors))
+        return RuleChoice(tuple(tensors))
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)

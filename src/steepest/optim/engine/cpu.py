@@ -82,7 +82,7 @@ def kernel_source(program: Program, dtype: torch.dtype) -> str:
 
 
 @functools.cache
-def _kernel(program: Program, dtype: torch.dtype) -> machine_code.Function:
+def _kernel(program: Program, dtype: torch.dtype) -> machine_code.NativeFunction:
     return machine_code.load(kernel_source(program, dtype))
 
 

@@ -30,7 +30,7 @@ if hasattr(os, "register_at_fork"):  # a child forked in mid-compilation would i
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class Function(NamedTuple):
+class NativeFunction(NamedTuple):
     call: Callable[[int], None]
     address: int
     engine: Any  # owns the code's memory
@@ -59,7 +59,7 @@ def converts_float16() -> bool:
 
 
 @functools.cache
-def load(source: str) -> Function:
+def load(source: str) -> NativeFunction:
     """The function `kernel(job)` of the source, compiled for this processor."""
     with _lock:
         key = hashlib.sha256(_toolchain() + source.encode()).hexdigest()
@@ -84,13 +84,13 @@ def compile_module(source: str) -> Any:
     return module
 
 
-def _link(code: bytes) -> Function:
+def _link(code: bytes) -> NativeFunction:
     llvm = _llvm()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     address = engine.get_function_address(_ENTRY)
-    return Function(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), address, engine)
+    return NativeFunction(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), address, engine)
 
 
 def _checksum(path: Path, code: bytes) -> bytes:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from steepest.optim.engine.machine_code import Function
+from steepest.optim.engine.machine_code import NativeFunction
 
 # Elements for which it pays to wake an OpenMP thread, and to start a Python one.
 _OPENMP_GRAIN, _PYTHON_GRAIN = 1 << 15, 1 << 20
@@ -49,7 +49,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_openmp)  # a child would wait for threads that it did not inherit
 
 
-def run(function: Function, work: list[int], elements: int) -> None:
+def run(function: NativeFunction, work: list[int], elements: int) -> None:
     """Call `function(job)` on as many threads as the elements merit, and wait for all.
 
     The job is `work` after four numbers: OpenMP's two queries, or two zeros and their answers.
@@ -67,7 +67,7 @@ def run(function: Function, work: list[int], elements: int) -> None:
         _run_on_python_threads(function, work, threads)
 
 
-def _run_on_python_threads(function: Function, work: list[int], team: int) -> None:
+def _run_on_python_threads(function: NativeFunction, work: list[int], team: int) -> None:
     # Not a ThreadPoolExecutor, which refuses work once the main thread has ended.
     jobs = [array("q", [0, 0, member, team, *work]) for member in range(team)]
     locks = [threading.Lock() for _ in range(team)]
