@@ -1,6 +1,8 @@
 """Short runs, runs that blow up, and loops with a schedule of their own, each against a plain loop."""
 
+import contextlib
 import math
+import os
 from functools import partial
 
 import pytest
@@ -191,10 +193,23 @@ def test_a_scheduler_that_scales_the_runs_rate_costs_no_extra_call(study, tmp_pa
     assert (tmp_path / "calls").read_text() == "xx"
 
 
+def test_a_crash_in_the_probe_of_a_schedule_changes_no_score(study, tmp_path):
+    def train(run):
+        with contextlib.suppress(FileExistsError):
+            if run.settings["lr"] > 1:
+                os.mkdir(tmp_path / "crashed")
+                raise MemoryError
+        return before_each_step(model := network(), run.optimizer(model), 3e-3)
+
+    (run,) = study(loss_of(train), [Contender("sgd", "sgd", fixed={"lr": 0.1})]).study.runs
+    expected = before_each_step(model := network(), torch.optim.SGD(model.parameters(), 0.1), 0.1)
+    assert (run.outcome.attempts, run.outcome.test) == (2, pytest.approx(expected, rel=1e-4))
+
+
 def test_a_constant_rate_that_is_set_late_is_refused(study):
     def train(run):
         optimizer = run.optimizer(model := network())
         return fit(model, optimizer, STEPS, before=lambda step: step == 5 and write(optimizer, 1e-4))
 
-    with pytest.raises(SteepestError, match=r"From step 6 on, .* to 0.0001 whatever the run's is"):
+    with pytest.raises(SteepestError, match=r"From step 6 on, .* same learning rate whatever the run's is"):
         study(loss_of(train), ["adam"], lr=(0.01, 0.1))

@@ -17,7 +17,7 @@ class Job:
 
     runs: tuple[Planned, ...]
     speedups: frozenset[str] = frozenset()
-    is_audited: bool = False  # plainly, to hold a worker to; or with `speedups`, to hold those to the plain loop
+    is_audited: bool = False  # a plain run for a worker to repeat; or with `speedups`, the audit of those
     keeps_weights: bool = False
     patience: float | None = None  # the seconds without a step after which a worker is ended
 

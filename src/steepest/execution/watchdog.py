@@ -29,6 +29,7 @@ def watched(patience: float | None, file: IO[Any]) -> Iterator[None]:
 
 
 def beat() -> None:
+    """Tell the watchdog that the run has made a step."""
     global _wound
     if _watches and (now := time.monotonic()) > _wound + WIND_SECONDS:
         _wound, (patience, file) = now, _watches[-1]

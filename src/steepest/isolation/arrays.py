@@ -17,10 +17,12 @@ SPARE_SHARE = 0.25  # of free memory
 
 
 class EscapedError(RuntimeError):
-    """One tensor of this kind stands for all the runs of a stack."""
+    """The task has kept a tensor from inside `vmap`, which stands for all the runs of a stack at once."""
 
 
 class Arrays:
+    """The tensors and arrays of one snapshot, each with a spare copy of its memory."""
+
     def __init__(self, brief: bool, skips_data: bool) -> None:
         self.brief, self.skips_data = brief, skips_data
         self.room: float | None = None
@@ -64,7 +66,7 @@ class Arrays:
         return bool(np.diff(starts.searchsorted(spans)).any())
 
     def restore(self, quick: bool) -> list[Any]:
-        """Returns those whose values had changed."""
+        """Put back the values, and return the tensors and arrays whose values had changed."""
         changed: list[Any] = []
         for tensor, data, requires_grad, grad, unhooked in self.tensors:
             if tensor.grad is not grad:

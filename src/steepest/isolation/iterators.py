@@ -11,13 +11,15 @@ from steepest.identity.reach import ATOMS
 
 
 class Bookmarks:
+    """The iterators of one snapshot, each with its place and a blueprint for making it again."""
+
     def __init__(self, brief: bool) -> None:
         self.brief = brief
         self.marks: dict[int, tuple[Any, Any, Blueprint | None]] = {}
         self.pinned: set[int] = set()  # of those held where they cannot be replaced
 
     def keep(self, iterator: Any) -> list[Any]:
-        """Returns what it holds."""
+        """Note the iterator's place, and return the objects that it holds."""
         recipe = blueprint(iterator)
         self.marks[id(iterator)] = iterator, _place(iterator), recipe
         return self.pin(gc.get_referents(iterator)) if recipe is None else list(_flat(tuple(recipe)))
@@ -27,7 +29,7 @@ class Bookmarks:
         return held
 
     def replacements(self) -> dict[int, Any]:
-        """By id. One that has not moved stays, as a loop that is under way may hold it too."""
+        """New iterators by the old ones' ids. One that has not moved stays, as a running loop may hold it too."""
         made: dict[int, Any] = {}
 
         def renewed(value: Any) -> Any:

@@ -42,10 +42,11 @@ _ENTERED = ContextVar[tuple["StateSnapshot", ...]]("entered", default=())
 
 
 class StateSnapshot:
-    """Leaving it as a context restores it, any number of times.
+    """Saves the state of all that `roots` can reach. Leaving it as a context restores that, any number of times.
 
-    A `brief` one is for a pause in a run. It skips what looks like data, but never the model's `weights`. A whole one
-    notes in `data_changes` whether that guess was ever wrong, and from then on those taken inside it skip nothing.
+    A `brief` snapshot is for a pause in a run, such as scoring. To be quick, it skips large tensors and long
+    containers, which are likely to be data, but never the model's `weights`. The full snapshot around the run sets
+    `data_changes` if such data did change, and from then on the brief ones inside it skip nothing.
 
     With `keeps_outside_writes`, what has changed between two uses is set aside on entering, and comes back on leaving.
     """
@@ -54,12 +55,12 @@ class StateSnapshot:
         self.skips_data = brief and not any(each.data_changes for each in _ENTERED.get())
         self.arrays, self.bookmarks = Arrays(brief, self.skips_data), Bookmarks(brief)
         self.seen: dict[int, Any] = {}
-        self.empties: list[Any] = []  # most of a model's tables are
+        self.empties: list[Any] = []  # containers; most of a module's tables are empty
         self.kinds: list[tuple[Any, type]] = []
         self.undo: list[Callable[[], object]] = []
         self.replacements: dict[int, Any] = {}
         self.put_off: list[Any] = []  # the items of long containers
-        self.data: set[int] = set()  # of what only those lead to
+        self.data: set[int] = set()  # the ids of the objects that only those items lead to
         self.changed: list[Any] = []  # what the latest restore had to put back
         self.data_changes: bool = False
         self.roots: list[Any] = []

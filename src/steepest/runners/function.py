@@ -114,14 +114,12 @@ class _FunctionAssignment:
         watch = ScheduleWatch(self._factor(planned))
         ended, _ = self._call(planned, device, watch)
         if watch.needs_probe:
-            self._probe(planned, device)
-            return self.do(job, device)
+            return self._probe(planned, device) or self.do(job, device)
         lr = planned.settings.get("lr")
         if watch.late_rate and watch.late_rate[1] and self.late_rates.setdefault(watch.late_rate, lr) != lr:
-            step, rate = watch.late_rate
             raise SteepestError(
-                f"From step {step} on, the function sets the learning rate to {rate:g} whatever the run's is, so that "
-                'cannot be tuned. Make its rates multiples of run.settings["lr"].'
+                f"From step {watch.late_rate[0]} on, the function sets the same learning rate whatever the run's is, "
+                'so that cannot be tuned. Make its rates multiples of run.settings["lr"].'
             )
         return ended
 
@@ -137,13 +135,18 @@ class _FunctionAssignment:
                 return float(lr) / peak if peak else 1.0
         return None
 
-    def _probe(self, planned: Planned, device: torch.device) -> None:
+    def _probe(self, planned: Planned, device: torch.device) -> Ended | None:
+        """Find the peak of the loop's own schedule. If the probe fails, so does the run, which is returned."""
         watch = ScheduleWatch(1.0, is_probe=True)
-        _, used = self._call(replace(planned, settings=planned.settings | {"lr": PROBE_LR}), device, watch)
+        ended, used = self._call(replace(planned, settings=planned.settings | {"lr": PROBE_LR}), device, watch)
+        if (outcome := ended.outcomes[0]).status == "failed":
+            outcome.error = f"In a probe of its schedule, with lr={PROBE_LR:g} and no updates:\n{outcome.error}"
+            return ended
         key = planned.name if "name" in used else None, self._steps(planned) if used & {"steps", "length"} else None
         self.own_peaks[key] = watch.own_peak
         if watch.own_peak:
             logger.info("The function's own learning rates peak at %g, and are scaled to each run's.", watch.own_peak)
+        return None
 
     def _call(self, planned: Planned, device: torch.device, watch: ScheduleWatch) -> tuple[Ended, set[str]]:
         """Call the function once, and put back what it changed. Also returns what it read of its run."""

@@ -30,7 +30,7 @@ class ScheduleWatch:
     is_probe: bool = False
     needs_probe: bool = False
     peak: float = 0.0  # in a probe, the largest rate that it has set
-    late_rate: tuple[int, float] | None = None  # the first rate that it set after its early steps, with that step
+    late_rate: tuple[int, float] | None = None  # the step of a first, late write, and the sum of the rates written
 
     @property
     def own_peak(self) -> float | None:
@@ -77,7 +77,7 @@ class WatchedSchedule(ScaledSchedule):
             if is_past_peak or watch.peak > LARGEST_OWN_LR:
                 raise StopRun
         elif self.steps > EARLY_STEPS:
-            watch.late_rate = watch.late_rate or (self.steps, max(rates))
+            watch.late_rate = watch.late_rate or (self.steps, sum(rates))
         elif watch.factor is None:
             watch.needs_probe = True
             raise StopRun

@@ -17,7 +17,7 @@ _FUNCTIONS = ("model", "loss", "batch_loss", "evaluate", "collate", "prepare", "
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Task:
-    """A model, its data, and how to train and score it.
+    """Compare optimizers on your model and data, in steepest's own training loop.
 
     Args:
         model: A function that builds the model, or a model that every run starts from.
@@ -50,6 +50,12 @@ class Task:
         ordered: `train` is a series, so the splits that are made hold out its end.
         reads: Files and folders that native code reads, as h5py does. An edit to them makes new runs.
         version: Stands in for the hash of data that is huge or not repeatable. Change it when the data changes.
+
+    Example:
+        ```
+        task = steepest.Task(make_model, (inputs, labels), loss=nn.CrossEntropyLoss(), metric="accuracy", epochs=10)
+        steepest.compare(task, ["adamw", "muon"])
+        ```
     """
 
     model: Callable[[], nn.Module] | nn.Module
@@ -138,11 +144,12 @@ class Task:
 
     @property
     def is_accuracy(self) -> bool:
+        """Whether the metric is the built-in accuracy."""
         return self._is("accuracy")
 
     @property
     def maximizes(self) -> bool:
-        """Whether a higher metric is better."""
+        """Whether a higher value of the metric is better."""
         return bool(self.higher_is_better) or self.is_accuracy
 
     @property

@@ -20,7 +20,7 @@ Measure = Callable[[nn.Module, Any], Any]
 
 
 class Engine:
-    """One model. Results have a leading axis all the same, since a stack has a row for each of its members."""
+    """Does one model's passes. Results have a leading axis, as subclasses have a row for each run."""
 
     size = 1
 
@@ -46,12 +46,12 @@ class Engine:
             model.eval()
 
     def snapshot(self, tensors: Iterable[Tensor] | None = None) -> StateSnapshot:
-        """Of all that the user's code can change in a pause."""
+        """Save all that the user's code can change while training pauses."""
         kept = weights(self.model) if tensors is None else tensors
         return StateSnapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
 
     def pause(self) -> StateSnapshot:
-        """The same, of every row. The gradients make room for it."""
+        """Like `snapshot`, but of every row. The gradients are freed to make room for it."""
         for parameter in self.parameters:
             parameter.grad = None
         return self.snapshot()

@@ -18,6 +18,8 @@ WATCHED_STEPS = 3
 
 
 class Learner:
+    """The optimizer of one run, with its learning-rate schedule and the run's outcome so far."""
+
     def __init__(self, model: nn.Module, recipe: Recipe, hyperparameters: dict[str, Any], steps: int) -> None:
         self.recipe, self.hyperparameters, self.schedule, self.steps = recipe, hyperparameters, recipe.schedule, steps
         self.optimizer = recipe.build(model, hyperparameters)

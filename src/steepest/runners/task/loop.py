@@ -88,6 +88,8 @@ def marks(steps: int, points: int) -> set[int]:
 
 
 class Training:
+    """Runs of one seed that train in step with each other: one run, or those of a stack or of lanes."""
+
     def __init__(self, repeat: Repeat, settings: Sequence[Setting], speedups: Collection[str] = ()) -> None:
         self.repeat, self.workload = repeat, repeat.workload
         together = [kind for speedup, kind in ((STACKS, StackedEngine), (LANES, LaneEngine)) if speedup in speedups]

@@ -39,6 +39,8 @@ GATHER_SHARE = 0.2  # of free memory: joining the batches and handing them to wo
 
 @dataclass
 class Data:
+    """A task's data by split. `gathered` has those data sets again, in tensors, that can be read once."""
+
     sources: dict[str, Source]
     gathered: dict[str, Source] = field(default_factory=dict)
     holdout: Holdout | None = None

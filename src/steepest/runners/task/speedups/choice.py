@@ -37,6 +37,8 @@ class SpeedupFit:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory that one run takes."""
+
     weights: int  # bytes
     activations: int  # that a training batch keeps for the backward pass
     has_pools: bool
@@ -48,7 +50,7 @@ class Footprint:
 
 
 def fit(model: nn.Module, footprint: Footprint, site: Site, is_shared: bool, can_gather: bool) -> SpeedupFit:
-    """By the device where the runs train. A model that `is_shared` is the same object in each."""
+    """Find the speed-ups that fit this model on the runs' device. If `is_shared`, all runs get the same object."""
     layers, device = list(model.modules()), site.environment["device"]
     size = min(MAX_STACK, STACK_BYTES.get(device, 0) // max(1, footprint.weights + footprint.activations))
     compiled = "the model is compiled" if site.compile or any(map(is_compiled, layers)) else ""

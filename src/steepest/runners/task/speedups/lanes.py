@@ -26,7 +26,7 @@ _PLAIN_VALUES = type(None), bool, int, float, str
 
 
 class LaneEngine(Engine):
-    """They share each batch. Off a GPU there is nothing to capture, and they take turns."""
+    """Gives each batch to several models. Without a GPU there is no graph to capture, and they take turns."""
 
     def __init__(self, repeat: Repeat, size: int) -> None:
         super().__init__(repeat)
