@@ -9,10 +9,17 @@ from math import log10
 
 import numpy as np
 
-from steepest import Study
-from steepest.analysis.trend import best_rate
-from steepest.records import Curves, Outcome
+from steepest.analysis.trend import best_lr
+from steepest.contenders.contender import gather
+from steepest.contenders.resolved import resolve_for_own_loop
+from steepest.contenders.tuning import Tuning
+from steepest.records import Curves, Outcome, TaskFacts
+from steepest.runners.base import Subject
+from steepest.runners.scores import as_outcome
 from steepest.study.designs.choice import Plan
+from steepest.study.loading import read_results
+from steepest.study.state import StudyState
+from steepest.study.storage.store import Store
 
 STEPS = np.arange(50, 1001, 50)
 NAMES = ["adamw", "muon", "soap"]
@@ -34,16 +41,22 @@ def true_speedup(speed, noise, lost, target):
     return min(theirs, STEPS[-1]) / ours
 
 
+def subject_of(names, **tuning):
+    optimizers = {each.name: resolve_for_own_loop(each, Tuning(**tuning)) for each in gather(names)}
+    return Subject(TaskFacts.of_own_loop("made up", "loss", False), "", optimizers, {})
+
+
 def finished(subject, plan, train):
-    study = Study.over(subject, plan, None)
-    while runs := study.ask():
-        for run in runs:
-            study.tell(run, train(run))
-    return study.results().analysis
+    """`Study` takes neither a target nor a neighbour's settings, so this works on the state beneath it."""
+    state = StudyState(subject, plan, store := Store(None, write=True))
+    while runs := state.ask()[1]:
+        state.tell(runs, [as_outcome(train(run)) for run in runs])
+    state.publish()
+    return read_results(store, None, {}).analysis
 
 
 def coverage(studies, plan, speed, noise=0.01, lost=0.0):
-    subject = Study(NAMES[:2], higher_is_better=False, tune=[]).subject
+    subject = subject_of(NAMES[:2], tune=[])
     truth, held, factors = true_speedup(speed, noise, lost, plan.target), 0, []
     for seed in range(studies):
         random = np.random.default_rng(seed)
@@ -55,15 +68,17 @@ def coverage(studies, plan, speed, noise=0.01, lost=0.0):
             curve = losses(speed if run.name == "muon" else 1, random, shared, noise).tolist()
             return Outcome("ok", curve[-1], curve[-1], curves=Curves([], [], STEPS.tolist(), curve))
 
-        found = finished(subject, replace(plan, seed=seed, baseline="adamw"), train).speedups.by_name["muon"].steps
+        speedups = finished(subject, replace(plan, seed=seed, baseline="adamw"), train).speedups
+        found = speedups.by_name["muon"].steps if speedups and "muon" in speedups.by_name else None
         held += found is None or found.low <= truth <= found.high
         factors.append(found.high / found.low if found and found.low else np.inf)
-    return f"truth {truth:.2f}, held in {held / studies:.1%}, median high/low {np.median(factors):.2f}"
+    width = f"bounded in {np.isfinite(factors).mean():.0%}, median high/low {np.median(factors):.2f}"
+    return f"truth {truth:.2f}, held in {held / studies:.1%}, {width}"
 
 
 def tuning(studies, shift):
     """The best rates lie `shift` decades from the last point's, and each a little off that."""
-    subject = Study(NAMES, higher_is_better=False).subject
+    subject = subject_of(NAMES)
     rows = {"cold": [], "warm": []}
     for seed in range(studies):
         random = np.random.default_rng(seed)
@@ -77,10 +92,9 @@ def tuning(studies, shift):
         for kind, start in ("cold", {}), ("warm", {name: {"lr": 10**place} for name, place in before.items()}):
             analysis = finished(subject, Plan(seed=seed, axis="width", start=start), train)
             for each in analysis.ranked:
-                rate, low, high = map(log10, best_rate(analysis, each))
-                rows[kind].append(
-                    [analysis.spent("tune") / 3, abs(rate - best[each.name]), low <= best[each.name] <= high]
-                )
+                rate, low, high = (log10(lr) if lr else -np.inf for lr in best_lr(each))
+                spent = sum(run.stage == "tune" for run in each.runs)
+                rows[kind].append([spent, abs(rate - best[each.name]), low <= best[each.name] <= high])
     means = {kind: np.mean(each, axis=0) for kind, each in rows.items()}
     return "; ".join(f"{kind}: {a:.1f} runs, off by {10**b:.2f}x, held in {c:.0%}" for kind, (a, b, c) in means.items())
 

@@ -26,10 +26,12 @@ def one_line(text):
 
 def entry(name, function):
     text = inspect.getdoc(function).partition("\n>>>")[0]
-    summary, *sections = re.split(r"\n(Args|Returns|Raises):\n", text)
+    summary, *sections = re.split(r"\n(Args|Returns|Raises|Examples?):\n", text)
     lines = [f"## `{name}`", "", summary.strip(), ""]
     defaults = {each.name: each.default for each in inspect.signature(function).parameters.values()}
     for title, body in zip(sections[::2], sections[1::2], strict=True):
+        if title.startswith("Example"):
+            continue
         if title != "Args":
             lines += [f"{title}: {one_line(body)}", ""]
             continue
@@ -50,7 +52,9 @@ def members(owner, kind, names):
         if not isinstance(member, property | cached_property):
             arguments = list(inspect.signature(member).parameters.values())[1:]
             call = "(" + ", ".join(str(each.replace(annotation=each.empty)) for each in arguments) + ")"
-        lines.append(f"| `{name}{call}` | {one_line(inspect.getdoc(member))} |")
+        text = re.split(r"\n(?:Examples?:|>>>)", inspect.getdoc(member))[0].replace("\nArgs:", "")
+        text = re.sub(r"^    (\w+):", r"`\1`:", text, flags=re.MULTILINE)
+        lines.append(f"| `{name}{call}` | {one_line(text)} |")
     return [*lines, ""]
 
 

@@ -88,6 +88,14 @@ def test_a_larger_budget_builds_on_every_run_and_a_smaller_one_hides_nothing(tmp
     assert third.results().study.runs == after
 
 
+def test_the_design_is_told_how_often_a_study_was_extended(tmp_path):
+    def extensions(runs):
+        finish(study := Study(["muon", "soap"], runs=runs, out=tmp_path))
+        return study._state.setup.extensions
+
+    assert [extensions(runs) for runs in (8, 8, 10, 10, 12)] == [0, 0, 1, 1, 2]
+
+
 def test_a_smaller_budget_stops_a_study_that_was_begun_with_a_larger(tmp_path):
     told = finish(Study(NAMES, runs=90, out=tmp_path), 11)
     assert len(told) + len(finish(Study(NAMES, runs=12, out=tmp_path))) <= 12

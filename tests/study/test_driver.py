@@ -99,6 +99,17 @@ def test_when_every_run_fails_the_study_says_why_and_recovers(either_study, outs
     assert numbers(study()) == numbers(study(out=tmp_path / "smooth"))
 
 
+def test_undoing_an_edit_brings_back_the_study_as_it_had_grown(study, tmp_path):
+    (file := tmp_path / "offset").write_text("0")
+    study = partial(study, Function(lambda run: loss(run) * float(file.read_text() + "1"), higher_is_better=False))
+    study(NAMES, runs=8)
+    grown = study([*NAMES, "adam"], runs=16)
+    file.write_text("1")
+    assert min(run.outcome.val for run in study(NAMES, runs=9).study.runs) > 9
+    file.write_text("0")
+    assert study([*NAMES, "adam"], runs=16, callbacks=[pytest.fail]).study == grown.study
+
+
 def test_refused_input_stops_the_study_at_once(study, outside):
     def train(run):
         sys.modules["outside"].calls.append(1)

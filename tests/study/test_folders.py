@@ -37,8 +37,12 @@ def execute(folder, statement):
 
 
 def test_a_second_driver_is_refused(run, folder):
-    with folders.claim(folder), pytest.raises(SteepestError, match="Another study is running"):
-        run()
+    with folders.claim(folder):
+        with pytest.raises(SteepestError, match="Another study is running"):
+            run()
+        store.Store(folder, write=True).close()
+        with pytest.raises(SteepestError, match="running its checks or its first run"):
+            steepest.load(folder)
     assert len(run().study.runs) == 1
 
 

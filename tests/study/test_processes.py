@@ -163,6 +163,7 @@ def test_the_study_outlives_a_worker_that_crashes_hangs_or_runs_out_of_memory(st
     monkeypatch.setattr(
         "steepest.runners.task.runner.TaskRunner._patience", lambda _, run: 2 if run.name == "hang" else 99
     )
+    monkeypatch.setattr("steepest.study.retries.ATTEMPTS", 1)  # Each attempt would start new workers.
     ways = "crash", "hang", "memory"
     broken = [Contender(how, Crashes, fixed={"driver": os.getpid(), "how": how}) for how in ways]
     # A loader with workers of its own, inside a worker.

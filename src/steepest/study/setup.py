@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from steepest.contenders import spaces
@@ -43,7 +44,7 @@ class StudySetup:
         is_shortened = is_shortened and not plan.is_grid
         self.short_length = subject.short_length if is_shortened else None
         self.why_whole = subject.why_whole if is_shortened and self.short_length is None else ""
-        self.design = self._design()
+        self.extensions = 0  # how many other budgets the study has ended under; set it before `design` is used
         logger.info("Settings are found on %s runs.", "short" if self.short_length else "whole")
 
     @property
@@ -58,16 +59,7 @@ class StudySetup:
             f"{self.subject.facts.name} trained for its whole length when it was asked for a short run, so settings "
             "were found on whole runs."
         )
-        self.design = self._design()
-
-    def note_end(self) -> None:
-        """Remember that this budget gave a verdict. Going on with another is a second chance for a lucky winner."""
-        if not self.plan.is_grid:
-            budgets = sorted({*self._ended_budgets(), self.budget})
-            self._store.remember_all("budgets", dict.fromkeys(self.scopes.values(), budgets))
-
-    def _ended_budgets(self) -> set[float]:
-        return {budget for scope in self.scopes.values() for budget in self._store.recall(scope, "budgets", [])}
+        vars(self).pop("design", None)
 
     def with_steps(self, run: Planned) -> Planned:
         """Set a run's steps only where they matter: a runner refuses code that ignores a whole length that is set."""
@@ -121,7 +113,8 @@ class StudySetup:
         trials = warm.fewer(self.plan.grid_size()[1]) if start and self.plan.is_grid else self.plan.trials
         self.plan = replace(self.plan, start=start, trials=trials)
 
-    def _design(self) -> Design:
+    @cached_property
+    def design(self) -> Design:
         plan, subject, facts = self.plan, self.subject, self.subject.facts
         if plan.is_grid:
             size = plan.grid_size()
@@ -139,5 +132,5 @@ class StudySetup:
             test_examples=facts.examples.get("test"),
             short_length=self.short_length,
             first_run=subject.first_run,
-            extensions=len(self._ended_budgets() - {self.budget}),
+            extensions=self.extensions,
         )

@@ -1,6 +1,7 @@
 """A design joined to a store: which runs are due, and what came of the others."""
 
 import hashlib
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from steepest.runners.base import Subject
 from steepest.study.designs.base import History
 from steepest.study.designs.choice import Plan
 from steepest.study.retries import ATTEMPTS, Retries
-from steepest.study.rounds import RoundLog
+from steepest.study.rounds import RoundLog, Rounds
 from steepest.study.setup import StudySetup
 from steepest.study.storage import log_scale
 from steepest.study.storage.assembly import note_cut_short
@@ -45,7 +46,7 @@ class StudyState:
         self._log = RoundLog(store, self.setup)
         self._stored, self._holds = store.outcomes(), cache(still_holds)
         self._retries = Retries(self._stored)
-        self._rounds: dict[int, list[Planned]] = {}  # by number, in order
+        self._rounds: Rounds = {}
         self._keys: dict[Planned, str] = {}
         self._outcomes: dict[str, Outcome] = {}  # by key, the latest attempt's
         self._due: dict[str, Planned] = {}  # by key, in the order of the rounds
@@ -100,8 +101,8 @@ class StudyState:
             self._find_due()
         had_ended = self._has_ended
         self._advance()
-        if self._has_ended and not had_ended:
-            self.setup.note_end()
+        if self._has_ended and not had_ended and not self.setup.plan.is_grid:
+            self._log.note_end(int(self.setup.budget))
         return recorded
 
     def adopt(self, history: History) -> None:
@@ -167,12 +168,8 @@ class StudyState:
 
     def _resume(self) -> None:
         """Take in the earlier calls' rounds, and those of their unfinished runs that this call wants and can afford."""
-        rounds = {number: self._look_up(runs) for number, runs in self._log.load().items()}
-        for number, runs in rounds.items():
-            if any(self._keys[run] in self._stored and self._keys[run] not in self._outcomes for run in runs):
-                logger.info("What a run of round %d read has changed, so the study is planned anew from there.", number)
-                break
-            self._rounds[number] = runs
+        self._rounds = self._earlier_rounds()
+        self.setup.extensions = len(self._log.ended_budgets() - {self.setup.budget})
         affordable = self.setup.budget - count_whole_runs(run for run, _ in self.history) + 1e-9
         for number, runs in self._rounds.items():
             self._rounds[number] = []
@@ -186,6 +183,22 @@ class StudyState:
             self.setup.stop_shortening()
         self._find_due()
         self._advance()
+
+    def _earlier_rounds(self) -> Rounds:
+        """The fullest stored version whose runs all hold. Failing that, the latest, up to its first stale round."""
+        versions = [{number: self._look_up(runs) for number, runs in each.items()} for each in self._log.load()]
+
+        def holds(runs: list[Planned]) -> bool:
+            return all(self._keys[run] in self._outcomes or self._keys[run] not in self._stored for run in runs)
+
+        if valid := [index for index, rounds in enumerate(versions) if rounds and all(map(holds, rounds.values()))]:
+            self._log.version = max(valid, key=lambda index: sum(map(len, versions[index].values())))
+            return versions[self._log.version]
+        if stale := [rounds for rounds in versions if rounds]:
+            logger.info("What earlier runs read has changed, so the study is planned anew from the first of them.")
+            self._log.version = len(versions)
+            return dict(itertools.takewhile(lambda item: holds(item[1]), stale[-1].items()))
+        return {}
 
     def _advance(self) -> None:
         """Plan rounds until one needs training. A failure that is only being given a last chance holds nothing up."""

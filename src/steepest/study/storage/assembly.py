@@ -28,8 +28,8 @@ def assemble(store: Store, note_look: bool = False) -> tuple[StudyRecord, list[R
         if record.design["kind"] == "budgeted":
             record.summary = summarize_budgeted(record)
         return record, []
-    extent, ahead = _Extent.of(shown), []
-    complete, planned = extent.complete, extent.shared(extent.goal) or record.planned_repeats
+    completion, ahead = _Completion.of(shown), []
+    complete, planned = completion.complete, completion.shared(completion.goal) or record.planned_repeats
     for run in ended:
         if run.repeat >= complete:
             ahead.append(run)
@@ -40,11 +40,13 @@ def assemble(store: Store, note_look: bool = False) -> tuple[StudyRecord, list[R
     counts = {
         *store.recall(shown.scope, "looks", []),
         complete,
-        *extent.by_pairs(extent.done),
-        *extent.by_pairs(extent.goal),
+        *completion.by_pairs(completion.done),
+        *completion.by_pairs(completion.goal),
     }
     if note_look:  # of a paper's cells, any two may have been compared over the repeats that they share
-        _add_looks(store, shown, extent.by_pairs(extent.done) if record.design["kind"] == "cells" else [complete])
+        _add_looks(
+            store, shown, completion.by_pairs(completion.done) if record.design["kind"] == "cells" else [complete]
+        )
     sequential = complete < planned or sum(n >= FEWEST_REPEATS for n in counts) > 1
     return replace(record, planned_repeats=planned, sequential=sequential), ahead
 
@@ -53,9 +55,11 @@ def note_cut_short(store: Store) -> None:
     """Before a plan is replaced: its length counts as a look, or a shorter plan would hide a chosen stop."""
     with suppress(NotBegunError):
         if _is_grid((shown := store.shown()).record):
-            extent = _Extent.of(shown)
-            seen = (name for name in extent.waiting if name != UNTRAINED and extent.done[name] >= FEWEST_REPEATS)
-            _add_looks(store, shown, (extent.goal[name] for name in seen))
+            completion = _Completion.of(shown)
+            seen = (
+                name for name in completion.waiting if name != UNTRAINED and completion.done[name] >= FEWEST_REPEATS
+            )
+            _add_looks(store, shown, (completion.goal[name] for name in seen))
 
 
 def _is_grid(record: StudyRecord) -> bool:
@@ -67,7 +71,7 @@ def _add_looks(store: Store, shown: Shown, looks: Iterable[int]) -> None:
 
 
 @dataclass(frozen=True)
-class _Extent:
+class _Completion:
     """How far each optimizer of the plan has come, and the untrained model. In a reproduction their goals differ."""
 
     done: dict[str, int]  # repeats from the first, with no gap, that have their untrained score too
@@ -75,7 +79,7 @@ class _Extent:
     failed: set[str]
 
     @classmethod
-    def of(cls, shown: Shown) -> "_Extent":
+    def of(cls, shown: Shown) -> "_Completion":
         ended, failed = defaultdict[str, dict[int, bool]](dict), set()
         for run in shown.runs:
             if run.repeat != PILOT:

@@ -18,6 +18,7 @@ from steepest.files import STUDY_FILE
 from steepest.records import Curves, Outcome, Planned, Reading, Run, StudyRecord
 from steepest.study.storage import schema
 from steepest.study.storage.encoding import from_json, to_json
+from steepest.study.storage.folders import is_claimed
 from steepest.study.storage.schema import checksum
 
 
@@ -25,7 +26,12 @@ class NotBegunError(SteepestError):
     """The study was stopped, or is being read, before its plan was stored."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(f"The study in {path.parent} was stopped before it began.")
+        if is_claimed(path.parent):
+            super().__init__(
+                f"The study in {path.parent} is running its checks or its first run, and has no results yet."
+            )
+        else:
+            super().__init__(f"The study in {path.parent} was stopped before it began.")
 
 
 class Shown(NamedTuple):
