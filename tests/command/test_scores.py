@@ -207,6 +207,8 @@ def test_without_a_score_the_error_names_what_the_run_did_write(left):
     [
         ({"score": " "}, "score must be"),
         ({"score_at": "mean:0"}, "score_at must be"),
+        ({"score_from": "tensorbaord"}, "score_from must be wandb, tensorboard or a file"),
+        ({"score_from": "wandb", "score_pattern": "(.*)"}, "reads text"),
         ({"score_pattern": "loss ("}, "not a regular expression"),
         ({"score_pattern": r"loss \S+"}, "needs one group"),
     ],

@@ -1,4 +1,4 @@
-"""From what a user's loop returns to an outcome."""
+"""Turns what a user's loop returns into an outcome."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from steepest.runners.divergence import is_diverged_score
 
 
 def as_number(value: Any, what: str) -> float:
+    """Return a number or a one-element tensor as a float. An error calls it `what`."""
     try:
         if not isinstance(value, str | bytes):
             return float(value.detach() if hasattr(value, "detach") else value)
@@ -19,7 +20,7 @@ def as_number(value: Any, what: str) -> float:
 
 
 def as_outcome(score: Any) -> Outcome:
-    """From a number, or a dict with "val", "test" or both, and any further metrics. NaN means that it diverged."""
+    """Return the outcome of a score: a number, or a dict with "val", "test" or both, and any further metrics."""
     if isinstance(score, Outcome):
         return score
     given = dict(score) if isinstance(score, Mapping) else {"val": score}

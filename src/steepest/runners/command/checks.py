@@ -21,12 +21,12 @@ _DEAF = {
     "name": "The script printed the same scores for two optimizers. Check that it uses what {optimizer} gives it.",
     "seed": NO_SEED,
 }
-FINE_DIGITS = 4  # scores with so many seldom tie by chance
+FINE_DIGITS = 4  # Scores with so many digits seldom tie by chance.
 TIES_IF_FINE, TIES_IF_COARSE = 2, 4
 
 
 def check_any_run(finished: Finished, replaces: bool) -> None:
-    """A fault of the script, and not of one run's settings, stops the study."""
+    """Stop the study if a run shows a fault of the script, and not of that run's settings."""
     if refusals := finished.all("refusal"):
         raise SteepestError(refusals[0]["reason"])
     if len(ranks := [each["rank"] for each in finished.all("optimizer")]) > len(set(ranks)):
@@ -73,7 +73,7 @@ def check_first_run(finished: Finished, outcome: Outcome, scoring: Scoring) -> s
 
 
 def why_no_modes(progress: Mapping[str, Any]) -> str | None:
-    """Why a schedule-free optimizer's averaged weights could not be the ones that the script scores."""
+    """Return why a schedule-free optimizer's averaged weights could not be the ones that the script scores."""
     if not progress.get("evaluations"):
         return "the script never calls model.eval() on the model that it trains, so it would score the wrong weights"
     if 2 * progress["steps_while_evaluating"] > progress["steps"]:
@@ -87,12 +87,12 @@ class Seen(NamedTuple):
     name: str
     lr: float | None
     seed: int
-    rest: str  # its other settings
+    rest: str  # Its other settings.
     scores: Sequence[float]
 
 
 def effects(runs: Sequence[Seen]) -> set[str]:
-    """Which of "name", "lr" and "seed" have been seen to matter. Raises once one has been seen not to."""
+    """Return which of "name", "lr" and "seed" have been seen to matter. Raise once one has been seen not to."""
     shown = set()
     for factor, complaint in _DEAF.items():
         alike: dict[Seen, list[Seen]] = {}
@@ -106,7 +106,7 @@ def effects(runs: Sequence[Seen]) -> set[str]:
         ]
         if any(first.scores != second.scores for first, second in pairs):
             shown.add(factor)
-        elif pairs := [pair for pair in pairs if pair[0].scores]:  # two that diverged prove nothing
+        elif pairs := [pair for pair in pairs if pair[0].scores]:  # Two that diverged prove nothing.
             digits = sum(
                 len(f"{score:e}".partition("e")[0].strip("-0").replace(".", "")) for score in {*pairs[0][0].scores}
             )

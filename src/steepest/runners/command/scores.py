@@ -6,11 +6,10 @@ import shlex
 from collections.abc import Collection
 from difflib import SequenceMatcher
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from steepest.errors import SteepestError
-from steepest.runners.command.inside.marks import SCORE_SUFFIXES
 from steepest.runners.command.inside.trackers import TENSORBOARD, WANDB
 from steepest.runners.command.printed import find_by_label, find_by_pattern, likely_labels
 from steepest.runners.command.scoring import Scoring
@@ -31,7 +30,7 @@ def find_series(finished: "Finished", scoring: Scoring) -> list[Series]:
     elif source in (WANDB, TENSORBOARD):
         found = _in_columns(logged_columns(finished.home, source), scoring.score, source)
     else:
-        files, found = _score_files(finished), []
+        files, found = finished.files, []
         names = _matching_files(source, files)
         for name in names:
             timeline = timelines.of_file(name)
@@ -65,10 +64,6 @@ def _in_columns(columns: Columns, score: str, source: str) -> list[Series]:
 
     keys = [score] if score in columns else [key for key in columns if plain(score) in endings(key)]
     return [Series(f"{key} in {source}", partial("--score {}".format, shlex.quote(key)), columns[key]) for key in keys]
-
-
-def _score_files(finished: "Finished") -> dict[str, Path]:
-    return {name: file for name, file in finished.files.items() if name.endswith(SCORE_SUFFIXES)}
 
 
 def _matching_files(wanted: str, names: Collection[str]) -> list[str]:
@@ -135,9 +130,9 @@ def scoring_steps(finished: "Finished", scoring: Scoring) -> list[int]:
 
 def why_no_score(finished: "Finished", scoring: Scoring) -> str:
     """Return a message that says what was looked for, and names the files and keys that the run did write."""
-    source, files, timelines = scoring.score_from, _score_files(finished), Timelines(finished)
+    source, files, timelines = scoring.score_from, finished.files, Timelines(finished)
     if source not in (None, WANDB, TENSORBOARD) and not _matching_files(str(source), files):
-        lines = [f"The run wrote no {source}, or it does not end in one of {', '.join(SCORE_SUFFIXES)}."]
+        lines = [f"The run wrote no {source}. When runs go side by side, it must be in the working folder or {{out}}."]
     elif scoring.score_pattern:
         lines = [f"The group of score_pattern captured no number in {source or 'the output'}."]
     elif source is None:

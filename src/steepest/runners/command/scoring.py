@@ -6,6 +6,8 @@ from dataclasses import astuple, dataclass
 from statistics import fmean
 
 from steepest.errors import SteepestError
+from steepest.runners.command.inside.marks import SCORE_SUFFIXES
+from steepest.runners.command.inside.trackers import TENSORBOARD, WANDB
 
 _MEAN = re.compile(r"mean:([1-9]\d*)")
 
@@ -33,6 +35,14 @@ class Scoring:
             raise SteepestError('score must be the text that the script prints before its score, such as "val loss".')
         if self.score_at not in ("end", "best") and not _MEAN.fullmatch(str(self.score_at)):
             raise SteepestError(f'score_at must be "end", "best" or a mean such as "mean:10", not {self.score_at!r}.')
+        if self.score_from in (WANDB, TENSORBOARD):
+            if self.score_pattern is not None:
+                raise SteepestError(f"score_pattern reads text. With {self.score_from}, give the key as the score.")
+        elif self.score_from is not None and not self.score_from.endswith(SCORE_SUFFIXES):
+            raise SteepestError(
+                f"score_from must be {WANDB}, {TENSORBOARD} or a file that ends in {', '.join(SCORE_SUFFIXES)}, "
+                f"not {self.score_from!r}."
+            )
         if self.score_pattern is not None:
             try:
                 groups = re.compile(self.score_pattern).groups

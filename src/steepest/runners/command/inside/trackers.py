@@ -71,8 +71,11 @@ class Trackers:
         if home is not None:
             for variable in "WANDB_SWEEP_ID", "WANDB_RESUME_FROM", "WANDB_FORK_FROM":  # No argument overrules these.
                 os.environ.pop(variable, None)
+            for module in "tensorboard.summary.writer.event_file_writer", "tensorboardX.event_file_writer":
+                when_imported(module, self._hook_event_files)
+            # W&B's `sync_tensorboard` sits between the two kinds of writer, and must learn of the new folder.
             for module in "torch.utils.tensorboard.writer", "tensorboardX.writer":
-                when_imported(module, self._hook_tensorboard)
+                when_imported(module, lambda found: wrap(found.FileWriter, "__init__", self._open_events))
 
     def relabel(self, label: RunLabel) -> None:
         """Describe the run anew, as when its learning rate is known only after its first steps."""
@@ -142,9 +145,9 @@ class Trackers:
         self._record(WANDB, dict(_numbers_in(args[0] if args else kwargs.get("data", {}))), place)
         return result
 
-    def _hook_tensorboard(self, module: Any) -> None:
-        wrap(module.FileWriter, "__init__", self._open_events)
-        wrap(module.FileWriter, "add_event", self._add_event)
+    def _hook_event_files(self, module: Any) -> None:
+        wrap(module.EventFileWriter, "__init__", self._open_events)
+        wrap(module.EventFileWriter, "add_event", self._add_event)
 
     def _open_events(self, original: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
         folder = str(args[0] if args else kwargs.pop("logdir", None) or kwargs.pop("log_dir"))
@@ -165,7 +168,8 @@ class Trackers:
             if value.HasField("simple_value"):
                 numbers[value.tag] = value.simple_value
             elif value.metadata.plugin_data.plugin_name == "scalars":
-                numbers[value.tag] = (value.tensor.float_val or value.tensor.double_val)[0]
+                for number in *value.tensor.float_val, *value.tensor.double_val:
+                    numbers[value.tag] = number
         self._record(TENSORBOARD, numbers, os.path.relpath(writer.get_logdir(), self.event_root))
 
 
