@@ -18,12 +18,14 @@ import torch
 from steepest import Contender
 from steepest.runners.command.inputs import Inputs
 from steepest.runners.command.inside.orders import ChildConfig, Swap
-from steepest.runners.command.launching import Launcher
+from steepest.runners.command.launching import Launcher, Limits
 from steepest.runners.command.replacement import make_swap
 from steepest.runners.command.snapshot import Snapshot
+from steepest.runners.command.starts import LATER_ACCESS_BYTES
+from steepest.runners.command.workspace import Workspace
 
 GPT = Path(__file__).resolve().parents[1] / "examples" / "gpt.py"
-RATE, TRIES = 3e-3, 3
+RATE, TRIES = 3e-3, 2
 SWAPS = {
     "untouched": Swap(),
     "a contender": make_swap(Contender("fused", partial(torch.optim.AdamW, fused=True)), {"lr": 2 * RATE}, RATE),
@@ -54,14 +56,14 @@ print(statistics.median(stepping[0]) - statistics.median(stepping[1]), statistic
 """
 
 
-def best_seconds(run) -> tuple[float, float]:
+def best_seconds(run, tries: int = TRIES) -> tuple[float, float]:
     """Of the clock, and of the processor."""
 
     def now() -> tuple[float, float]:
         return time.perf_counter(), time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     spans = []
-    for _ in range(TRIES):
+    for _ in range(tries):
         began = now()
         run()
         spans.append([end - start for start, end in zip(began, now(), strict=True)])
@@ -69,16 +71,23 @@ def best_seconds(run) -> tuple[float, float]:
 
 
 def take_snapshot(folder: Path) -> Inputs:
-    return Inputs.start(Snapshot.take(folder, folder / "study", {}), [], [])
+    """Include the first working copy of it."""
+    snapshot = Snapshot.take(folder, folder / "study", {})
+    with Workspace.claim(snapshot, "benchmark") as workspace:
+        workspace.traces(snapshot.taken)
+        workspace.reset()
+    return Inputs.start(snapshot, [], [])
 
 
 def launch(inputs: Inputs, swap: Swap, *arguments: str) -> bytes:
     """Do all that a study does for one run."""
     study = inputs.snapshot.home.parents[1]
     launcher = Launcher(inputs.snapshot, [study / "ledgers"])
-    finished = launcher.launch([sys.executable, *arguments], {}, ChildConfig(1, 1, swap), study / "run")
+    limits = Limits(access_bytes=LATER_ACCESS_BYTES) if inputs.is_settled else Limits()
+    finished = launcher.launch([sys.executable, *arguments], {}, ChildConfig(1, 1, swap), study / "run", limits)
     assert finished.status == 0, finished.output
     assert not inputs.add(finished.accesses, finished.began) + inputs.live_changes()
+    inputs.is_settled = True
     return finished.output
 
 
@@ -90,15 +99,16 @@ def write_files(folder: Path, count: int) -> None:
 
 def time_files(top: Path) -> None:
     write_files(top / "small", 10_000)
-    clock, processor = best_seconds(partial(take_snapshot, top / "small"))
+    clock, processor = best_seconds(partial(take_snapshot, top / "small"), tries=1)
     print(f"A snapshot of 10,000 files takes {clock:.2f} s ({processor:.2f} s of processor time).")
     write_files(data := top / "inside" / "data", 25_000)
     (top / "outside").mkdir()
     alone = best_seconds(partial(subprocess.check_output, [sys.executable, "-c", READING, data]))
     print(f"Alone, a run that reads 25,000 files takes {alone[0]:.2f} s ({alone[1]:.2f} s of processor time).")
     for place in "inside", "outside":
-        clock, processor = best_seconds(partial(launch, take_snapshot(top / place), Swap(), "-c", READING, str(data)))
-        print(f"With them {place} its folder: {clock / alone[0]:.2f} times that ({processor / alone[1]:.2f}).")
+        run = partial(launch, take_snapshot(top / place), Swap(), "-c", READING, str(data))
+        for title, (clock, processor) in ("first", best_seconds(run, tries=1)), ("later", best_seconds(run)):
+            print(f"A {title} run, data {place} its folder: {clock / alone[0]:.2f} times ({processor / alone[1]:.2f}).")
 
 
 def time_steps(folder: Path) -> None:

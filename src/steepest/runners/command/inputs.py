@@ -14,7 +14,6 @@ import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -196,13 +195,14 @@ class Inputs:
         folder, contents = self.snapshot.folder, self.snapshot.contents
         copied_folders = {folder, *(os.path.join(folder, name) for name in contents.folders)}
         listed = self.listed & copied_folders if in_snapshot else self.listed - copied_folders
+        listed = {each for each in listed if os.path.isdir(each) and os.stat(each).st_ctime_ns > self.snapshot.taken}
         if not listed:
             return
         known = {*self.live, *(os.path.join(folder, name) for name in self.frozen)}
         known |= {str(parent) for each in set(map(os.path.dirname, known)) for parent in (each, *Path(each).parents)}
         types = {_folder_and_type(path) for path in known if not file_kinds.is_code(path)} - {(folder, "")}
         known |= self.written | copied_folders | {os.path.join(folder, name) for name in contents.copied}
-        for entry in (entry for each in filter(os.path.isdir, listed) for entry in os.scandir(each)):
+        for entry in (entry for each in listed for entry in os.scandir(each)):
             if entry.path not in known and _folder_and_type(entry.path) in types and not file_kinds.is_log(entry.path):
                 is_ours = entry.is_dir() and (
                     file_kinds.is_left_out(entry.path) or any(path.startswith(entry.path) for path in self.written)
@@ -258,10 +258,11 @@ def _folder_and_type(path: str) -> tuple[str, str]:
 
 
 def _stamp(path: str) -> list[int]:
-    with suppress(OSError):
+    try:
         status = os.stat(path)
-        return [status.st_size, status.st_mtime_ns]
-    return _ABSENT
+    except OSError:
+        return _ABSENT
+    return [status.st_size, status.st_mtime_ns]
 
 
 def _digest(path: str) -> str:

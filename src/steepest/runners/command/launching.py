@@ -88,11 +88,12 @@ class Finished:
 
 
 class Limits(NamedTuple):
-    """When a command is ended, in seconds."""
+    """When a command is ended, in seconds, and how much of what it reads is noted."""
 
     silence: float = math.inf  # It has hung if it prints nothing for so long.
     training: float = math.inf  # A dry run has seen enough so long after the first step.
     total: float = math.inf
+    access_bytes: int = 30_000_000  # A DataLoader's new workers note the same files again in each epoch.
 
 
 NO_LIMITS = Limits()
@@ -138,6 +139,7 @@ class Launcher:
                     private=[str(workspace.root), str(home)],
                     caches=file_kinds.cache_folders(environment),
                     began=began,
+                    access_bytes=limits.access_bytes,
                     ledger=str(ledger),
                     ledger_folders=list(map(str, self.ledgers)),
                 )
@@ -165,7 +167,7 @@ class Launcher:
 
     def _gather(self, finished: Finished, workspace: Workspace) -> Finished:
         """Add what the run used, and keep the tables that it wrote."""
-        home, traces = finished.home, workspace.traces()
+        home, traces = finished.home, workspace.traces(finished.began)
         accesses = _read_accesses(home, workspace)
         seen = {access.name for access in accesses}
         accesses += [Access("write", 0, 0, name) for name in traces.written]
@@ -211,7 +213,7 @@ def _read_accesses(home: Path, workspace: Workspace) -> list[Access]:
     copy, root, own = workspace.folder + os.sep, str(workspace.root) + os.sep, str(home)
     anchor = Path(workspace.snapshot.folder).anchor
     for record in dict.fromkeys(os.fsdecode(file.read_bytes()).split("\0") if file.exists() else ()):
-        with suppress(ValueError):  # Machines that append to one file at once can tear a record.
+        try:
             kind, size, changed, name = record.split(" ", 3)
             if name.startswith(copy) or name == workspace.folder:
                 name = name[len(copy) :]
@@ -219,6 +221,8 @@ def _read_accesses(home: Path, workspace: Workspace) -> list[Access]:
                 name = anchor + name[len(root) :]
             if not name.startswith(own):
                 accesses.append(Access(kind, int(size), int(changed), name))
+        except ValueError:  # Machines that append to one file at once can tear a record.
+            continue
     return accesses
 
 

@@ -3,11 +3,11 @@
 import json
 import os
 import secrets
-import shutil
 import stat
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,10 +95,8 @@ class Snapshot:
             (self.files / name).mkdir(parents=True)
         files = str(self.files)
         for name in list(self.contents.copied):
-            source, copy = os.path.join(self.folder, name), os.path.join(files, name)
             try:
-                shutil.copyfile(source, copy)
-                os.chmod(copy, 0o600 | os.stat(source).st_mode & 0o100)
+                copy_small_file(os.path.join(self.folder, name), os.path.join(files, name))
             except (FileNotFoundError, PermissionError):  # It has just been removed, or the script cannot read it.
                 del self.contents.copied[name]
 
@@ -156,6 +154,14 @@ def _survey_entry(
         return Contents(linked=[name])
     stamp = status.st_size, int(status.st_mtime)
     return Contents({name: stamp}, cost=status.st_size + BYTES_FOR_EACH_FILE, has_code=file_kinds.is_code(name))
+
+
+def copy_small_file(source: str, copy: str, edit: Callable[[str], str] | None = None) -> None:
+    """Make a copy that only its owner can use. It takes far fewer system calls than `shutil` does."""
+    with open(source, "rb", buffering=0) as file:
+        content, mode = file.readall(), 0o600 | os.fstat(file.fileno()).st_mode & stat.S_IXUSR
+    with open(copy, "wb", opener=partial(os.open, mode=mode)) as file:
+        file.write(content if edit is None else os.fsencode(edit(os.fsdecode(content))))
 
 
 def write_privately(file: Path, content: str | bytes) -> None:

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 OWN_SEED = derive(0, "repeat", 0)  # In the first repeat of the default study, the script keeps its own seeds.
 FIRST_PATIENCE = 24 * 3600  # Until a run has ended, only so many seconds of silence are a hang.
+LATER_ACCESS_BYTES = 100_000  # The first run has shown the data, so later ones note only a thousand or so files.
 _BUSY_PORT = re.compile(rb"(?i)address already in use|EADDRINUSE|port \S+ is (already )?in use")
 
 
@@ -166,24 +167,25 @@ class Starter:
             assert isinstance(job, Start)
             note(job, getattr(ended, "finished", None) or str(ended.outcomes[0].error))
 
-        def with_patience(start: Start) -> Start:
-            return replace(start, limits=start.limits._replace(silence=self.patience))
+        def with_limits(start: Start) -> Start:
+            access_bytes = LATER_ACCESS_BYTES if self.inputs.is_settled else start.limits.access_bytes
+            return replace(start, limits=start.limits._replace(silence=self.patience, access_bytes=access_bytes))
 
         if not starts:
             return
         if self.site.slurm is not None:
-            jobs = {self._job_folder(start): with_patience(start) for start in starts}
+            jobs = {self._job_folder(start): with_limits(start) for start in starts}
             functions = {folder: self.assignment.launch(start, {}) for folder, start in jobs.items()}
             self.site.slurm.run(functions, lambda folder, finished: note(jobs[folder], finished))
         elif self.executor is None or (is_alone and self.is_local):
             for start in starts:
-                note_job(start, self.assignment.do(with_patience(start), self.site.device))
+                note_job(start, self.assignment.do(with_limits(start), self.site.device))
         else:
             if not self.is_assigned:
                 self.executor.assign(self.assignment)
                 self.is_assigned = self.is_local
             try:
-                dispatch(deque(map(with_patience, starts)), self.executor, note_job, note_job)
+                dispatch(deque(map(with_limits, starts)), self.executor, note_job, note_job)
             finally:
                 for start in starts:
                     halt(start.home)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from steepest.runners.command import file_kinds
-from steepest.runners.command.snapshot import MOST_BYTES, Snapshot, is_real_folder, remove
+from steepest.runners.command.snapshot import MOST_BYTES, Snapshot, copy_small_file, is_real_folder, remove
 
 _WORK = "work"
 
@@ -79,8 +79,8 @@ class Workspace:
             return text
         return self._full_path.sub(lambda _: self.folder, text)
 
-    def traces(self) -> Traces:
-        """Find what the run wrote and read. Call `reset` once the files have been saved."""
+    def traces(self, began: int) -> Traces:
+        """Find what the run wrote, and what it was the first here to read. `reset` then removes what it wrote."""
         traces, self._missing = Traces(), set(self.contents.copied)
         copied, waiting = self.contents.copied, [""]
         known_folders = set(self.contents.folders)
@@ -90,7 +90,7 @@ class Workspace:
             for entry in os.scandir(os.path.join(self.folder, folder)):
                 name, status = folder + entry.name, entry.stat(follow_symlinks=False)
                 is_intact = name in copied and status.st_mtime == copied[name][1] and self._has_size(name, status)
-                if (is_intact or status.st_mtime_ns == self._borrowed.get(name)) and status.st_atime != self._unread:
+                if status.st_atime >= began // 10**9 and (is_intact or status.st_mtime_ns == self._borrowed.get(name)):
                     traces.read[name] = status
                 if is_intact:
                     self._missing.remove(name)
@@ -129,10 +129,9 @@ class Workspace:
         can_move_paths = re.fullmatch(r"[\w/.~+@-]+", str(self.root)) is not None
         files = str(self.snapshot.files)
         for name in self._missing:
-            source, copy = os.path.join(files, name), os.path.join(self.folder, name)
-            shutil.copy(source, copy)
-            if can_move_paths and file_kinds.is_script(name):
-                Path(copy).write_bytes(os.fsencode(self.moved(os.fsdecode(Path(source).read_bytes()))))
+            copy = os.path.join(self.folder, name)
+            edit = self.moved if can_move_paths and file_kinds.is_script(name) else None
+            copy_small_file(os.path.join(files, name), copy, edit)
             os.utime(copy, (self._unread, self.contents.copied[name][1]))
 
     def _link(self) -> None:

@@ -16,11 +16,11 @@ from steepest.runners.command.inside.patching import when_imported, wrap
 from steepest.runners.command.remedies import OVERWRITES, RESUMES
 
 GUARD_CONFIG, ACCESSES = "guard.json", "accesses"  # These files are in the channel.
-MOST_ACCESS_BYTES = 30_000_000  # A DataLoader's new workers note the same files again in each epoch.
 
 _LOADERS = {"torch": "load", "safetensors.torch": "load_file", "numpy": "load", "pickle": "load"}
 _NATIVE_SAVERS = {"torch.serialization": "save", "torch.jit._serialization": "save", "safetensors": "serialize_file"}
 _SYSTEM_FOLDERS = "/proc/", "/sys/", "/etc/", "/usr/share/", "/usr/lib/", "/run/", "/dev/fd/"
+_WRITING, _NOT_READING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC, os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _PATH_TYPES = str, bytes, os.PathLike
 
 
@@ -31,6 +31,7 @@ class GuardConfig(NamedTuple):
     private: list[str]  # the folders that are the run's own
     caches: list[str]
     began: int  # the file system's time when the run began, in nanoseconds
+    access_bytes: int  # Once its notes are so long, it notes no more data files.
     ledger: str  # the file that lists what this run has made elsewhere
     ledger_folders: list[str]  # where the ledgers of other runs are
 
@@ -45,9 +46,9 @@ def guard(journal: Journal, channel: str) -> None:
 
     def opened(path: Any, mode: str | None, flags: int) -> None:
         if isinstance(path, _PATH_TYPES):
-            if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+            if not flags & _NOT_READING:
                 accesses.note_read(os.fsdecode(path))
-            if flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC):
+            if flags & _WRITING:
                 writes.before_write(path, keeps_content=not flags & os.O_TRUNC)
 
     handlers: dict[str, Callable[..., None]] = {
@@ -119,7 +120,7 @@ class _Accesses:
     def __init__(self, file: str, config: GuardConfig) -> None:
         self.descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
         self.seen: set[str] = set()
-        self.is_full = False
+        self.is_full, self.most_bytes = False, config.access_bytes
         ours = os.path.normpath(os.path.join(__file__, *[os.pardir] * 4))
         self.ignored = _SYSTEM_FOLDERS + _prefixes(
             [os.path.dirname(os.__file__), ours, os.path.dirname(file), *config.ledger_folders]
@@ -130,11 +131,11 @@ class _Accesses:
         os.write(self.descriptor, os.fsencode(f"{kind} {size} {changed} {name}\0"))
 
     def note_read(self, path: str) -> None:
+        if self.is_full and not path.endswith((".py", ".pyc", ".so")):
+            return
         if path.endswith(".pyc") and "__pycache__" in path:  # A module counts by its source.
             folder, _, name = path.rpartition("__pycache__" + os.sep)
             path = folder + name.partition(".")[0] + ".py"
-        elif self.is_full and not path.endswith(".py"):
-            return
         path = os.path.abspath(path)
         site, is_library, rest = path.partition("-packages" + os.sep)
         is_library = is_library if site.endswith(("site", "dist")) else ""
@@ -152,7 +153,7 @@ class _Accesses:
                 self.note("library" if is_library else "read", path, status.st_size, status.st_mtime_ns)
         self.seen.add(key)
         if len(self.seen) % 100 == 0:
-            self.is_full = os.fstat(self.descriptor).st_size > MOST_ACCESS_BYTES
+            self.is_full = os.fstat(self.descriptor).st_size > self.most_bytes
 
     def note_listing(self, path: Any) -> None:
         if isinstance(path, int) or self.is_full:
