@@ -1,8 +1,10 @@
 import json
+import logging
 import sys
 
 import pytest
 
+import steepest
 from steepest import cli
 
 
@@ -68,6 +70,8 @@ def test_a_task_and_an_optimizer_from_files_with_neighbours(steepest_command, tm
         ("compare --repeats 0", "at least 1"),
         ("compare --repeets 3", "--repeats"),
         ("compare --lr 1", "--lr"),
+        ("compare --score-from metrics.csv", "--score-from goes with --command"),
+        ("compare --repeats 3 --shorten", "only whole runs"),
         ("compare --time 20", "such as 90s"),
         ("compare missing.py:task", "no file missing.py"),
         ("compare missing.py", "missing.py:name"),
@@ -86,6 +90,32 @@ def test_a_mistake_gets_one_line_and_a_failing_exit(steepest_command, line, mess
     code, output, errors = steepest_command(line)
     assert (code != 0, output, errors.count("\n")) == (True, "", 1)
     assert message in errors
+
+
+def test_a_scripts_options_reach_the_study(steepest_command, monkeypatch, tmp_path):
+    def compare(task, optimizers, **options):
+        calls.append((task, options))
+        logging.getLogger("steepest.study").info("a decision")
+
+    calls, logger = [], logging.getLogger("steepest")
+    monkeypatch.setattr("steepest.api.compare", compare)
+    monkeypatch.setattr(logger, "handlers", [])
+    (tmp_path / "data.h5").touch()
+    line = (
+        "compare --command ./train.sh --score-pattern =(.+) --minimize --reads data.h5 --score-at mean:3 --no-shorten"
+    )
+    code, _, errors = steepest_command(f"{line} --cluster slurm --slurm gres=gpu:1 --slurm exclusive --dry-run -v")
+    logger.setLevel(logging.NOTSET)
+    [(task, options)] = calls
+    assert (code, errors, task.score_pattern, [path.name for path in task.reads]) == (
+        0,
+        "a decision\n",
+        "=(.+)",
+        ["data.h5"],
+    )
+    assert (options["score_at"], options["shorten"]) == ("mean:3", False)
+    assert options["slurm"] == {"gres": "gpu:1", "exclusive": True}
+    assert steepest_command("--version")[1] == f"steepest {steepest.__version__}\n"
 
 
 def test_help_and_lists_import_nothing_heavy(python):

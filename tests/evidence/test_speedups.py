@@ -110,7 +110,7 @@ def test_runs_of_several_lengths_show_what_a_decaying_schedule_hides(study):
     assert suite.summary.speedup[0] == pytest.approx(2)
 
 
-@pytest.mark.parametrize("design", [{"repeats": 4, "trials": 0}, {"repeats": None, "trials": None, "tune": []}])
+@pytest.mark.parametrize("design", [{"repeats": 4, "trials": 0}, {"runs": 12, "tune": []}])
 def test_a_log_scale_judges_ratios_and_reuses_the_runs(study, design):
     def train(run):
         noise = np.random.default_rng([run.seed, len(run.name)]).normal(0, 0.01)
@@ -119,7 +119,11 @@ def test_a_log_scale_judges_ratios_and_reuses_the_runs(study, design):
     task, trained = steepest.Function(train, higher_is_better=False, metric="loss"), []
     plain = study(task, ["adamw", "lion"], baseline="adamw", **design)
     logged = study(task, ["adamw", "lion"], baseline="adamw", scale="log", callbacks=[trained.append], **design)
-    assert (plain.verdict.winner, logged.verdict.winner, trained) == (None, "lion", [])
+    assert logged.verdict.winner == "lion"
+    assert {(run.optimizer, run.repeat) for run in trained}.isdisjoint(
+        zip(plain.runs.optimizer, plain.runs.repeat, strict=True)
+    )
+    assert "runs" in design or (plain.verdict.winner, trained) == (None, [])
     assert logged.verdict.gaps["lion"].mean == pytest.approx(-1, abs=0.03)
     runs = steepest.load(logged.folder).runs
     assert runs.test.tolist() == pytest.approx([log10(each) for each in runs["metrics.loss"]])

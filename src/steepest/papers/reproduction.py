@@ -65,7 +65,7 @@ class Reproduction(Suite):
             for measure in column.measures:
                 theirs, ours = published(column, measure), measured.means(measure)
                 for name in filter(ours.__contains__, self.paper.optimizers):
-                    caveat = "; ".join(filter(None, [measured.odd_data, "failed" * (name in measured.failed)]))
+                    caveat = "; ".join(filter(None, [measured.odd_data, "failed" if name in measured.failed else ""]))
                     basis = len(measured.values[measure][name]), caveat
                     writer.writerow([column.name, name, measure, theirs.get(name), ours[name], *basis])
         return file.getvalue()
@@ -91,7 +91,7 @@ class Reproduction(Suite):
         if agreements:
             over = f", the median of {count(len(agreements), 'column')}" if len(agreements) > 1 else ""
             headline += (
-                f" Rank agreement with the paper{' on whole data' * bool(odd)} is {median(agreements):z.2f}{over}."
+                f" Rank agreement with the paper{' on whole data' if odd else ''} is {median(agreements):z.2f}{over}."
             )
         details = left_out(self.unreadable)
         failed = {column: names for column in self.columns if (names := failed_cells(self[column.name].analysis))}

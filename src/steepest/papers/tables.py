@@ -64,7 +64,7 @@ def column_table(paper: Paper, column: Column, measured: Measured) -> Table:
     ours = "one run" if measured.repeats == 1 else f"the mean of {measured.repeats} repeats"
     bold = "The best of each column is in bold."
     if len(set(repeats.values())) > 1 or measured.failed:
-        parts["repeats"] = [f"{repeats[name]}{' (then failed)' * (name in measured.failed)}" for name in names]
+        parts["repeats"] = [f"{repeats[name]}{' (then failed)' if name in measured.failed else ''}" for name in names]
         ours = "the mean of its own repeats"
         bold = "Bold marks the paper's best, and ours over the repeats that all the judged optimizers have."
     for measure in column.measures:
