@@ -71,9 +71,10 @@ def test_no_file_is_lost_and_no_leftover_reaches_the_next_run(launch, launcher, 
         "shutil.rmtree('linked')",
     ],
 )
-def test_a_write_to_an_old_file_elsewhere_is_stopped_first(action, launch, project, write):
+def test_a_write_to_an_old_file_elsewhere_is_stopped_first(action, launch, project, write, monkeypatch):
     best = write("../disk/best.pt", "precious")
     (project / "linked").symlink_to(best.parent)
+    monkeypatch.setenv("HF_HOME", str(best.parent))  # That does not make the whole disk a cache.
     finished = launch("python", "-c", f"import os, shutil; DISK = {str(best.parent)!r}\ntry: {action}\nexcept: pass")
     assert best.read_text() == "precious"
     assert f"about to change {best}" in refusal(finished)

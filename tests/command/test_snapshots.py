@@ -21,6 +21,7 @@ READER = """
         open("optional.txt")
     except FileNotFoundError:
         pass
+    open("scratch/count", "a+").write("1"), open("scratch/count").read()
     open("best.pt", "w").write("mine"), open("best.pt").read(), open("results.json", "w")
 """
 CHANGES = {
@@ -57,11 +58,13 @@ def test_only_what_could_alter_a_run_is_a_change(launch, launcher, project, writ
     site = write("../site-packages/zoo.py", "").parent
     write("../site-packages/zoo-1.0.dist-info/RECORD", "zoo.py,,")
     monkeypatch.setenv("PYTHONPATH", str(site))
+    (project / "scratch").symlink_to(write("../scratch/count", "").parent)
     frozen = launcher()
     inputs = Inputs.start(frozen.snapshot, [project / "run.sh"], reads=[project / "native.dat"])
-    finished = launch("sh", "run.sh", on=frozen)
-    assert (finished.status, inputs.add(finished.accesses, finished.began)) == (0, []), finished.output
-    inputs.is_settled = True
+    for _ in range(2):
+        finished = launch("sh", "run.sh", on=frozen)
+        assert (finished.status, inputs.add(finished.accesses, finished.began)) == (0, []), finished.output
+        inputs.is_settled = True
 
     def changes():
         return [change.removeprefix(f"{project.parent}/") for change in inputs.changes(project / "study")]

@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE
 
@@ -11,9 +12,11 @@ OUTPUTS, SNAPSHOTS = "run-outputs", "snapshots"  # These are in a study's folder
 LARGE_BYTES = 10_000_000
 
 _CACHE_VARIABLES = (
-    *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR"),
+    *("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_EXTENSIONS_DIR"),
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "WANDB_CACHE_DIR", "MPLCONFIGDIR"),
 )
+_HOME_VARIABLES = "XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME"
+_CACHES_WITHIN = "hub", "modules", "xet", "huggingface", "torch", "wandb", "matplotlib", "triton", "steepest"
 _CACHES_AT_HOME = (
     *(".cache", ".triton", ".nv", ".keras", ".matplotlib", ".netrc", ".config/wandb", ".config/Ultralytics"),
     *(".local/share/wandb", "Library/Caches"),
@@ -53,7 +56,11 @@ def is_shared(folder: str) -> bool:
 def cache_folders(variables: dict[str, str]) -> list[str]:
     """Return the places where libraries keep what they can make or fetch again."""
     places = [os.path.expanduser(f"~/{name}") for name in _CACHES_AT_HOME]
-    places += [variables[name] for name in _CACHE_VARIABLES if os.path.isabs(variables.get(name, ""))]
+    places += filter(os.path.isabs, (variables.get(name, "") for name in _CACHE_VARIABLES))
+    for place in filter(os.path.isabs, (variables.get(name, "") for name in _HOME_VARIABLES)):
+        # People point these variables at a whole scratch disk, which holds their checkpoints too.
+        is_only_cache = re.search("cache|hf|hugging|torch", Path(place).name.lower())
+        places += [place] if is_only_cache else [os.path.join(place, name) for name in _CACHES_WITHIN]
     return [*{*map(os.path.normpath, places), *map(os.path.realpath, places)}]
 
 

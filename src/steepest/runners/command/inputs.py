@@ -5,7 +5,6 @@ same command starts anew. All else is used where it is, and a change to that sto
 """
 
 import filecmp
-import functools
 import hashlib
 import itertools
 import json
@@ -13,7 +12,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from steepest.runners.command.launching import Access
 from steepest.runners.command.snapshot import Snapshot, survey, write_privately
 
 MOST_LINKED_FILES = 10_000  # A link may lead to a whole disk, so only so many files are looked at for large data.
+MOST_DIGESTS = 100  # Further data files are known by their size and time alone.
 COMMAND = "the command"  # This is its name among a snapshot's settings.
 _FILE = "inputs.json"
 _ABSENT = [-1, 0]
@@ -43,18 +43,17 @@ class Inputs:
     frozen: set[str] = field(default_factory=set)  # what was read or looked for in the copy, by relative path
     variables: set[str] = field(default_factory=set)
     live: dict[str, list[int]] = field(default_factory=dict)  # the size and time of each other file, by full path
-    digests: dict[str, str] = field(default_factory=dict)  # of those that are scripts, so that an edit can be undone
+    digests: dict[str, str] = field(default_factory=dict)  # of some small ones, so that an edit can be undone
     libraries: dict[str, str] = field(default_factory=dict)  # the distribution at each path such as site-packages/torch
     listed: set[str] = field(default_factory=set)  # folders
     written: set[str] = field(default_factory=set)  # What a run writes is no input, if it lies outside the snapshot.
 
     @classmethod
-    def start(cls, snapshot: Snapshot, named: Iterable[Path], reads: Iterable[Path]) -> "Inputs":
+    def start(cls, snapshot: Snapshot, named: Iterable[Path], reads: Sequence[Path]) -> "Inputs":
         """Begin with what native code may read: large data, files that the command names, and all of `reads`."""
         inputs = cls(snapshot)
         paths = [str(path) for path in named if path.is_file()]
-        for top in reads:
-            paths += _files_under(str(top))
+        paths += [path for place in reads for path in _files_under(str(place))]
         for name in snapshot.contents.linked:
             top = os.path.join(snapshot.folder, name)
             for path in itertools.islice(_files_under(top), MOST_LINKED_FILES):
@@ -62,8 +61,10 @@ class Inputs:
                 if not is_output and (path == top or _stamp(path)[0] >= LARGE_BYTES):
                     paths.append(path)
         inputs.frozen = snapshot.contents.copied.keys() & map(inputs._relative, paths)
-        inputs._add_reads([Access("read", *_stamp(path), inputs._relative(path)) for path in paths], snapshot.taken)
-        inputs.listed = {folder for top in reads for folder, _, _ in os.walk(top)}
+        for path in paths:
+            if inputs._relative(path) not in inputs.frozen:
+                inputs._add_live(path, _stamp(path), began=time.time_ns())
+        inputs.listed = {folder for place in reads for folder, _, _ in os.walk(place)}
         inputs.save()
         return inputs
 
@@ -71,7 +72,8 @@ class Inputs:
     def load(cls, snapshot: Snapshot) -> "Inputs":
         file = snapshot.home / _FILE
         stored = json.loads(file.read_bytes()) if file.exists() else {}
-        return cls(snapshot, **{name: set(value) if type(value) is list else value for name, value in stored.items()})
+        stored.update({name: set(value) for name, value in stored.items() if isinstance(value, list)})
+        return cls(snapshot, **stored)
 
     def save(self) -> None:
         fields = {name: value for name, value in vars(self).items() if name != "snapshot"}
@@ -86,7 +88,8 @@ class Inputs:
         self.variables.update(access.name for access in kinds["variable"])
         self.listed.update(self._full_path(access.name) for access in kinds["listing"])
         self.written.update(self._full_path(access.name) for access in kinds["write"])
-        self.frozen.difference_update(access.name for access in kinds["write"])  # Unless it was read first.
+        if not self.is_settled:  # A file that the command names may be an output. If it was read too, it comes back.
+            self.frozen.difference_update(access.name for access in kinds["write"])
         changes = self._add_libraries(kinds["library"], began) + self._add_reads(kinds["read"], began)
         if self._count() != count:
             self.save()
@@ -97,7 +100,7 @@ class Inputs:
         changes = [
             f"{self._relative(path)} {'is new' if known == _ABSENT else 'has changed' if now != _ABSENT else 'is gone'}"
             for path, known in self.live.items()
-            if (now := _stamp(path)) != known and not self._has_known_content(path)
+            if (now := _stamp(path)) != known and not (self._is_runs_own(path) or self._has_known_content(path))
         ]
         for path, known in self.libraries.items():
             if (version := installed(os.path.dirname(path)).get(os.path.basename(path), "gone")) != known:
@@ -142,27 +145,26 @@ class Inputs:
     def _add_reads(self, reads: list[Access], began: int) -> list[str]:
         contents, changes = self.snapshot.contents, []
         links = tuple(name + os.sep for name in (*contents.linked, *contents.shared))
-        real_folder = functools.cache(os.path.realpath)
         for _, size, changed, name in reads:
+            # A file of the snapshot counts unless the run has read its own version of it.
             if name in contents.copied:
-                if changed == contents.copied[name][1] * 10**9:  # Otherwise the run has read its own file.
+                if changed == contents.copied[name][1] * 10**9:
                     self.frozen.add(name)
                 continue
+
+            # Any other file in the copy is the run's own, or an optional one that the script looked for.
             path, stamp = self._full_path(name), [size, changed]
-            if self.live.get(path) == stamp and path not in self.written:
-                continue
-            folder, _, base = path.rpartition(os.sep)
             if name != path and not (name + os.sep).startswith(links):
-                if stamp == _ABSENT and path not in self.written:  # The script looks for an optional file.
+                if stamp == _ABSENT and path not in self.written:
                     self.frozen.add(name)
-            elif (name == path and path in self.written) or (
-                name not in contents.linked and os.path.join(real_folder(folder), base) in self.written
-            ):
-                self.live.pop(path, None)
-            elif path not in self.live:
+                continue
+
+            # The rest are used where they are.
+            if path not in self.live:
                 self._add_live(path, stamp, began)
-            elif not (path in self.written or (stamp == _stamp(path) and self._has_known_content(path))):
-                changes.append(f"{self._relative(path)} has changed")
+            elif stamp != self.live[path] and path not in self.written and not self._is_runs_own(path):
+                is_undone = stamp == _stamp(path) and self._has_known_content(path)
+                changes += [] if is_undone else [f"{self._relative(path)} has changed"]
         return changes
 
     def _add_live(self, path: str, stamp: list[int], began: int) -> None:
@@ -172,7 +174,8 @@ class Inputs:
         is_fresh = began < stamp[1] <= time.time_ns() and not file_kinds.is_code(path)
         if not (is_temporary or is_fresh):
             self.live[path] = stamp
-            if stamp == now != _ABSENT and file_kinds.is_script(path) and stamp[0] < LARGE_BYTES:
+            is_worth_hashing = file_kinds.is_script(path) or len(self.digests) < MOST_DIGESTS
+            if stamp == now != _ABSENT and stamp[0] < LARGE_BYTES and is_worth_hashing:
                 self.digests[path] = _digest(path)
 
     def _add_libraries(self, reads: list[Access], began: int) -> list[str]:
@@ -231,6 +234,10 @@ class Inputs:
         texts = [(self.snapshot.files / name).read_text("utf-8", "replace") for name in scripts]
         pattern = re.compile(rf"(?<![\w/.]){re.escape(word)}\b")
         return any(map(pattern.search, [*self.snapshot.settings.get(COMMAND, ()), *texts]))
+
+    def _is_runs_own(self, path: str) -> bool:
+        """A write to a large file in the working folder has gone to a private copy, so that file is still an input."""
+        return os.path.realpath(path) in self.written and self._relative(path) not in self.snapshot.contents.linked
 
     def _has_known_content(self, path: str) -> bool:
         return path in self.digests and os.path.isfile(path) and _digest(path) == self.digests[path]

@@ -43,6 +43,12 @@ def runner_for(
     return (_ReplacingRunner if command.replaces else _TellingRunner)(command, contenders, tuning, site, context)
 
 
+def _temporary_folder(command: Command) -> Path:
+    """`srun` may start the script on another machine, which shares only the user's disks."""
+    parent = command.folder if "srun" in command.arguments else None
+    return Path(tempfile.mkdtemp(prefix=".steepest-", dir=parent))
+
+
 class _ScriptRunner:
     """`known` is what the first runs showed. The study keeps it for this snapshot, seed and way of scoring."""
 
@@ -53,7 +59,7 @@ class _ScriptRunner:
         if not isinstance(command, ResumedCommand):
             check_launcher(command.filled({})[0], command.named_paths)
         self.is_dry_run = context.folder is None
-        study = Path(context.folder or tempfile.mkdtemp(prefix="steepest-")).resolve()
+        study = (context.folder or _temporary_folder(command)).resolve()
         if self.is_dry_run:
             weakref.finalize(self, remove, study)
         inputs = open_inputs(command, site, study, context.say)

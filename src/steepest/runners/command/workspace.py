@@ -18,6 +18,7 @@ from pathlib import Path
 from steepest.runners.command import file_kinds
 from steepest.runners.command.snapshot import MOST_BYTES, Snapshot, copy_small_file, is_real_folder, remove
 
+MOST_NEIGHBOURS = 1000  # A far folder that holds more, such as a cluster's /home, is not linked.
 _WORK = "work"
 
 
@@ -136,8 +137,10 @@ class Workspace:
 
     def _link(self) -> None:
         for real, place, child in self._ancestors():
-            for name in set(os.listdir(real) if os.access(real, os.R_OK) else ()) - {child}:
-                _link(place / name, real / name)
+            names = set(os.listdir(real) if os.access(real, os.R_OK) else ()) - {child}
+            if len(names) <= MOST_NEIGHBOURS or real == Path(self.snapshot.folder).parent:
+                for name in names:
+                    _link(place / name, real / name)
         room = MOST_BYTES
         for name in *self.contents.linked, *self.contents.shared:
             real, place = Path(self.snapshot.folder, name), Path(self.folder, name)
@@ -173,7 +176,7 @@ def remove_idle_workspaces(snapshot_home: Path) -> None:
 def _link(place: Path, target: Path) -> None:
     """Windows lets an ordinary account make junctions and hard links, but no symbolic links."""
     try:
-        place.symlink_to(target, os.path.isdir(target))
+        place.symlink_to(target, sys.platform == "win32" and target.is_dir())  # Looking could mount a disk.
     except OSError:
         with suppress(OSError):  # A script that needs the file will say so.
             if sys.platform == "win32" and target.is_dir():
