@@ -21,6 +21,7 @@ READER = """
         open("optional.txt")
     except FileNotFoundError:
         pass
+    open(".git/HEAD").read(), open("../.git/HEAD").read()
     open("scratch/count", "a+").write("1"), open("scratch/count").read()
     open("best.pt", "w").write("mine"), open("best.pt").read(), open("results.json", "w")
 """
@@ -52,6 +53,7 @@ SCRIPT = """
 def test_only_what_could_alter_a_run_is_a_change(launch, launcher, project, write, monkeypatch):
     for name in *(name for name, said in CHANGES.items() if "changed" in said), *NO_CHANGES.split()[:2], "best.pt":
         write(name, "# old")
+    heads = write(".git/HEAD", "main"), write("../.git/HEAD", "main")
     write("results.json", "{}"), write("job.sh", "steepest compare --runs $RUNS"), write("train.py", READER)
     write("run.sh", f". settings/env.sh; echo $FROM_SHELL $SLURM_JOB_ID; {sys.executable} train.py")
     (project / "large.bin").write_bytes(bytes(LARGE_BYTES))
@@ -69,7 +71,7 @@ def test_only_what_could_alter_a_run_is_a_change(launch, launcher, project, writ
     def changes():
         return [change.removeprefix(f"{project.parent}/") for change in inputs.changes(project / "study")]
 
-    for name in NO_CHANGES.split():
+    for name in *NO_CHANGES.split(), *heads:
         write(name, "steepest compare")
     write("../site-packages/other-1.0.dist-info/RECORD", "other.py,,")
     for name in "SLURM_JOB_ID", "TERM", "CUDA_VISIBLE_DEVICES", "UNUSED", "RUNS":

@@ -144,7 +144,7 @@ class Inputs:
 
     def _add_reads(self, reads: list[Access], began: int) -> list[str]:
         contents, changes = self.snapshot.contents, []
-        links = tuple(name + os.sep for name in (*contents.linked, *contents.shared))
+        links = tuple(name + os.sep for name in contents.linked)
         for _, size, changed, name in reads:
             # A file of the snapshot counts unless the run has read its own version of it.
             if name in contents.copied:

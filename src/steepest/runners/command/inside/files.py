@@ -19,7 +19,13 @@ GUARD_CONFIG, ACCESSES = "guard.json", "accesses"  # These files are in the chan
 
 _LOADERS = {"torch": "load", "safetensors.torch": "load_file", "numpy": "load", "pickle": "load"}
 _NATIVE_SAVERS = {"torch.serialization": "save", "torch.jit._serialization": "save", "safetensors": "serialize_file"}
-_SYSTEM_FOLDERS = "/proc/", "/sys/", "/etc/", "/usr/share/", "/usr/lib/", "/run/", "/dev/fd/"
+_SYSTEM_FOLDERS = (
+    *("/proc/", "/sys/", "/etc/", "/run/", "/dev/fd/", "/var/lib/", "/var/run/", "/var/spool/"),
+    *("/usr/bin/", "/usr/lib/", "/usr/share/", "/usr/local/cuda"),
+)
+# Logins and tools' settings, in the home folder, change without a bearing on any run.
+_SETTINGS_AT_HOME = ".aws", ".azure", ".config", ".gitconfig", ".kube", ".ssh", ".databrickscfg", ".comet.config"
+_GIT, _PYCACHE, _INDUCTOR = (os.sep + name for name in (".git" + os.sep, "__pycache__", "torchinductor_"))
 _WRITING, _NOT_READING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC, os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _PATH_TYPES = str, bytes, os.PathLike
 
@@ -125,6 +131,7 @@ class _Accesses:
         self.ignored = _SYSTEM_FOLDERS + _prefixes(
             [os.path.dirname(os.__file__), ours, os.path.dirname(file), *config.ledger_folders]
         )
+        self.ignored += tuple(os.path.join(os.path.expanduser("~"), name) for name in _SETTINGS_AT_HOME)
         self.caches, self.private = _prefixes(config.caches), _prefixes(config.private)
 
     def note(self, kind: str, name: str, size: int = -1, changed: int = 0) -> None:
@@ -171,7 +178,9 @@ class _Accesses:
         self.note("listing", folder)
 
     def _is_ignored(self, path: str) -> bool:
-        return path.startswith(self.ignored) or (path.startswith(self.caches) and not path.startswith(self.private))
+        if path.startswith(self.ignored) or _GIT in path or _INDUCTOR in path:
+            return True
+        return path.startswith(self.caches) and not path.startswith(self.private)
 
     def watch_variables(self) -> None:
         """A copy of all the variables, which asks for each in their order, says nothing about any of them."""
@@ -262,7 +271,7 @@ class _WriteGuard:
             ledger.write(os.fsencode(path) + b"\0")
 
     def _is_cache(self, path: str) -> bool:
-        is_named_so = "__pycache__" in path or f"{os.sep}torchinductor_" in path
+        is_named_so = _PYCACHE in path or _INDUCTOR in path
         return is_named_so or (path + os.sep).startswith(self.caches) or path == self.config.ledger
 
     def _is_users(self, path: str) -> bool:
