@@ -30,8 +30,8 @@ _ABSENT = [-1, 0]
 _STARTS_A_STUDY = re.compile(rb"steepest\s+(compare|resume)")
 # Native code reads these unseen.
 _ALWAYS_COUNTED = re.compile(r"PYTHON(PATH|HASHSEED|OPTIMIZE)|(CUBLAS|CUDNN|PYTORCH|XLA)_.*|NVIDIA_TF32_OVERRIDE")
-# These only say where things are kept, and libraries set some as they load. Of PATH, only the Python found counts.
-_NEVER_COUNTED = re.compile(r"PATH|WANDB_.*|.*_CACHE_DIR|KMP_.*|CUDA_MODULE_LOADING")
+# Libraries read or set these, to no effect on training. Of PATH, only the Python that it finds counts.
+_NEVER_COUNTED = re.compile(r"PATH|WANDB_.*|.*_CACHE_DIR|KMP_.*|CUDA_MODULE_LOADING|LANG(UAGE)?|LC_.*|(?i:.*_proxy)")
 
 
 @dataclass

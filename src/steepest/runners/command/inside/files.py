@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import stat
 import sys
@@ -27,6 +28,7 @@ _SYSTEM_FOLDERS = (
 _SETTINGS_AT_HOME = ".aws", ".azure", ".config", ".gitconfig", ".kube", ".ssh", ".databrickscfg", ".comet.config"
 _GIT, _PYCACHE, _INDUCTOR = (os.sep + name for name in (".git" + os.sep, "__pycache__", "torchinductor_"))
 _WRITING, _NOT_READING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC, os.O_WRONLY | os.O_TRUNC | os.O_EXCL
+_LIBRARY = re.compile(r"(site|dist)-packages[/\\][^/\\]*")
 _PATH_TYPES = str, bytes, os.PathLike
 
 
@@ -144,20 +146,19 @@ class _Accesses:
             folder, _, name = path.rpartition("__pycache__" + os.sep)
             path = folder + name.partition(".")[0] + ".py"
         path = os.path.abspath(path)
-        site, is_library, rest = path.partition("-packages" + os.sep)
-        is_library = is_library if site.endswith(("site", "dist")) else ""
-        key = site + is_library + rest.partition(os.sep)[0] if is_library else path
-        if key in self.seen or (key.endswith("-info") if is_library else self._is_ignored(path)):
+        library = _LIBRARY.search(path) if "-packages" in path else None
+        key = path[: library.end()] if library else path
+        if key in self.seen or (key.endswith("-info") if library else self._is_ignored(path)):
             return
         try:
             status = os.stat(path)
         except (OSError, ValueError):
-            if is_library:
+            if library:
                 return
             self.note("read", path)
         else:
             if stat.S_ISREG(status.st_mode):
-                self.note("library" if is_library else "read", path, status.st_size, status.st_mtime_ns)
+                self.note("library" if library else "read", path, status.st_size, status.st_mtime_ns)
         self.seen.add(key)
         if len(self.seen) % 100 == 0:
             self.is_full = os.fstat(self.descriptor).st_size > self.most_bytes
@@ -166,7 +167,7 @@ class _Accesses:
         if isinstance(path, int) or self.is_full:
             return
         folder = os.path.abspath(os.fsdecode(path or "."))
-        if folder in self.seen or self._is_ignored(folder + os.sep):
+        if folder in self.seen or self._is_ignored(folder + os.sep) or _LIBRARY.search(folder + os.sep):
             return
         for frame, _ in traceback.walk_stack(sys._getframe(2)):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
