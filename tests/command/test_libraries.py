@@ -35,6 +35,7 @@ def test_yours_prints_what_the_script_prints_alone(script, needs, label, rate, c
     name, *arguments = script.split()
     command = [sys.executable, "-u", EXAMPLES / name, *arguments]
     variables = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONWARNINGS": "ignore"}
+    variables["COLUMNS"] = "80"  # A run has a terminal, whose width would show in Lightning's table.
     alone = subprocess.check_output(command, cwd=tmp_path, env=os.environ | variables, stderr=subprocess.STDOUT)
     yours = launch(*command, own_rate=rate, lr=rate, variables=variables)
     assert TIMINGS.sub(b"", yours.output) == TIMINGS.sub(b"", alone)
