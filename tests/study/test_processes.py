@@ -159,22 +159,28 @@ class Crashes(torch.optim.SGD):
 
 
 @posix
-def test_the_study_outlives_a_worker_that_crashes_hangs_or_runs_out_of_memory(study, small_task, blobs, monkeypatch):
+def test_the_study_outlives_a_worker_that_crashes_or_hangs(study, small_task, blobs, monkeypatch):
     monkeypatch.setattr(
         "steepest.runners.task.runner.TaskRunner._patience", lambda _, run: 2 if run.name == "hang" else 99
     )
     monkeypatch.setattr("steepest.study.retries.ATTEMPTS", 1)  # Each attempt would start new workers.
-    ways = "crash", "hang", "memory"
+    ways = "hang", "crash"  # The hang meets a worker that is warm, and so is not taken for a slow import.
     broken = [Contender(how, Crashes, fixed={"driver": os.getpid(), "how": how}) for how in ways]
     # A loader with workers of its own, inside a worker.
     loader = DataLoader(TensorDataset(*blobs()), 25, num_workers=1, persistent_workers=True)
     task = small_task(train=loader, test=blobs(seed=1), epochs=1)
     runs = study(task, ["adam", "sgd", *broken], trials=0, workers=1).study.runs
-    _, sound, crash, hang, memory = (run.outcome for run in runs)
-    assert (sound.status, sound.ways, memory.status, memory.ways) == ("ok", ["workers"], "ok", [])
+    _, sound, hang, crash = (run.outcome for run in runs)
+    assert (sound.status, sound.ways) == ("ok", ["workers"])
     assert (crash.status, hang.status) == ("failed", "failed")
     assert "SIGSEGV" in crash.error
     assert re.search(r"no step for 2 s.*line \d+ in step", hang.error, re.DOTALL)
+
+
+def test_a_run_that_has_no_memory_in_a_worker_is_tried_again_here(study, small_task):
+    greedy = Contender("greedy", Crashes, fixed={"driver": os.getpid(), "how": "memory"})
+    outcome = study(small_task(), ["adam", "sgd", greedy], trials=0, workers=1).study.runs[-1].outcome
+    assert (outcome.status, outcome.ways, outcome.attempts) == ("ok", [], 2)
 
 
 def test_a_run_that_kills_workers_in_a_fast_way_is_tried_without_it():
