@@ -351,7 +351,7 @@ def test_what_only_our_loop_can_follow_is_refused(study, option):
 
 def test_a_contenders_schedule_is_refused(study):
     field = [Contender("mine", "adamw", schedule="linear")]
-    for start in partial(study, loss_of(train)), Study:
+    for start in partial(study, loss_of(train)), partial(Study, higher_is_better=False):
         with pytest.raises(SteepestError, match="mine: a schedule is for a Task"):
             start(field)
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from steepest.contenders.tuning import Tuning
 from steepest.execution.generators import reseed, reseed_step
 from steepest.execution.site import open_site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
-from steepest.runners.task.checks.preflight import preflight
+from steepest.records import Planned
+from steepest.runners.task.runner import TaskRunner
 
 SGD = Contender("sgd", "sgd", fixed={"lr": 2.0})
 
@@ -174,9 +176,10 @@ def test_a_forecast_does_not_count_on_stacks_that_the_model_rules_out(small_task
         return functional.cross_entropy(outputs, targets) * (1 if outputs.sum().item() else 2)
 
     site = open_site(workers=0, device="cpu")
-    losses = functional.cross_entropy, branching
-    fits = [preflight(small_task(loss=loss), gather("sgd"), Tuning(), site).fit for loss in losses]
-    assert [bool(fit.obstacles["stacks"]) for fit in fits] == [False, True]
+    runs = [Planned("sgd", {"lr": 0.1}, 0, "grid", 0, trial) for trial in range(10)]
+    for loss, is_stacked in (functional.cross_entropy, True), (branching, False):
+        runner = TaskRunner(small_task(loss=loss), gather("sgd"), Tuning(), site, SimpleNamespace(callbacks=()))
+        assert (runner.seconds(runs) / runner.seconds(runs[:1]) < 9.999) == is_stacked
 
 
 def test_a_worker_only_warns_of_nondeterminism_if_the_script_does():
