@@ -73,7 +73,7 @@ def best_seconds(run, tries: int = TRIES) -> tuple[float, float]:
 def take_snapshot(folder: Path) -> Inputs:
     """Include the first working copy of it."""
     snapshot = Snapshot.take(folder, folder / "study", {})
-    with Workspace.claim(snapshot, "benchmark") as workspace:
+    with Workspace.claim(snapshot, "benchmark", is_covered=True) as workspace:
         workspace.traces(snapshot.taken)
         workspace.reset()
     return Inputs.start(snapshot, [], [])

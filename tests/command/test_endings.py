@@ -46,6 +46,7 @@ def run(launch, write):
         (TEE, "raise MemoryError", "crashed with MemoryError"),
         (TEE, "sys.excepthook = lambda *_: None; 1 / 0", "crashed with ZeroDivisionError"),
         (TEE, "sys.exit('no data')", "exited with status 1"),
+        (TEE, "raise SystemExit(2)", "exited with status 2"),
         (TEE, "os._exit(3)", "exited with status 3"),
         (TEE, "os.kill(os.getpid(), signal.SIGKILL)", "was killed"),
         ("{python} train.py", PREEMPTED, "signal SIGTERM"),
@@ -63,6 +64,8 @@ def test_a_run_that_was_cut_short_has_failed(run, shell, ending, cause):
     [
         (TEE, "print('early stopping'); sys.exit(0)"),
         (TEE, "os._exit(0)"),
+        (TEE, "try: sys.exit(1)\nexcept SystemExit: pass"),
+        (TEE, "if os.fork() == 0:\n    raise SystemExit(1)\nos.wait()"),
         (TEE, "os.mkdir('wandb'); sys.path[1:] = []; import wandb"),
         ("{python} -c 'import absent' || {python} train.py", ""),
         (TEE, "import subprocess; subprocess.run([sys.executable, 'other.py'])"),

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -113,14 +114,47 @@ def test_new_files_elsewhere_are_the_studys_until_the_user_writes_them(launch, l
     assert new.read_text() == "trained for real"
 
 
-def test_large_files_are_not_copied_and_yet_not_lost(launch, launcher, project, write):
-    for name in "data.bin", "best.pt":
+@pytest.mark.parametrize("is_covered", [True, False])
+def test_native_code_loses_no_large_file(is_covered, launch, launcher, project, write, monkeypatch):
+    monkeypatch.setattr(snapshot, "MOST_BYTES", 6 * snapshot.BYTES_FOR_EACH_FILE)
+    for name in "data.bin", "features.h5", "frozen.bin":
         (project / name).write_bytes(b"x" * snapshot.LARGE_BYTES)
-    write("run.sh", f"wc -c < data.bin; readlink data.bin; echo lost > best.pt; echo lost > {project}/run.sh")
-    before, frozen = contents(project), launcher()
-    assert launch("sh", "run.sh", on=frozen).output.decode() == f"{snapshot.LARGE_BYTES}\n{project / 'data.bin'}\n"
+    (project / "frozen.bin").chmod(0o444)
+    for number in range(10):
+        write(f"images/cats/{number}.png", "cat")
+    lines = "cat features.h5 images/cats/* | wc -c", "echo lost > features.h5", "rm images/cats/*", "cat features.h5"
+    write("run.sh", "\n".join([*lines, "readlink data.bin frozen.bin"]))
+    before, frozen = contents(project), replace(launcher(), is_parent=is_covered)
+    if frozen.is_covered != is_covered:
+        pytest.skip("This machine allows no overlay.")
+    linked = [str(project / name) for name in (["data.bin", "frozen.bin"] if is_covered else ["frozen.bin"])]
+    for _ in range(2):
+        output = launch("sh", "run.sh", on=frozen).output.decode()
+        assert output.split() == [str(snapshot.LARGE_BYTES + 30), "lost", *linked]
     assert contents(project) == before
-    assert sum(path.lstat().st_size for path in (project / "study").rglob("*")) < snapshot.LARGE_BYTES
+    kept = sum(path.lstat().st_size for path in (project / "study").rglob("*"))
+    assert kept // snapshot.LARGE_BYTES == (0 if is_covered else 1)
+
+
+def test_an_overlay_guards_the_real_folder_and_keeps_its_tables(launch, launcher, project, write):
+    notes = write("notes.txt", "precious")
+    if not launcher().is_covered:
+        pytest.skip("This machine allows no overlay.")
+    script = """
+        import os
+        os.chdir(os.environ["ABOVE"] + "/project")
+        os.system("echo lost > notes.txt")
+        open("new.csv", "w").write("loss")
+    """
+    finished = launch("python", write("train.py", script), variables={"ABOVE": str(project.parent)})
+    assert (notes.read_text(), [file.read_text() for file in finished.files.values()]) == ("precious", ["loss"])
+
+
+def test_data_that_can_be_neither_covered_nor_copied_is_refused(launch, launcher, project, monkeypatch):
+    monkeypatch.setattr("steepest.runners.command.workspace.MOST_LARGE_BYTES", snapshot.LARGE_BYTES - 1)
+    (project / "data.bin").write_bytes(bytes(snapshot.LARGE_BYTES))
+    with pytest.raises(SteepestError, match=r"such as data\.bin.*read-only"):
+        launch("true", on=replace(launcher(), is_parent=False))
 
 
 def test_what_a_snapshot_copies_links_and_leaves_out(project, write, monkeypatch):

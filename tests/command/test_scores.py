@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -106,6 +107,26 @@ def test_scores_are_read_as_scripts_print_them(left, output, label, value):
 )
 def test_each_of_several_readings_comes_with_the_option_that_picks_it(left, output, label, readings):
     assert scores_on_offer(left(output), Scoring(label, False)) == readings
+
+
+@pytest.mark.parametrize(
+    ("output", "is_asked"),
+    [
+        ("val loss 0.5\nval loss 0.3\nBest val loss 0.3", True),
+        ("val loss 0.5\nbest val loss 0.5\nval loss 0.3\nbest val loss 0.3", True),
+        ("Test: val loss 0.3 (0.3)", True),
+        ("epoch 1 val loss 0.5\nepoch 2 val loss 0.3\nfinal val loss 0.3", False),
+        ("val loss 0.3\nINFO:root: val loss 0.3", False),
+    ],
+)
+def test_the_first_run_asks_about_readings_that_agree_only_by_chance(left, output, is_asked):
+    finished, scoring = left(output), Scoring("val loss", False)
+    with pytest.raises(SteepestError, match="can be read in 2 ways") if is_asked else nullcontext() as caught:
+        check_first_run(finished, outcome_of(finished, scoring), scoring)
+    if is_asked:  # In a later run they do part, and each option then finds its own.
+        later = left("0.1".join(output.rsplit("0.3", 1)))
+        patterns = [shlex.split(option)[1] for option in re.findall(r"--score-pattern .*", str(caught.value))]
+        assert sorted(score(later, "", score_pattern=pattern) for pattern in patterns) == [0.1, 0.3]
 
 
 def test_a_pattern_picks_a_meters_average(left):

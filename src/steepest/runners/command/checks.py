@@ -9,7 +9,7 @@ from steepest.records import Outcome
 from steepest.runners.command.launching import Finished
 from steepest.runners.command.outcomes import account, why_unfinished
 from steepest.runners.command.remedies import BY_HAND, SEVERAL
-from steepest.runners.command.scores import agreed_series, counted_values, find_series, why_no_score
+from steepest.runners.command.scores import agreed_series, check_roles, counted_values, find_series, why_no_score
 from steepest.runners.command.scoring import Scoring
 
 NO_SEED = (
@@ -59,6 +59,7 @@ def check_first_run(finished: Finished, outcome: Outcome, scoring: Scoring) -> s
         raise SteepestError(account(finished, f"The first run failed. {cause}"))
     if not (found := find_series(finished, scoring)):
         raise SteepestError(account(finished, why_no_score(finished, scoring)))
+    check_roles(found, scoring)
     series = agreed_series(found, scoring)
     count = len(counted_values(series, scoring))
     if series.values[-1].step == 0:

@@ -24,15 +24,24 @@ _UNGUARDED = {
 
 def check_launcher(words: Sequence[str], named_paths: Iterable[Path]) -> None:
     """Look through a command's words, from its program on, and the shell scripts that it names."""
+    for place, line in _lines(words, named_paths):
+        for pattern, fault in _UNGUARDED.items():
+            if found := re.search(pattern, " ".join(line.split())):
+                raise SteepestError(f"steepest could not reach the script. {place} has `{found[0]}`, which {fault}.")
+
+
+def uses_srun(words: Sequence[str], named_paths: Iterable[Path]) -> bool:
+    """Return whether Slurm starts the script, so that it is no child of the command and may be on another machine."""
+    return any(re.search(rf"{_PROGRAM}srun\s", line) for _, line in _lines(words, named_paths))
+
+
+def _lines(words: Sequence[str], named_paths: Iterable[Path]) -> list[tuple[str, str]]:
     lines = [("The command", shlex.join(words))]
     for script in named_paths:
         if script.suffix in (".sh", ".bash") and script.is_file():
             text = script.read_text("utf-8", "replace").replace("\\\n", " ")
             lines += [(script.name, re.sub(r"(^|\s)(#|echo [^;&|]*$).*", "", line)) for line in text.splitlines()]
-    for place, line in lines:
-        for pattern, fault in _UNGUARDED.items():
-            if found := re.search(pattern, " ".join(line.split())):
-                raise SteepestError(f"steepest could not reach the script. {place} has `{found[0]}`, which {fault}.")
+    return lines
 
 
 def check_reached(finished: Finished, words: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -18,10 +19,12 @@ from typing import Any, NamedTuple
 
 from steepest.errors import SteepestError
 from steepest.identity.environment import is_live
-from steepest.runners.command import file_kinds
+from steepest.runners.command import file_kinds, overlay
 from steepest.runners.command.inside.files import ACCESSES, GUARD_CONFIG, GuardConfig
 from steepest.runners.command.inside.marks import OUT, OUTPUT, SCORE_SUFFIXES
 from steepest.runners.command.inside.orders import CHANNEL, HALT, JOURNAL, ORDERS, ChildConfig
+from steepest.runners.command.inside.witness import EXIT_STATUS
+from steepest.runners.command.series import read_if_there
 from steepest.runners.command.snapshot import Snapshot, remove, write_privately
 from steepest.runners.command.workspace import Workspace
 
@@ -106,6 +109,19 @@ class Launcher:
     snapshot: Snapshot
     ledgers: list[Path]  # The first folder gets the list of what each run makes elsewhere. All of them are heeded.
     is_alone: bool = True  # If runs go side by side, a table outside the working folder may be another run's.
+    is_parent: bool = True  # An overlay reaches only the command's descendants, and not a script that `srun` starts.
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether an overlay guards the real working folder from the runs on this machine."""
+        return self.is_parent and overlay.can_cover(self.snapshot.folder, self._spared())
+
+    def _spared(self) -> tuple[str, ...]:
+        """Return the parts of the real working folder that runs do write: the study's own, environments and caches."""
+        folder, study = Path(self.snapshot.folder), self.snapshot.home.parents[1]
+        ours = [study / file_kinds.OUTPUTS, study / file_kinds.SNAPSHOTS] if study == folder else [study]
+        places = *ours, *(folder / name for name in self.snapshot.contents.shared)
+        return tuple(str(place) for place in places if place.is_relative_to(folder))
 
     def launch(
         self,
@@ -129,8 +145,10 @@ class Launcher:
         config = replace(config, began=began, output=str(home / OUTPUT), home=str(home))
         (channel / ORDERS).write_bytes(pickle.dumps(config, protocol=5))
         delivered: list[str] = []
+        scratch = tempfile.mkdtemp(prefix="steepest-")  # An overlay's writes cannot go into the folder that it covers.
+        covering = [self.snapshot.folder, scratch, *self._spared()] if self.is_covered else []
         try:
-            with Workspace.claim(self.snapshot, str(home)) as workspace:
+            with Workspace.claim(self.snapshot, str(home), self.is_covered) as workspace:
                 environment = self._environment(variables, config, workspace)
                 guard = GuardConfig(
                     folder=self.snapshot.folder,
@@ -144,12 +162,14 @@ class Launcher:
                     ledger_folders=list(map(str, self.ledgers)),
                 )
                 (channel / GUARD_CONFIG).write_text(json.dumps(guard._asdict()), "utf-8")
-                finished = _supervise(list(map(workspace.moved, arguments)), environment, home, ledger, limits)
-                finished = self._gather(replace(finished, began=began), workspace)
+                request = {"arguments": list(map(workspace.moved, arguments)), "environment": environment}
+                finished = _supervise(request | {"overlay": covering}, home, ledger, limits)
+                finished = self._gather(replace(finished, began=began), workspace, overlay.written_to(scratch))
                 delivered = workspace.reset()
         finally:
             _close_ledger(ledger, delivered)
             remove(channel)
+            remove(scratch)
             with suppress(OSError):
                 (home / OUT).rmdir()
         finished.save()
@@ -165,7 +185,7 @@ class Launcher:
         path = os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
         return environment | {"PYTHONPATH": path, CHANNEL: os.path.join(config.home, _CHANNEL), "PWD": workspace.folder}
 
-    def _gather(self, finished: Finished, workspace: Workspace) -> Finished:
+    def _gather(self, finished: Finished, workspace: Workspace, overlaid: Path) -> Finished:
         """Add what the run used, and keep the tables that it wrote."""
         home, traces = finished.home, workspace.traces(finished.began)
         accesses = _read_accesses(home, workspace)
@@ -180,9 +200,14 @@ class Launcher:
         appended_at: dict[str, int] = {}
         for access in (access for access in accesses if access.kind == "write"):
             appended_at.setdefault(access.name, access.size)
-            if self.is_alone and os.path.isabs(access.name):
-                beside = workspace.place_of(Path(access.name))
-                sources[access.name] = beside if beside.exists() else Path(access.name)
+            path = Path(access.name)
+            if path.is_relative_to(self.snapshot.folder):  # The script reached the real folder, and not its copy.
+                name = path.relative_to(self.snapshot.folder)
+                if (overlaid / name).exists():
+                    sources[access.name] = overlaid / name
+                    continue
+            if self.is_alone and path.is_absolute():
+                sources[access.name] = beside if (beside := workspace.place_of(path)).exists() else path
         files = {
             f"{{out}}/{path.relative_to(home / OUT).as_posix()}": path for path in _tables((home / OUT).rglob("*"))
         }
@@ -241,9 +266,8 @@ def _free_port() -> str:
         return str(probe.getsockname()[1])
 
 
-def _supervise(arguments: list[str], environment: dict[str, str], home: Path, ledger: Path, limits: Limits) -> Finished:
-    request = {"arguments": arguments, "folder": environment["PWD"], "environment": environment}
-    began = time.perf_counter()
+def _supervise(request: dict[str, Any], home: Path, ledger: Path, limits: Limits) -> Finished:
+    began, program = time.perf_counter(), request["arguments"][0]
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "steepest.runners.command.supervisor"],
         stdin=subprocess.PIPE,
@@ -256,14 +280,17 @@ def _supervise(arguments: list[str], environment: dict[str, str], home: Path, le
         try:
             supervisor.stdin.write(json.dumps(request | {"output": str(home / OUTPUT)}).encode() + b"\n")
             supervisor.stdin.flush()
-            silence = _wait(supervisor, home, ledger, limits, is_queued=Path(arguments[0]).name == "srun")
+            silence = _wait(supervisor, home, ledger, limits, is_queued=Path(program).name == "srun")
         finally:
             supervisor.stdin.close()
             supervisor.wait()
         answer = json.loads(supervisor.stdout.read() or '{"status": -9}')
     if "unstartable" in answer:
-        raise SteepestError(f"{arguments[0]} cannot be started: {answer['unstartable']}.")
+        raise SteepestError(f"{program} cannot be started: {answer['unstartable']}.")
     events = list(map(json.loads, _journal(home).split(b"\n")[:-1]))
+    for event in (event for event in events if event["event"] == "ended"):
+        if statuses := read_if_there(home / _CHANNEL / f"{EXIT_STATUS}{event['process']}"):
+            event["status"] = statuses[-1]  # Any earlier ones are those of forked children.
     return Finished(home, answer["status"], (home / OUTPUT).read_bytes(), events, time.perf_counter() - began, silence)
 
 
@@ -289,5 +316,4 @@ def _wait(supervisor: subprocess.Popen[bytes], home: Path, ledger: Path, limits:
 
 
 def _journal(home: Path) -> bytes:
-    file = home / _CHANNEL / JOURNAL
-    return file.read_bytes() if file.exists() else b""
+    return read_if_there(home / _CHANNEL / JOURNAL)

@@ -25,6 +25,10 @@ _BAR = re.compile(r"%\||━|it/s|s/it|\[[=>.]{5,}\]")
 _WHOLE_BAR = re.compile(r".*(?:it/s|s/it)[^\]]*\]")
 _CALENDAR = "Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|AM|PM"
 _SHAPING_WORD = re.compile(rf"\b(?!(?:{_CALENDAR})\b)[^\W\d]+\b")
+_SUMMING_UP = re.compile(
+    r"(?<![a-z])(best|lowest|highest|min|max|minimum|maximum|improved|saved|saving|previous|ema|avg|average|mean"
+    r"|running|smoothed)(?![a-z])"
+)
 _ALL_OF_A_LIST = -1
 
 
@@ -57,7 +61,7 @@ def find_by_label(output: bytes, label: str, timeline: Timeline) -> list[Series]
         for match in _matches(pattern, line.text):
             shape = _shape(line.text, match)
             for index in (0, _ALL_OF_A_LIST) if match.is_list else range(len(match.numbers)):
-                series = found.setdefault((*shape, index), Series())
+                series = found.setdefault((*shape, index), Series(role=_role(line.text, match, index)))
                 series.option = partial(_option, output, timeline, series, line.text, match, index)
                 _add(series, line, match.numbers if index == _ALL_OF_A_LIST else [match.numbers[index]], timeline)
     return [series for series in found.values() if series.values]
@@ -109,6 +113,11 @@ def _shape(text: str, match: _Match) -> tuple[str, ...]:
     if _BAR.search(lead):  # The fields of a progress bar come and go.
         words = words[:1] + re.findall(r"([^\W\d]+) $", lead)
     return (*words, "".join(match.label["between"].split()))
+
+
+def _role(text: str, match: _Match, index: int) -> tuple[object, ...]:
+    """Return the number's place after the label, and the words that set it apart, as in "best val loss"."""
+    return index, *sorted({*_SUMMING_UP.findall(text[match.start : match.label.start()].lower())})
 
 
 def _add(series: Series, line: _Line, spans: list[tuple[int, int]], timeline: Timeline) -> None:

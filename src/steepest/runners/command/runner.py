@@ -21,13 +21,13 @@ from steepest.runners.command.command import Command
 from steepest.runners.command.field import YOURS, named_entrants, replacing_entrants
 from steepest.runners.command.inside.marks import MARKS
 from steepest.runners.command.inside.orders import Swap
-from steepest.runners.command.launchers import check_launcher
+from steepest.runners.command.launchers import check_launcher, uses_srun
 from steepest.runners.command.launching import Finished, Limits
 from steepest.runners.command.outcomes import outcome_of
 from steepest.runners.command.remedies import RESUMES
 from steepest.runners.command.replacement import Replacement, observe
 from steepest.runners.command.resuming import ResumedCommand, open_inputs, save_call
-from steepest.runners.command.scores import find_series
+from steepest.runners.command.scores import check_roles, find_series
 from steepest.runners.command.snapshot import remove
 from steepest.runners.command.starts import Start, Starter
 from steepest.runners.command.workspace import remove_idle_workspaces
@@ -45,7 +45,7 @@ def runner_for(
 
 def _temporary_folder(command: Command) -> Path:
     """`srun` may start the script on another machine, which shares only the user's disks."""
-    parent = command.folder if "srun" in command.arguments else None
+    parent = command.folder if uses_srun(command.arguments, command.named_paths) else None
     return Path(tempfile.mkdtemp(prefix=".steepest-", dir=parent))
 
 
@@ -75,6 +75,12 @@ class _ScriptRunner:
         self.can_start = not self.is_dry_run or self.starter.is_local
         if not self.can_start:
             context.say("The script was not started, as it would run on the cluster. The first run will check it.")
+        large = [name for name in inputs.snapshot.contents.linked if not Path(command.folder, name).is_symlink()]
+        if large and self.starter.is_local and not self.starter.assignment.launcher.is_covered:
+            context.say(
+                f"No overlay can guard the working folder here, so each worker gets a copy of its large files, such as "
+                f"{large[0]}. Files that are read-only or behind a link are not copied."
+            )
 
     @property
     def workers(self) -> int:
@@ -145,6 +151,7 @@ class _ScriptRunner:
             if self.command.steps:
                 self.known["seconds"] = finished.seconds + self.command.steps * step_seconds - DRY_RUN_SECONDS
         found = find_series(finished, self.scoring)
+        check_roles(found, self.scoring)
         score = f"So far the score is read from: {found[0].where}" if found else "It has given no score yet."
         self.context.say(
             f"{pace} Only a whole run can check that the script ends well, gives a score with one reading, can be "

@@ -63,7 +63,8 @@ def _in_columns(columns: Columns, score: str, source: str) -> list[Series]:
         return [plain(key.split("/", count)[-1]) for count in range(key.count("/") + 1)]
 
     keys = [score] if score in columns else [key for key in columns if plain(score) in endings(key)]
-    return [Series(f"{key} in {source}", partial("--score {}".format, shlex.quote(key)), columns[key]) for key in keys]
+    option = "--score {}".format
+    return [Series(f"{key} in {source}", partial(option, shlex.quote(key)), columns[key], (key,)) for key in keys]
 
 
 def _matching_files(wanted: str, names: Collection[str]) -> list[str]:
@@ -111,11 +112,21 @@ def agreed_series(found: list[Series], scoring: Scoring) -> Series:
     finest = min(scores, key=lambda score: score.rounding)
     if len(found) == 1 or all(abs(score.number - finest.number) <= score.rounding * 1.01 for score in scores):
         return found[scores.index(finest)]
+    raise _which_reading(found, scoring)
+
+
+def check_roles(found: list[Series], scoring: Scoring) -> None:
+    """Ask at once about readings that agree only by chance, such as the best and the last loss while it still falls."""
+    if len({series.role for series in found}) > 1:
+        raise _which_reading(found, scoring)
+
+
+def _which_reading(found: list[Series], scoring: Scoring) -> SteepestError:
     choices = [
-        f"  {score.number:g}, from {series.where}\n      {series.option()}"
-        for series, score in zip(found[:MOST_LISTED], scores, strict=False)
+        f"  {score_of(series, scoring).number:g}, from {series.where}\n      {series.option()}"
+        for series in found[:MOST_LISTED]
     ]
-    raise SteepestError(
+    return SteepestError(
         f"{scoring.name!r} can be read in {len(found)} ways. Start again with the option for the one that you mean; "
         "no finished run is trained again.\n\n" + "\n".join(choices)
     )

@@ -43,6 +43,7 @@ class Series:
     where: str = ""  # The last one's line with that number marked, or its key and file.
     option: Callable[[], str] = str  # Returns the command-line option that picks this reading and no other.
     values: list[Value] = field(default_factory=list)
+    role: tuple[object, ...] = ()  # Readings whose roles differ may part in a later run, though they agree in this one.
 
 
 @dataclass(frozen=True)

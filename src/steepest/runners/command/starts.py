@@ -26,7 +26,7 @@ from steepest.runners.command.file_kinds import OUTPUTS, SNAPSHOTS
 from steepest.runners.command.inputs import Inputs
 from steepest.runners.command.inside.marks import OUT
 from steepest.runners.command.inside.orders import ChildConfig, Swap
-from steepest.runners.command.launchers import check_reached
+from steepest.runners.command.launchers import check_reached, uses_srun
 from steepest.runners.command.launching import NO_LIMITS, Finished, Launcher, Limits, halt
 from steepest.runners.command.outcomes import label_of, why_unfinished
 from steepest.runners.command.resuming import stop_for
@@ -96,7 +96,8 @@ class Starter:
         ledgers = [study / SNAPSHOTS / "ledgers", Path.home().resolve() / ".cache" / "steepest" / "dry-run-ledgers"]
         if is_dry_run and os.access(Path.home(), os.W_OK):
             ledgers.reverse()
-        launcher = Launcher(inputs.snapshot, ledgers, is_alone=self.is_local and self.workers == 1)
+        is_parent = not uses_srun(command.arguments, command.named_paths)
+        launcher = Launcher(inputs.snapshot, ledgers, self.is_local and self.workers == 1, is_parent)
         threads = {} if site.has_default_threads and not self.executor else thread_variables(site.threads)
         self.assignment = _LaunchAssignment(launcher, self.is_local and not site.has_default_device, threads)
         self.is_assigned = False

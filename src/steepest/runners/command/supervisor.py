@@ -16,18 +16,22 @@ from typing import Any
 
 import psutil
 
+from steepest.runners.command.overlay import cover
+
 GRACE_SECONDS = 2.0
 TERMINAL_SIZE = 50, 160  # rows and columns
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def supervise(arguments: list[str], folder: str, environment: dict[str, str], output: str) -> Any:
+def supervise(arguments: list[str], environment: dict[str, str], output: str, overlay: list[str]) -> Any:
     with open(output, "ab") as file:
         if sys.platform == "linux":  # Orphans become our children.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
+            if overlay:
+                cover(*overlay)
             process = subprocess.Popen(
-                arguments, cwd=folder, env=environment, stdin=_terminal(), stdout=file, stderr=file
+                arguments, cwd=environment["PWD"], env=environment, stdin=_terminal(), stdout=file, stderr=file
             )
         except OSError as error:
             return {"unstartable": error.strerror}

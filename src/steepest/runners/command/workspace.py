@@ -15,10 +15,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from steepest.errors import SteepestError
 from steepest.runners.command import file_kinds
-from steepest.runners.command.snapshot import MOST_BYTES, Snapshot, copy_small_file, is_real_folder, remove
+from steepest.runners.command.snapshot import BYTES_FOR_EACH_FILE, Snapshot, copy_small_file, is_real_folder, remove
 
 MOST_NEIGHBOURS = 1000  # A far folder that holds more, such as a cluster's /home, is not linked.
+MOST_LARGE_BYTES = 20_000_000_000  # Without an overlay, so much large data is copied.
 _WORK = "work"
 
 
@@ -46,11 +48,16 @@ class Workspace:
         # Unread files have this access time. It is no later than their last change, so the next read renews it.
         self._unread = snapshot.taken // 10**9 - 1
         self._borrowed: dict[str, int] = {}  # Each large file that has a copy here has that copy's time.
+        self._borrowed_folders: set[str] = set()
 
     @classmethod
     @contextmanager
-    def claim(cls, snapshot: Snapshot, owner: str) -> Iterator["Workspace"]:
-        """Take a workspace that no other run has, on any machine. A killed run's is taken back by its next attempt."""
+    def claim(cls, snapshot: Snapshot, owner: str, is_covered: bool) -> Iterator["Workspace"]:
+        """Take a workspace that no other run has, on any machine. A killed run's is taken back by its next attempt.
+
+        Unless the real folder `is_covered` by an overlay, native code could write to it through a link. The workspace
+        then has its own copy of each large file that can be written.
+        """
         (snapshot.home / _WORK).mkdir(exist_ok=True)
         for number in itertools.count():
             root, claim = snapshot.home / _WORK / str(number), snapshot.home / _WORK / f"{number}.claim"
@@ -65,7 +72,7 @@ class Workspace:
             workspace = cls(snapshot, root)
             if not root.exists():
                 workspace._fill()
-            workspace._link()
+            workspace._link(is_covered)
             yield workspace
             workspace._fill()
         except BaseException:
@@ -84,21 +91,20 @@ class Workspace:
         """Find what the run wrote, and what it was the first here to read. `reset` then removes what it wrote."""
         traces, self._missing = Traces(), set(self.contents.copied)
         copied, waiting = self.contents.copied, [""]
-        known_folders = set(self.contents.folders)
+        known_folders = {*self.contents.folders, *self._borrowed_folders}
         while waiting:
             folder = waiting.pop()
             os.chmod(os.path.join(self.folder, folder), stat.S_IRWXU)
             for entry in os.scandir(os.path.join(self.folder, folder)):
                 name, status = folder + entry.name, entry.stat(follow_symlinks=False)
                 is_intact = name in copied and status.st_mtime == copied[name][1] and self._has_size(name, status)
-                if status.st_atime >= began // 10**9 and (is_intact or status.st_mtime_ns == self._borrowed.get(name)):
-                    traces.read[name] = status
-                if is_intact:
-                    self._missing.remove(name)
+                if is_intact or status.st_mtime_ns == self._borrowed.get(name):
+                    self._missing.discard(name)
+                    if status.st_atime >= began // 10**9:
+                        traces.read[name] = status
                 elif not is_real_folder(status):
                     self._surplus.append(entry.path)
-                    is_own = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
-                    if is_own and status.st_mtime_ns != self._borrowed.get(name):
+                    if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
                         traces.written.append(name)
                 elif entry.name != "__pycache__":
                     waiting.append(name + os.sep)
@@ -135,25 +141,49 @@ class Workspace:
             copy_small_file(os.path.join(files, name), copy, edit)
             os.utime(copy, (self._unread, self.contents.copied[name][1]))
 
-    def _link(self) -> None:
+    def _link(self, is_covered: bool) -> None:
         for real, place, child in self._ancestors():
             names = set(os.listdir(real) if os.access(real, os.R_OK) else ()) - {child}
             if len(names) <= MOST_NEIGHBOURS or real == Path(self.snapshot.folder).parent:
                 for name in names:
                     _link(place / name, real / name)
-        room = MOST_BYTES
-        for name in *self.contents.linked, *self.contents.shared:
+        large = dict.fromkeys(self.contents.linked) if is_covered else self._large_parts()
+        for name, status in (large | dict.fromkeys(self.contents.shared)).items():
             real, place = Path(self.snapshot.folder, name), Path(self.folder, name)
-            if file_kinds.is_checkpoint(name) and real.is_file() and real.stat().st_size <= room:
-                # Native code could save over it through a link, unseen by the guard.
-                room -= real.stat().st_size
-                shutil.copyfile(real, place)
-                os.utime(place, ns=(self._unread * 10**9, real.stat().st_mtime_ns))
-                self._borrowed[name] = place.stat().st_mtime_ns
-            else:
+            if status is None:
+                remove(place)  # A run on another machine may have left a copy.
                 _link(place, real)
+            elif is_real_folder(status):
+                place.mkdir(exist_ok=True)
+                self._borrowed_folders.add(name)
+            else:
+                if not place.exists() or place.stat().st_mtime_ns != status.st_mtime_ns:
+                    shutil.copy(real, place)
+                    os.utime(place, ns=(self._unread * 10**9, status.st_mtime_ns))
+                self._borrowed[name] = place.stat().st_mtime_ns
         for name, target in self.contents.aliases.items():
             _link(Path(self.folder, name), Path(self.folder, target))
+
+    def _large_parts(self) -> dict[str, os.stat_result | None]:
+        """Return each file and folder of the large data, parents first. Those that need no copy have no status."""
+        parts: dict[str, os.stat_result | None] = {}
+        waiting, size = list(self.contents.linked), 0
+        for name in waiting:
+            parts[name], real = None, os.path.join(self.snapshot.folder, name)
+            with suppress(FileNotFoundError, PermissionError):
+                status = os.lstat(real)
+                is_writable = status.st_mode & 0o222 and os.access(real, os.W_OK)
+                if is_writable and is_real_folder(status):
+                    waiting += [os.path.join(name, child) for child in os.listdir(real)]
+                if is_writable and (is_real_folder(status) or stat.S_ISREG(status.st_mode)):
+                    parts[name], size = status, size + status.st_size + BYTES_FOR_EACH_FILE
+            if size > MOST_LARGE_BYTES:
+                raise SteepestError(
+                    f"No overlay can guard the working folder here, and it holds over {MOST_LARGE_BYTES / 1e9:g} GB of "
+                    f"large files, such as {name}, which is too much to copy. Make them read-only (chmod -R a-w), or "
+                    "move them out of the folder and link to them."
+                )
+        return parts
 
     def _ancestors(self) -> Iterator[tuple[Path, Path, str]]:
         """Yield each folder above the working folder, its place here, and the name of its child on the way down."""

@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import ctypes
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from steepest.runners.command.inside.patching import when_imported, wrap
 from steepest.runners.command.inside.trackers import RunLabel, Trackers
 from steepest.runners.divergence import CHECK_EVERY_STEPS, has_diverged, weights_to_watch
 
+EXIT_STATUS = "exit-status-"  # With a process's id, this names a file in the channel.
 # With these a scheduler or a person asks a job to save its work and stop.
 _STOP_SIGNALS = {"SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"}
 
@@ -35,6 +37,7 @@ def install(journal: Any, home: str, label: RunLabel | None, watches_steps: bool
     journal.note("began", parent=os.getppid(), is_one_liner=sys.argv[:1] == ["-c"])
     witness.listen_for_signals()
     atexit.register(witness.note_ending)
+    _keep_exit_status(os.path.join(journal.channel, f"{EXIT_STATUS}{os.getpid()}"))
     for owner, function in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
         wrap(owner, function, witness.exit)
     wrap(os, "_exit", witness.exit_at_once)
@@ -46,6 +49,17 @@ def install(journal: Any, home: str, label: RunLabel | None, watches_steps: bool
     if hasattr(os, "register_at_fork"):  # A signal to a data loader's worker does not concern the run.
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
     return witness
+
+
+def _keep_exit_status(file: str) -> None:
+    """Have the C library append the exit status to a file, as one byte. Python shows `raise SystemExit(1)` to no hook.
+
+    Only glibc has `on_exit`. It calls a function with the status and a pointer, which is just what `fputc` takes.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.fopen.restype = ctypes.c_void_p
+        if stream := libc.fopen(os.fsencode(file), b"ae"):
+            libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
 
 
 class Witness:
