@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -33,7 +34,7 @@ class Halted(Exception):
 @pytest.fixture(autouse=True)
 def _unpatched_afterwards(monkeypatch):
     patched = [(torch.autograd, "backward"), (torch.amp.GradScaler, "step")]
-    patched += [(torch.optim.lr_scheduler.ReduceLROnPlateau, "step")]
+    patched += [(torch.optim.lr_scheduler.ReduceLROnPlateau, "step"), (torch.optim.lr_scheduler.LRScheduler, "step")]
     patched += [(nn.Module, name) for name in ("train", "state_dict", "load_state_dict")]
     for owner, name in patched:
         monkeypatch.setattr(owner, name, getattr(owner, name))
@@ -147,6 +148,8 @@ def test_what_rules_out_short_runs(study_run, losses, rates, reason):
             optimizer.param_groups[0]["lr"] = rate
             for _ in range(3):
                 optimizer.step()
+            if rate == 0:
+                break
 
     progress = study_run(script, torch.optim.SGD(network().parameters()))["progress"]
     merits = {3 * epoch: -loss for epoch, loss in enumerate(losses, 1)}
@@ -159,6 +162,8 @@ def test_a_script_that_stops_on_a_good_score_shows_by_its_words_or_its_schedule(
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 1 - step / 50
             optimizer.step()
+            if step == steps - 1:
+                return
 
     def why_whole(steps, ending=""):
         progress = study_run(partial(script, steps), torch.optim.SGD(network().parameters()))["progress"]
@@ -167,6 +172,22 @@ def test_a_script_that_stops_on_a_good_score_shows_by_its_words_or_its_schedule(
     assert not why_whole(50)
     assert "says that it stops early" in why_whole(45, "Early stopping at step 45")
     assert "fallen only to 62%" in why_whole(20)
+
+
+@pytest.mark.parametrize(("is_reactive", "reason"), [(False, ""), (True, "react to its scores")])
+def test_planned_drops_on_a_plateau_and_overfitting_in_fixed_loops_allow_short_runs(study_run, is_reactive, reason):
+    def script(optimizer):
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2 if is_reactive else 6, gamma=0.5)
+        for epoch, loss in enumerate(losses):
+            optimizer.step()
+            if not is_reactive or loss > min(losses[: epoch + 1]):
+                scheduler.step()
+
+    losses = [9, 8, 7, 6, 7, 8, 9, 9, 9, 9]
+    progress = study_run(script, torch.optim.SGD(network().parameters()))["progress"]
+    merits = {step: -loss for step, loss in enumerate(losses, 1)}
+    found = shortening.why_whole(progress, list(merits), merits)
+    assert reason in found if reason else not found
 
 
 def test_a_plateau_scheduler_rules_out_short_runs_even_if_it_never_acts(study_run):
@@ -338,6 +359,21 @@ def test_steepest_run_resumes_from_the_scripts_own_checkpoint(name, tolerance, c
     assert first.replace("That gives updates of the same size.", "That is the checkpoint's.") == second
     with pytest.raises(SystemExit, match=f"trained with {name}, not lion"):
         advised("lion", network(), own).load_state_dict(state)
+
+
+@pytest.mark.parametrize(("contender", "scales"), [(YOURS, ()), (Contender("adamax", "adamax"), (1, 0.25))])
+def test_steepest_run_names_each_optimizers_true_rate_in_a_command_with_other_rates(contender, scales, capsys):
+    """The study's script had 0.035 and 0.01, and this command halves both."""
+    advice = Advice(contender.name, make_swap(contender, {"lr": 0.105}, 0.035, scales), built_rate=0.035)
+    takeover, model, expected = AdvisedTakeover(advice, SimpleNamespace(relabel=repr)), network(), network()
+    for optimizer in (optimizers := split(model, torch.optim.Adam, torch.optim.Adam, (0.5, 0.5))):
+        takeover.mark(optimizer)
+    train(model, 6, *optimizers)
+    named = [[float(word) for word in re.findall(r"0\.\d+", line)] for line in capsys.readouterr().err.splitlines()]
+    assert named == [[0.0525, 0.0175], [0.00375 if scales else 0.015, 0.005]]
+    oracles = [torch.optim.Adamax if scales else torch.optim.Adam] * 2
+    train(expected, 6, *split(expected, *oracles, (named[0][0] / 0.035, named[1][0] / 0.01)))
+    assert_same(model, expected)
 
 
 def test_steepest_run_trains_at_the_rate_that_it_names(capsys):

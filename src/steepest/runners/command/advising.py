@@ -119,7 +119,7 @@ def with_advice(
     # The records hold settings as JSON, in which a tuple is a list and an object only its name.
     settings = {key: tuple(value) if isinstance(value, list) else value for key, value in recommended[name].items()}
     swap = make_swap(contender, settings | dict(contender.fixed or {}), script["rate"], script.get("scales", ()))
-    return replace(advised, advice=Advice(name, swap))
+    return replace(advised, advice=Advice(name, swap, built_rate=script.get("built_rate", 0.0)))
 
 
 def _command(words: Sequence[str], steps: int | None = None) -> Command:

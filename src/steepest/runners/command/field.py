@@ -33,6 +33,7 @@ class ScriptFacts:
     momenta: dict[str, Any]  # its `betas` or `momentum`
     builder: str = ""  # the library that builds it, if the script itself does not
     several: tuple[dict[str, Any], ...] = ()  # the "factory", "place" and "rate" of each, if several step together
+    built_rate: float = 0.0  # what it was built with, which is not its peak under a schedule such as Noam's
 
 
 @dataclass(frozen=True)

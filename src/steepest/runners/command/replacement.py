@@ -193,6 +193,7 @@ class Replacement:
             own["momenta"] if len(optimizers) == 1 else {},  # One value would not suit optimizers of different kinds.
             own["builder"],
             several if len(optimizers) > 1 else (),
+            own["rate"],
         )
 
 

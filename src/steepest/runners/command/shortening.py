@@ -46,13 +46,17 @@ def why_whole(
         return "The script's schedule reacts to its scores, through ReduceLROnPlateau, so it cannot be compressed."
     drops = {step for schedule in schedules for step in schedule["drops"]}
     is_smooth = len(drops) > len(scoring_steps)
-    if drops and not is_smooth and not any(improved[max(bisect_right(steps, drop) - 1, 0)] for drop in drops):
+    # Planned drops also come on plateaus, but their scheduler is stepped after good scores too.
+    is_planned = is_smooth or progress["staircase_steps"] >= sum(0 < step < progress["steps"] for step in scoring_steps)
+    if drops and not is_planned and not any(improved[max(bisect_right(steps, drop) - 1, 0)] for drop in drops):
         return "The script's schedule seems to react to its scores: it fell only after scores that were no new best."
 
-    # A script that stops early says so, or leaves its schedule unfinished.
+    # A script that stops early says so, or has a way out of its loops and leaves its schedule unfinished.
     left = min(schedule["last_rate"] / (schedule["peak_rate"] or 1) for schedule in schedules)
     if _EARLY_STOP.search(ending):
         return "The script says that it stops early, so its runs have no fixed length."
+    if progress["has_fixed_loops"]:
+        return ""
     if left > FINISHED_RATE and _ran_out_of_patience(improved):
         return "The script seems to stop early: it ended on its longest wait for a better score, in mid-schedule."
     if left > HALF_FINISHED_RATE and is_smooth:

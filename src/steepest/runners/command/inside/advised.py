@@ -97,10 +97,14 @@ class AdvisedTakeover(Takeover):
                 stand_in.load(loaded)
             elif had_state:
                 remark += f" The checkpoint has no state of {name}'s, so that starts afresh."
+        at_rate = ""
+        if lr is not None:
+            settings["lr"], scripts_rate = self._true_rates(member, lr, own_rate)
+            at_rate = f", at lr={settings['lr']:.4g} where the script has {scripts_rate:.4g}"
         self.trackers.relabel(RunLabel(optimizer=name, settings=settings, replaces_optimizer=bool(stand_in)))
         if process_rank() == 0:
             doing = f"{name} steps in place of {member}" if stand_in else f"{member} steps"
-            print(f"steepest: {doing}{self._at_rate(member, lr, own_rate)}.{remark}", file=sys.stderr, flush=True)
+            print(f"steepest: {doing}{at_rate}.{remark}", file=sys.stderr, flush=True)
         return member.rule
 
     def _match_update_size(self, member: ScriptOptimizer, lr: Any, arguments: tuple[Any, ...]) -> tuple[Any, str]:
@@ -112,9 +116,11 @@ class AdvisedTakeover(Takeover):
             return lr, " That is its usual one."
         return float(f"{lr * found['multiplier'] * probe.rate:.2g}"), " That gives updates of the same size."
 
-    def _at_rate(self, member: ScriptOptimizer, lr: float | None, own_rate: float) -> str:
-        if lr is None:
-            return ""
-        if member.index < len(self.swap.scales):  # The swap's rates are those of the fastest of several optimizers.
-            lr, own_rate = lr * self.swap.scales[member.index] * member.rate / own_rate, member.rate
-        return f", at lr={lr:.4g} where the script has {own_rate:.4g}"
+    def _true_rates(self, member: ScriptOptimizer, lr: float, own_rate: float) -> tuple[float, float]:
+        """Return this optimizer's peak learning rate with the advice, and without it.
+
+        The advice is a multiple of the script's own, which differs in another command or a further optimizer.
+        """
+        change = member.rate / self.advice.built_rate if self.advice.built_rate else 1.0
+        scale = self.swap.scales[member.index] if member.index < len(self.swap.scales) else 1.0
+        return lr * scale * change, own_rate * change

@@ -16,6 +16,7 @@ from steepest.runners.command.inside.marks import process_rank
 from steepest.runners.command.inside.modes import Modes
 from steepest.runners.command.inside.orders import ChildConfig, Journal, Swap
 from steepest.runners.command.inside.patching import wrap
+from steepest.runners.command.inside.places import is_in_fixed_loops
 from steepest.runners.command.inside.probing import Probe
 from steepest.runners.command.inside.schedule import CompressedSchedule, ScheduleRecorder
 from steepest.runners.command.inside.standin import SAVED, call_early
@@ -25,6 +26,7 @@ from steepest.runners.command.inside.witness import Witness
 from steepest.runners.command.remedies import BY_HAND, RESUMES
 
 CHECKPOINT_CHECK_STEPS = 100
+STAIRCASES = torch.optim.lr_scheduler.StepLR, torch.optim.lr_scheduler.MultiStepLR
 
 
 class StudyTakeover(Takeover):
@@ -37,7 +39,9 @@ class StudyTakeover(Takeover):
         self.journal, self.witness, self.checkpoints = journal, witness, checkpoints
         self.steppers: list[Callable[..., Any]] = []
         self.recorders: list[ScheduleRecorder] = []
-        self.is_sketched = self.has_plateau_scheduler = False
+        self.is_sketched = self.has_plateau_scheduler = self.has_fixed_loops = False
+        self.staircase_steps = self.last_staircase_step = 0
+        wrap(torch.optim.lr_scheduler.LRScheduler, "step", self._note_staircase_scheduler)
         wrap(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", self._note_plateau_scheduler)
 
     def refuse(self, reason: str) -> NoReturn:
@@ -56,6 +60,7 @@ class StudyTakeover(Takeover):
         self.steppers.append(stepper)
         if self.swap == Swap():
             self.recorders.append(ScheduleRecorder(member.optimizer))
+            self.has_fixed_loops = is_in_fixed_loops()
             self.modes = self.modes or Modes(self.optimizers, None)
 
     def before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -99,10 +104,17 @@ class StudyTakeover(Takeover):
     def report(self) -> None:
         """Note what the whole run showed."""
         facts: dict[str, Any] = {"steps": self.steps, "has_plateau_scheduler": self.has_plateau_scheduler}
+        facts |= {"has_fixed_loops": self.has_fixed_loops, "staircase_steps": self.staircase_steps}
         if self.modes is not None:
             facts["evaluations"] = self.modes.evaluations
             facts["steps_while_evaluating"] = self.modes.steps_while_evaluating
         self.journal.note("progress", **facts, schedules=[recorder.summary() for recorder in self.recorders])
+
+    def _note_staircase_scheduler(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        """Count the optimizer's steps after which a StepLR or a MultiStepLR was stepped."""
+        if type(scheduler) in STAIRCASES and self.steps != self.last_staircase_step:
+            self.staircase_steps, self.last_staircase_step = self.staircase_steps + 1, self.steps
+        return original(scheduler, *args, **kwargs)
 
     def _note_plateau_scheduler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.has_plateau_scheduler = True

@@ -54,6 +54,7 @@ class Advice:
     name: str
     swap: Swap
     matches_update_size: bool = False  # whether to find the learning rate, as no study has tuned it
+    built_rate: float = 0.0  # what the study's script built its optimizer with, when it peaked at the swap's `own_rate`
 
 
 @dataclass(frozen=True)
