@@ -190,6 +190,17 @@ def test_planned_drops_on_a_plateau_and_overfitting_in_fixed_loops_allow_short_r
     assert reason in found if reason else not found
 
 
+def test_a_smooth_schedule_with_many_scores_does_not_seem_to_react(study_run):
+    def script(optimizer):
+        for step in range(600):
+            optimizer.param_groups[0]["lr"] = min(1, 2 - step / 300)
+            optimizer.step()
+
+    progress = study_run(script, torch.optim.SGD(network().parameters()))["progress"]
+    merits = {step: min(step, 200) + (step > 500) for step in range(4, 601, 4)}  # It stalls as its decay begins.
+    assert not shortening.why_whole(progress, list(merits), merits)
+
+
 def test_a_plateau_scheduler_rules_out_short_runs_even_if_it_never_acts(study_run):
     def script(optimizer):
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
@@ -241,11 +252,15 @@ def test_optimizers_that_step_together_are_one(study_run, swap, oracles, factors
     assert_same(model, expected)
 
 
-def test_optimizers_that_take_turns_are_refused(study_run):
+@pytest.mark.parametrize("has_closures", [False, True])
+def test_optimizers_that_take_turns_are_refused(study_run, has_closures):
     def script(*optimizers):
         for optimizer in optimizers:
-            backward(model, 0)
-            optimizer.step()
+            if has_closures:
+                optimizer.step(partial(backward, model, 0))
+            else:
+                backward(model, 0)
+                optimizer.step()
 
     model = network()
     assert "take turns" in study_run(script, *split(model, torch.optim.Adam, torch.optim.Adam))["refusal"]["reason"]

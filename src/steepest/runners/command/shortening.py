@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from steepest.records import SHORT_LENGTH
+from steepest.runners.command.inside.schedule import MOST_DROPS
 
 EARLIEST, LATEST = 0.10, 0.35  # the shares of a whole run between which a short run may end
 FINISHED_RATE, HALF_FINISHED_RATE = 0.2, 0.5  # the shares of its peak that a learning rate has then fallen to
@@ -45,7 +46,7 @@ def why_whole(
     if progress["has_plateau_scheduler"]:
         return "The script's schedule reacts to its scores, through ReduceLROnPlateau, so it cannot be compressed."
     drops = {step for schedule in schedules for step in schedule["drops"]}
-    is_smooth = len(drops) > len(scoring_steps)
+    is_smooth = len(drops) > min(len(scoring_steps), MOST_DROPS - 1)
     # Planned drops also come on plateaus, but their scheduler is stepped after good scores too.
     is_planned = is_smooth or progress["staircase_steps"] >= sum(0 < step < progress["steps"] for step in scoring_steps)
     if drops and not is_planned and not any(improved[max(bisect_right(steps, drop) - 1, 0)] for drop in drops):

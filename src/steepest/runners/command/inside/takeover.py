@@ -22,6 +22,7 @@ CANNOT_FOLLOW = (
     "No optimizer can step in place of the script's {}: a second instance of its own class, stepped as a contender "
     "would be, did not follow it. Something moves parameters or groups in and out of it, as DeepSpeed's ZeRO does."
 )
+_SEVERAL = "The script steps several optimizers, {} and {}, which"
 
 
 class Takeover(ABC):
@@ -75,7 +76,10 @@ class Takeover(ABC):
                 return type(stepped).step(stepped, *args, **kwargs)
             self._is_stepping = True
             try:
-                return self.step(member, *args, **kwargs)
+                loss = self.step(member, *args, **kwargs)
+                if member.index and self.steps == 1:  # Its closure may have made a backward pass of its own.
+                    self._refuse_turns(member)
+                return loss
             finally:
                 self._is_stepping = self._has_new_gradients = False
 
@@ -111,14 +115,10 @@ class Takeover(ABC):
     def _admit(self, optimizer: Optimizer) -> ScriptOptimizer:
         member = ScriptOptimizer(optimizer, *self._origins[optimizer], index=len(self.members))
         if self.members:
-            several = f"The script steps several optimizers, {self.members[0]} and {member}, which"
             if not set(parameters_of(optimizer)).isdisjoint(parameters_of(*self.optimizers)):
+                several = _SEVERAL.format(self.members[0], member)
                 self.refuse(f"{several} share parameters. Have it train one model once. {BY_HAND}")
-            if self.steps > 1 or self._has_new_gradients:
-                self.refuse(
-                    f"{several} take turns, as in a GAN. Only optimizers that step together, after the same backward "
-                    f"pass, can be replaced. {BY_HAND}"
-                )
+            self._refuse_turns(member)
         if any(_chooses_own_size(group) for group in optimizer.param_groups):
             self.refuse(
                 f"The script's {member} chooses its own step size, so it has no schedule or decay for a contender to "
@@ -132,6 +132,13 @@ class Takeover(ABC):
         finally:
             self._is_stepping = self._has_new_gradients = False
         return member
+
+    def _refuse_turns(self, member: ScriptOptimizer) -> None:
+        if self.steps > 1 or self._has_new_gradients:
+            self.refuse(
+                f"{_SEVERAL.format(self.members[0], member)} take turns, as in a GAN. Only optimizers that step "
+                f"together, after the same backward pass, can be replaced. {BY_HAND}"
+            )
 
     def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._has_new_gradients = True
