@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 from steepest.runners.command.inside.trackers import RunLabel
 
 CHANNEL = "STEEPEST_CHANNEL"  # the environment variable that names the folder of these files
-ORDERS, JOURNAL, HALT = "orders", "journal", "halt"
+ORDERS = "orders"  # the file of the pickled `ChildConfig`
+JOURNAL = "journal"
+HALT = "halt"  # an empty file that asks the driver to end the command
 ADVICE = "STEEPEST_ADVICE"  # the environment variable that holds an `Advice`, under `steepest run`
 
 # One optimizer's schedule: "steps", and for each of its "groups" the values of its scheduled options at those steps.
@@ -37,12 +39,12 @@ class Factory:
 
 @dataclass(frozen=True)
 class Swap:
-    """What takes the script's steps. With no arguments, it is the script's own optimizer, untouched."""
+    """The optimizer that steps in place of the script's. `Swap()` is the script's own optimizer, untouched."""
 
     factory: Factory | None = None  # None for the script's own optimizer
     settings: bytes | None = None  # pickled, as they may hold torch's objects
-    own_rate: float = 1.0  # the script's learning rate that `lr` stands for
-    has_own_decay: bool = False
+    own_rate: float = 1.0  # each of the script's learning rates is multiplied by settings["lr"] / own_rate
+    has_own_decay: bool = False  # whether the user gave the contender a weight decay, in place of the script's
     scales: tuple[float, ...] = ()  # a further factor on the learning rates of each of several optimizers
     short: ShortRun | None = None
 
@@ -64,8 +66,8 @@ class ChildConfig:
     seed: int  # for the generators that the script leaves unseeded
     shift: int  # added to the seeds that it sets
     swap: Swap | None  # None if its optimizers are left alone
-    probe_steps: dict[str, Swap] | None = None  # for a probe, which tries these on its first gradients, and halts
-    began: int = 0  # in nanoseconds
+    probe_steps: dict[str, Swap] | None = None  # by name: swaps to try on the first gradients, before halting
+    began: int = 0  # the run's start by `time.time_ns`, which tells older files from those that it wrote
     output: str = ""  # the file that it prints to
     home: str = ""  # the run's folder
     label: RunLabel | None = None  # what trackers call the run
@@ -78,17 +80,18 @@ class Journal:
         self.channel = channel
 
     def note(self, event: str, **facts: Any) -> None:
+        """Append one event to the journal, with `facts` that JSON can hold."""
         line = json.dumps({"event": event, "process": os.getpid(), **facts}) + "\n"
         with open(os.path.join(self.channel, JOURNAL), "ab", buffering=0) as file:
             file.write(line.encode())
 
     def refuse(self, reason: str) -> NoReturn:
-        """Not by an exception, which the script might catch."""
+        """Stop the run, and tell the user `reason`. An exception would not do, as the script might catch it."""
         self.note("refusal", reason=reason)
         self.halt()
 
     def halt(self) -> NoReturn:
-        """Have the driver end the whole command, lest a launcher go on to its next line."""
+        """Have the driver end the whole command, so that a launcher does not go on to its next line."""
         for stream in sys.__stdout__, sys.__stderr__:
             if stream is not None and not stream.closed:
                 stream.flush()
@@ -96,5 +99,6 @@ class Journal:
         self.wait()
 
     def wait(self) -> NoReturn:
+        """Sleep until the driver ends this process."""
         while True:
             time.sleep(60)
