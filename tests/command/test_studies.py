@@ -161,7 +161,7 @@ def test_on_windows_a_path_keeps_its_backslashes(monkeypatch):
 
 @pytest.mark.parametrize(
     ("before", "complaint"),
-    [("lr = 0.1", "different rates"), ("name = ''", "two optimizers"), ("seed = 0", "seed has no effect")],
+    [("lr = 0.1", "different learning rates"), ("name = ''", "two optimizers"), ("seed = 0", "seed has no effect")],
 )
 def test_a_told_script_that_does_not_listen_is_stopped_every_time(told, before, complaint):
     for _ in range(2):

@@ -17,7 +17,7 @@ NO_SEED = (
     "weights or its batches; if it takes one as an argument, pass {seed}, and check that it is used."
 )
 _DEAF = {
-    "lr": "The script printed the same scores at different rates. Check that it uses what {lr} gives it.",
+    "lr": "The script printed the same scores at different learning rates. Check that it uses {lr}.",
     "name": "The script printed the same scores for two optimizers. Check that it uses what {optimizer} gives it.",
     "seed": NO_SEED,
 }

@@ -82,31 +82,34 @@ class Command(Trainable):
         if "lr" in self.placeholders and self.replaces:
             raise SteepestError(
                 "With {lr} nothing is replaced, so the command needs {optimizer} too. Or drop {lr}: the study scales "
-                "the script's own rate."
+                "the script's own learning rate."
             )
         object.__setattr__(self, "name", self.name or _name(words))
 
     @property
     def scoring(self) -> Scoring:
+        """The options that say where the score is, and which of its values counts."""
         source = None if self.score_from is None else os.fspath(self.score_from)
         return Scoring(self.score, bool(self.higher_is_better), self.score_at, source, self.score_pattern)
 
     @property
     def named_paths(self) -> list[Path]:
-        """The files and folders that its arguments name, even as in `--data=train.bin`."""
+        """The files and folders that the arguments name, even as in `--data=train.bin`."""
         paths = (os.path.join(self.folder, word.rpartition("=")[2]) for word in self.arguments)
         return [Path(os.path.normpath(path)) for path in paths if os.path.exists(path)]
 
     @property
     def placeholders(self) -> set[str]:
+        """The names in braces among the arguments, such as "seed" for `{seed}`."""
         return {name for word in self.arguments for name in _PLACEHOLDER.findall(word)}
 
     @property
     def replaces(self) -> bool:
+        """Whether the script's optimizer is replaced. With `{optimizer}` the script builds each one itself."""
         return "optimizer" not in self.placeholders
 
     def with_values(self, values: Mapping[str, Any]) -> list[str]:
-        """Its words, with these of the placeholders filled in."""
+        """Return the arguments with each placeholder that `values` names filled in. The others stay as they are."""
 
         def text(match: re.Match[str]) -> str:
             value = values.get(match[1], match[0])
