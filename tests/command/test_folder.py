@@ -185,6 +185,12 @@ def test_an_editable_install_of_the_folder_is_imported_from_the_snapshot(launch,
     assert launch(python, "-c", "import package", on=frozen, variables=variables).output == b"frozen\n"
 
 
+def test_libraries_may_be_found_through_pythonpath_alone(launch, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(Path(sys.base_prefix, "bin", "python3")))
+    monkeypatch.setenv("PYTHONPATH", str(Path(psutil.__file__).parents[1]))
+    assert launch("echo", "started").output == b"started\n"
+
+
 def test_no_symbolic_link_is_needed(launch, project, write, monkeypatch):
     def refuse(*_):
         raise OSError(22, "A required privilege is not held by the client")

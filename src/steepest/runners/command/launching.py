@@ -182,7 +182,7 @@ class Launcher:
         defaults = {"PYTHONHASHSEED": str(config.seed), "GIT_OPTIONAL_LOCKS": "0"}
         environment = defaults | self.snapshot.variables | live | ports | dict(variables)
         environment = {name: workspace.moved(value) for name, value in environment.items()}
-        path = os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
+        path = _leading(BOOT, environment)
         return environment | {"PYTHONPATH": path, CHANNEL: os.path.join(config.home, _CHANNEL), "PWD": workspace.folder}
 
     def _gather(self, finished: Finished, workspace: Workspace, overlaid: Path) -> Finished:
@@ -260,6 +260,11 @@ def _close_ledger(ledger: Path, delivered: list[str]) -> None:
         ledger.unlink(missing_ok=True)
 
 
+def _leading(folder: Path, environment: Mapping[str, str]) -> str:
+    """Return PYTHONPATH with a folder put first. A cluster's `module load` may have put libraries there."""
+    return os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
+
+
 def _free_port() -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -272,7 +277,7 @@ def _supervise(request: dict[str, Any], home: Path, ledger: Path, limits: Limits
         [sys.executable, "-P", "-m", "steepest.runners.command.supervisor"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])},
+        env=os.environ | {"PYTHONPATH": _leading(Path(__file__).parents[3], os.environ)},
         start_new_session=True,  # Ctrl-C reaches only the driver, which then closes the pipe.
     ) as supervisor:
         assert supervisor.stdin is not None
