@@ -97,7 +97,7 @@ def compare(
             an argument of the model function or `Function`, or a placeholder of a `Command`.
         scale: "log" judges the logarithms of scores that span decades.
         schedule: For a `Task`: "cosine", "linear", "wsd", "warmup", "constant", or a function `(step, steps)` that
-            gives the rate's factor.
+            gives the learning rate's factor.
         score_at: In place of a `Task`'s own: "end", or "best" for the checkpoint that was best on validation data. For
             a `Command`: "end", "best", or "mean:10" for the mean of its last ten scores.
         keep_weights: For a `Task`: train the leader's best run once more, and save its `state_dict` as

@@ -61,7 +61,7 @@ class Outcome:
     artifacts: dict[str, bytes] = field(default_factory=dict)  # from the task's `artifacts` function
     metrics: dict[str, float | None] = field(default_factory=dict)  # further test metrics, which are not judged
     worker_seconds: float = 0.0  # what it cost: runs that were trained together share their time equally
-    ways: list[str] = field(default_factory=list)  # the fast ways that it was trained in
+    ways: list[str] = field(default_factory=list)  # the speed-ups that it was trained with
     ignored_length: bool = False  # it was asked to be short, and the user's code trained it whole
     attempts: int = field(default=1, compare=False)  # how often it was started; all attempts but the last failed
     is_cold: bool = field(default=False, compare=False)  # it came first and warmed things up, so it is in no timing
@@ -161,7 +161,7 @@ class TaskFacts:
     curve_split: Literal["val", "test"]  # "test" only when nothing is tuned
     notes: list[str] = field(default_factory=list)  # caveats that every report must show
     score_at: str = "end"
-    ways: dict[str, str] = field(default_factory=dict)  # each fast way, and why it was not used; "" if it was
+    ways: dict[str, str] = field(default_factory=dict)  # each speed-up, and why it was not used; "" if it was
 
     @classmethod
     def of_own_loop(cls, name: str, metric: str, higher_is_better: bool, steps: int | None = None) -> "TaskFacts":

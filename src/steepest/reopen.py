@@ -1,4 +1,4 @@
-"""`load`: results from a folder."""
+"""`steepest.load`, which reads results from a folder."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,14 @@ from steepest.study.storage.folders import suite_tasks
 
 
 def load(folder: str | os.PathLike[str]) -> Results | Suite:
-    """The results in a study's or a suite's folder, as far as they have come: it may still be running."""
+    """Read the results of a study or a suite, as far as it has come. It may still be running.
+
+    Args:
+        folder: The folder that `compare` wrote, which holds study.db or suite.json.
+
+    Example:
+        `print(steepest.load("my-study").verdict)`
+    """
     path = Path(folder).expanduser()
     if (path / STUDY_FILE).is_file():
         return load_study(path)

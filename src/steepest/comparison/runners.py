@@ -11,6 +11,8 @@ from steepest.execution.site import Site
 from steepest.identity.fingerprint import fingerprint
 from steepest.runners.base import Runner, StudyContext, Trainable
 from steepest.runners.command.command import Command
+from steepest.runners.command.runner import runner_for
+from steepest.runners.function import Function, FunctionRunner
 from steepest.runners.task.runner import TaskRunner
 from steepest.tasks.task import Task
 
@@ -31,7 +33,10 @@ def make_runner(task: Trained, options: CallOptions, context: StudyContext) -> R
     if isinstance(task, Task):
         return TaskRunner(task, contenders, options.tuning, _site_for(task, options), context)
     _check_own_loop(task, options)
-    return task.runner(contenders, options.tuning, options.site, context)
+    if isinstance(task, Command):
+        return runner_for(task, contenders, options.tuning, options.site, context)
+    assert isinstance(task, Function)
+    return FunctionRunner(task, contenders, options.tuning, options.site, context)
 
 
 def _check_own_loop(task: Trainable, options: CallOptions) -> None:

@@ -19,14 +19,14 @@ Found = Trained | dict[str, Trained | Callable[[], Trained]]
 
 def find_task(named: Any, model: str | None, epochs: int | None, score_at: str | None = None) -> Found:
     """One task, or a suite's by name. In a dict, a function that builds a task is left to be called later."""
-    finder = _Finder(model, epochs, score_at)
+    finder = _TaskFinder(model, epochs, score_at)
     found = finder.find(named)
     if model is not None and not finder.model_used:
         raise SteepestError("model chooses the model for a folder of images, but no task here is such a folder.")
     return found
 
 
-class _Finder:
+class _TaskFinder:
     def __init__(self, model: str | None, epochs: int | None, score_at: str | None) -> None:
         self.model, self.epochs, self.score_at, self.model_used = model, epochs, score_at, False
 

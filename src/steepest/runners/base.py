@@ -1,18 +1,12 @@
 """What a runner tells a study, and what it must do."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from steepest.contenders.contender import Contender
 from steepest.contenders.resolved import ResolvedOptimizer
-from steepest.contenders.tuning import Tuning
 from steepest.records import Outcome, Planned, TaskFacts
-
-if TYPE_CHECKING:
-    from steepest.execution.site import Site
 
 # Takes runs that ended together, and their outcomes.
 Finish = Callable[[Sequence[Planned], Sequence[Outcome]], None]
@@ -72,15 +66,11 @@ class StudyContext:
     callbacks: Sequence[Callable[..., object]] = ()  # the user's, which are called between runs
 
 
-class Trainable(ABC):
-    """The user's own way to train, which `compare` takes in place of a `Task`. It is a dataclass with these."""
+class Trainable:
+    """A `Function` or a `Command`: the user's own training loop, which `compare` takes in place of a `Task`."""
 
     name: str
     steps: int | None
-
-    @abstractmethod
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: "Site", context: StudyContext) -> Runner:
-        """Check all that can be checked before the first run."""
 
     def field(self, optimizers: Any) -> Any:
         """The optimizers to compare, given those that the user named, or None."""
