@@ -14,6 +14,7 @@ from steepest.report.study import full_page
 from steepest.report.tables import ranking_table
 from steepest.stats import Interval
 from steepest.stats.verdict import Lead
+from steepest.summary import Edge
 
 
 def told(results):
@@ -41,6 +42,8 @@ def test_a_study_can_be_told_after_any_run(make_adaptive, results_of):
         assert ("No verdict" in told(results)) == (results.verdict is None)
         assert not {"nan", "inf", "None"} & set(re.findall(r"\w+", told(results)))
         assert full_page(results.analysis).sections
+        if not results.analysis.summary.has_ended:
+            assert "it leads, but" not in told(results)
     assert states[0].verdict is None is not states[-1].verdict
 
 
@@ -103,6 +106,15 @@ def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of):
         r"\binf\b|Infinity|no other beats", told(results) + (results.folder / "report.html").read_text()
     )
     assert json.loads((results.folder / "results.json").read_text(), parse_constant=pytest.fail)["regret"] is None
+
+
+def test_a_single_learning_rate_is_not_called_both_ends_of_a_search(saved, results_of):
+    study = saved("adaptive-winner").study
+    edges = {"adam": [Edge("lr", "high", 0.1)], "nadam": [Edge("lr", "low", 0.01), Edge("lr", "high", 0.01)]}
+    findings = {name: replace(each, edges=edges.get(name, [])) for name, each in study.summary.findings.items()}
+    text = told(results_of(replace(study, summary=replace(study.summary, findings=findings))))
+    assert re.findall(r"(\w+) end of the search for (.*?\))\.", text) == [("high", "adam (0.1)")]
+    assert "Only one lr has been tried for nadam (0.01)." in text
 
 
 def test_short_runs_are_marked_and_never_scored(saved):

@@ -86,6 +86,7 @@ def test_a_larger_budget_builds_on_every_run_and_a_smaller_one_hides_nothing(tmp
     assert after[: len(before)] == before
     assert finish(third := Study(NAMES, runs=12, out=tmp_path)) == []
     assert third.results().study.runs == after
+    assert f", {len(after)} runs spent" in str(third.results())
 
 
 def test_the_design_is_told_how_often_a_study_was_extended(tmp_path):
@@ -114,6 +115,14 @@ def test_an_added_optimizer_reuses_the_others_runs_and_an_edited_one_starts_anew
     assert [run for run in runs_of(NAMES, 18)[1] if run.optimizer != "adamw"] == [
         run for run in three if run.optimizer != "adamw"
     ]
+
+
+def test_an_added_optimizer_is_refused_if_the_others_have_spent_the_budget(tmp_path):
+    spent = len(finish(Study(["muon", "soap"], runs=12, out=tmp_path), 10))
+    with pytest.raises(SteepestError, match=f"too little for adamw. Give at least {spent + 3} runs"):
+        Study(NAMES, runs=spent + 2, out=tmp_path)
+    finish(study := Study(NAMES, runs=spent + 3, out=tmp_path))
+    assert set(study.results().recommended) == set(NAMES)
 
 
 def test_choices_come_back_from_the_folder_as_the_objects_that_they_are(tmp_path):

@@ -99,6 +99,24 @@ def test_when_every_run_fails_the_study_says_why_and_recovers(either_study, outs
     assert numbers(study()) == numbers(study(out=tmp_path / "smooth"))
 
 
+def test_a_mistake_at_the_end_of_a_function_costs_six_runs_and_not_the_budget(either_study, outside):
+    def train(run):
+        sys.modules["outside"].calls.append(run.steps)
+        return {"val": loss(run)}["test"]
+
+    with pytest.raises(SteepestError, match=r"(?s)Every run failed.*KeyError"):
+        either_study(Function(train, higher_is_better=False, steps=100), NAMES)
+    assert 6 <= len(outside.calls) <= 9  # The grid's pilot tries one optimizer's rates first.
+
+
+def test_an_optimizer_that_always_crashes_does_not_stop_the_others(either_study):
+    def train(run):
+        return obedient(run) / (run.name != "adamw")
+
+    results = either_study(Function(train, higher_is_better=False, steps=100), NAMES)
+    assert list(results.recommended) == ["lion"]
+
+
 def test_undoing_an_edit_brings_back_the_study_as_it_had_grown(study, tmp_path):
     (file := tmp_path / "offset").write_text("0")
     study = partial(study, Function(lambda run: loss(run) * float(file.read_text() + "1"), higher_is_better=False))

@@ -26,12 +26,13 @@ from steepest.runners.task.runner import TaskRunner
 from steepest.study.designs.adaptive import smallest_budget
 from steepest.study.designs.choice import MAX_RUNS, Plan, searches_of
 from steepest.study.loading import read_results
-from steepest.study.state import StudyState
+from steepest.study.state import Attempt, StudyState
 from steepest.study.storage import folders
 from steepest.study.storage.store import Store
 
 TIME_MARGIN = 0.85  # of a time is given to runs, as their estimate is rough and rounds leave workers idle
 JOBS_FOR_EACH_WORKER = 4  # in a round of a timed grid
+HOPELESS_ATTEMPTS = 6  # So many failures with one error, and no other outcome, are not chance.
 
 
 @contextmanager
@@ -52,6 +53,7 @@ class Driver:
         self.folder, self.store, self.options, self.display = folder, store, options, options.display
         self.results: Results | None = None  # set even if the study is interrupted
         self.has_trained = False
+        self._failures: list[Attempt] = []  # of this call
         self._is_script = isinstance(task, Command)
         self._remarks: list[str] = []  # what a dry run would have said
         self._say = self._remarks.append if folder is None else self.display.say
@@ -89,6 +91,7 @@ class Driver:
             elif allowed < math.inf:
                 plan = replace(plan, runs=min(self._runs_in_time(subject, plan), plan.runs or MAX_RUNS))
             self._open(subject, plan)
+            self.state.check_room_for_added()
             if self.state.reuses_nothing and not self._is_script:  # A script's runner says what has changed.
                 self._say("The runs already in the folder are of other code, data or settings, so none is reused.")
             if self.state.setup.why_whole:
@@ -109,7 +112,7 @@ class Driver:
             self._reporter.stop(self.store)
         history = self.state.history
         if history and all(outcome.status == "failed" and not run.is_tested for run, outcome in history):
-            raise SteepestError(f"Every run failed, so nothing could be tuned. The last:\n\n{history[-1][1].error}")
+            raise _every_run_failed(history[-1][1])
         results = self._save()
         if self.options.keeps_weights and isinstance(self.runner, TaskRunner):
             with self.display.activity("Training the leader for its weights"):
@@ -161,9 +164,21 @@ class Driver:
                 for callback in self.options.callbacks if has_ended and run.name != UNTRAINED else ():
                     settings = as_json(run.settings)
                     callback(Run(run.name, run.repeat, run.trial, settings, outcome, run.stage, run.length))
+            self._stop_if_hopeless(attempts)
 
         self._reporter.update(state, due)
         self.runner.train(whole_round, due, Extent(math.ceil(state.setup.size), math.ceil(state.left)), finish)
+
+    def _stop_if_hopeless(self, attempts: Sequence[Attempt]) -> None:
+        """A mistake at the end of the user's code would otherwise be trained for three times the budget."""
+        self._failures += [each for each in attempts if each.outcome.status == "failed" and not each.run.is_tested]
+        if (
+            len(self._failures) >= HOPELESS_ATTEMPTS
+            and len({each.outcome.error for each in self._failures}) == 1
+            and {each.run.name for each in self._failures} == set(self.state.setup.subject.entrants)
+            and all(outcome.status == "failed" for _, outcome in self.state.history)
+        ):
+            raise _every_run_failed(self._failures[-1].outcome)
 
     def _check_budget(self, entrants: Mapping[str, ResolvedOptimizer]) -> None:
         self.options.plan.budget(searches_of(entrants))
@@ -236,3 +251,7 @@ class Driver:
             f"The time allowed is too short: {what} needs about {format_time(1.1 * (seconds + max(0, spent)) + 1)}. "
             "Allow that, or take fewer optimizers or shorter runs."
         )
+
+
+def _every_run_failed(last: Outcome) -> SteepestError:
+    return SteepestError(f"Every run failed, so nothing could be tuned. The last:\n\n{last.error}")

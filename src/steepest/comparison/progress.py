@@ -79,25 +79,24 @@ class Reporter:
     def __init__(self, display: Display, forecast: Forecast) -> None:
         self._display, self._forecast = display, forecast
         self._began, self._judging_seconds = time.monotonic(), 0.0
-        self._leader: str | None = None
         self._has_stored = False
 
     def update(self, state: StudyState, waiting: Sequence[Planned], attempts: Sequence[Attempt] = ()) -> None:
         """`waiting` are the runs that the runner still has, and `attempts` those that have just come back."""
         now, seconds = time.monotonic(), self._forecast.seconds(state.left)
         is_logged = not self._display.live and not self._display.console.quiet
+        leader = ""
         if state.store.is_on_disk and self._judging_seconds < JUDGING_SECONDS + JUDGING_SHARE * (now - self._began):
             self._store_activity(state, waiting, seconds)
             if attempts:
                 state.publish()
             if attempts and is_logged and (verdict := read_results(state.store, None, {}).verdict):
-                self._leader = verdict.leader
+                leader = f" {verdict.leader} leads."
             self._judging_seconds += time.monotonic() - now
         run = waiting[0] if waiting else attempts[0].run
         stage = {"pilot": "Pilot", "tune": "Tuning", "confirm": "Confirming"}.get(run.stage, f"Repeat {run.repeat + 1}")
         self._display.show(stage, state.spent, state.left, seconds)
         progress = _state(state.spent, state.spent + state.left, seconds if state.left else None)
-        leader = f" {self._leader} leads." if self._leader else ""
         for attempt in attempts:
             if attempt.run.name != UNTRAINED and (is_logged or not attempt.has_ended):
                 self._display.say(f"{_label(state, attempt.run)}: {_ending(state, attempt)}.{leader} {progress}.")

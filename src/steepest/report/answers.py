@@ -41,6 +41,8 @@ def answer(analysis: Analysis) -> Answer:
     if _is_settled(verdict):
         return Answer(f"{_advice(best)}: it leads, and no other can be much better.", details)
     headline = f"{_advice(best)}: it leads, but there is no clear winner."
+    if not analysis.summary.has_ended and analysis.summary.budget is not None:  # Tuning may yet turn it around.
+        headline = f"So far {best.name} leads, but there is no clear winner."
     return Answer(headline, [*details, *_outlook(analysis, verdict, units)])
 
 
@@ -130,7 +132,7 @@ def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
     if rivals:
         yield f"Still on the shortlist: {listing([rival.name for rival in rivals], most=8)}."
     if analysis.summary.doubt == "tuning":
-        yield "Only tuning leaves a doubt: the lead is larger than the seeds can explain."
+        yield "Only tuning leaves a doubt: the seeds cannot explain the lead, but seeds and headroom together can."
     if analysis.summary.doubt in ("tuning", "both"):
         yield from _headroom(rivals, units)
 

@@ -30,6 +30,8 @@ def _spent(analysis: Analysis) -> str:
     if summary.budget is None:
         return count(len(runs), "run")
     text = f"{round(summary.spent, 1):g} of {count(summary.budget, 'run')} spent"
+    if summary.spent > summary.budget:  # An earlier call had a larger budget.
+        text = f"{round(summary.spent, 1):g} runs spent"
     short = sum(run.length < 1 for run in runs)
     return f"{text} ({len(runs) - short:,} whole, {short:,} short)" if short else text
 
@@ -112,13 +114,15 @@ def on_standings(analysis: Analysis) -> Iterator[str]:
         yield f"Not judged: {names} ({reason})."
     if analysis.verdict and analysis.study.baseline not in (None, *(each.name for each in analysis.ranked)):
         yield f"There are no gaps to the baseline, as {analysis.study.baseline} has no scores."
-    edges = (
-        ((edge.name, edge.side), f"{each.name} ({setting(edge.bound)})")
-        for each in analysis.ranked
-        for edge in each.finding.edges
-    )
-    for (name, side), names in _grouped(edges):
-        yield f"The best {name} is at the {side} end of the search for {names}. A wider one may score better."
+    sides = defaultdict(list)
+    for each in analysis.ranked:
+        for edge in each.finding.edges:
+            sides[edge.name, f"{each.name} ({setting(edge.bound)})"].append(edge.side)
+    for (name, ends), names in _grouped(((name, tuple(ends)), who) for (name, who), ends in sides.items()):
+        if len(ends) > 1:
+            yield f"Only one {name} has been tried for {names}."
+        else:
+            yield f"The best {name} is at the {ends[0]} end of the search for {names}. A wider one may score better."
 
 
 def _on_runs(analysis: Analysis) -> Iterator[str]:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from steepest.contenders.spaces import as_json
+from steepest.errors import SteepestError
 from steepest.identity.fingerprint import fingerprint
 from steepest.identity.readings import still_holds
 from steepest.records import UNTRAINED, Outcome, Planned, Run, StudyRecord, count_whole_runs
@@ -25,6 +26,7 @@ from steepest.study.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
+BRACKET_RUNS = 3  # the fewest that can bracket a learning rate
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes)
 
 
@@ -54,6 +56,16 @@ class StudyState:
         self._is_saved = self._is_asked = self._has_published = self._has_ended = False
         self._resume()
         self.reuses_nothing = bool(self._stored) and not self._outcomes
+
+    def check_room_for_added(self) -> None:
+        """Refuse a budget that earlier calls have spent, so that it leaves an added optimizer too little."""
+        begun = {run.name for run, _ in self.history}
+        added = [search.name for search in self.setup.searches if search.name not in begun]
+        if added and (least := math.ceil(self.spent + BRACKET_RUNS * len(added))) > self.setup.budget:
+            raise SteepestError(
+                f"The runs already in the folder spend {self.spent:g} of a budget of {self.setup.budget:g}, which "
+                f"leaves too little for {', '.join(added)}. Give at least {least} runs."
+            )
 
     def upcoming(self) -> tuple[list[Planned], list[Planned]]:
         """The first round that has runs to train, and those runs. Both are empty at the end."""

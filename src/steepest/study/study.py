@@ -95,6 +95,7 @@ class Study:
                 self._state.adopt(runs_of_release_0_2)
                 self._store.remember(self._state.setup.scope, IS_MIGRATED, False)
                 self._state = StudyState(self._subject, self._plan, self._store)
+            self._state.check_room_for_added()
 
     def ask(self) -> list[Planned]:
         """Return the runs to train next, or an empty list when the study has ended.

@@ -1,6 +1,7 @@
 """Records as JSON, and back by their type annotations."""
 
 import json
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -8,7 +9,7 @@ from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 Record = TypeVar("Record")
 
-_annotations = cache(get_type_hints)
+_annotations: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 def to_json(value: Any) -> str:
