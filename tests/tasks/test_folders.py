@@ -238,13 +238,10 @@ def test_a_class_may_sound_like_a_split(tmp_path, names):
         ([*classes("."), "runs/x/study.db", "runs/x/figures/0.png"], "ant (2), bee (1)."),
         ([*classes("."), "runs/suite.json", "runs/x/study.db", "runs/figures/0.png"], "ant (2), bee (1)."),
         ([*classes("."), "docs/notes.txt", "test/notes.txt"], ".txt (2)"),
-        ([*classes("train"), "test/unknown/0.png"], "test/ has no class folders"),
-        ([*classes("train"), "test/test_images/0.png"], "such as test/test_images/0.png"),
-        ([*classes("train"), "predict/0.png"], "such as predict/0.png"),
         ([*classes("."), "wasp/0.pdf", "wasp/more/1.pdf"], "only such files were left out: wasp."),
         ([*classes("images"), "annotations/0.txt"], "left out: annotations."),
         ([*classes("data"), "docs/notes.txt"], ".txt (1)"),
-        ([*classes("."), "ant/.notes.txt.icloud", "ant/.0.png.icloud", "ant/._.3.png.icloud"], "ant (2)"),
+        ([*classes("."), "ant/.notes.txt.icloud"], "ant (2)"),
         (["ant/images/0.png", "ant/images/1.png", "bee/images/2.png"], "ant (2), bee (1)."),
         (["train/ant/2023/0.png", "train/ant/2024/1.png", "train/bee/2024/2.png"], "ant (2), bee (1)."),
         (["ant/Screenshot 10.15.32", "ant/a.jpg_large", "bee/b.jpg&w=300"], "ant (2), bee (1)."),
@@ -261,13 +258,6 @@ def test_unlabelled_images_may_lie_beside_the_splits(tmp_path):
     task = folder_task(fill(tmp_path, *classes("seg_train", "seg_test"), "seg_pred/seg_pred/0.png"), "cnn1")
     assert task.train[1].tolist() == task.test[1].tolist() == [0, 0, 1]
     assert "seg_pred" in task.notes[1]
-
-
-@pytest.mark.parametrize("flat", ["test_images", "TEST_images"])
-def test_a_labelled_split_is_preferred_to_a_flat_one(tmp_path, flat):
-    task = folder_task(fill(tmp_path, *classes("train", "test"), f"{flat}/0.png"), "cnn1")
-    assert task.test[1].tolist() == [0, 0, 1]
-    assert flat in task.notes[1]
 
 
 BREEDS = "beagle", "boxer", "pug", "manx", "rex", "sphynx"
@@ -338,7 +328,6 @@ def test_prose_is_no_image_however_it_begins(tmp_path, text):
 def test_autoencoders_keep_flat_splits_and_refuse_a_second_copy(tmp_path):
     task = folder_task(fill(tmp_path / "flat", "TrainSet/0.png", "TrainSet/1.png", "test_images/0.png"), "cae1")
     assert (len(task.train[0]), len(task.test[0])) == (2, 1)
-    assert len(folder_task(fill(tmp_path / "alike", "trip/0.png", "2024/trip/1.png"), "cae1").train[0]) == 2
     with pytest.raises(SteepestError, match="second copy"):
         folder_task(fill(tmp_path / "twice", *classes(".", "insects")), "cae1")
 
@@ -374,7 +363,10 @@ def test_linked_classes_are_followed_but_not_in_circles(tmp_path):
         ([*classes("."), "wasp/"], "wasp has no images"),
         ([*classes("."), "wasp/0.CR2", "wasp/notes.txt"], "wasp has no images of a supported format"),
         ([*classes("train"), "test/ant/", "test/bee/"], "test has no images"),
-        ([*classes("."), "ant/.IMG_1.HEIC.icloud", "wasp/._DSC1.JPG.icloud"], "IMG_1.*iCloud.*Download Now.*_DSC1"),
+        ([*classes("."), "ant/.IMG_1.HEIC.icloud"], "IMG_1.*still in iCloud"),
+        ([*classes("train"), "test/unknown/0.png"], "unknown matches no one class"),
+        ([*classes("train"), "predict/0.png"], "predict, train are neither"),
+        ([*classes("train", "test"), "test_images/0.png"], "test, test_images, train are neither"),
         (classes("entrenamiento", "prueba"), "entrenamiento, prueba each hold ant, bee.*as train/<class>/<images>"),
         ([*classes("entrenamiento"), "prueba/ant/0.png"], "classes or splits"),
         (classes("raw", "parted/train", "parted/test"), "parted, raw each hold ant, bee"),

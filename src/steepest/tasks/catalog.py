@@ -42,9 +42,15 @@ TASKS: Mapping[str, str] = {
 
 
 def builtin_task(name: str) -> "Task | dict[str, Callable[[], Task]]":
-    """The task that `TASKS` lists under this name; for one of `SUITES`, a function that builds each of its tasks.
+    """Build a built-in task, or for a suite a dict of functions that each build one of its tasks.
 
     Data that is not in the data folder is downloaded.
+
+    Args:
+        name: One of the names that `steepest list tasks` prints, such as "digits" or "mnist-cnn1".
+
+    Example:
+        `compare(builtin_task("digits"), ["adamw", "muon"])`
     """
     if name not in TASKS:
         raise unknown("task", name, TASKS)
@@ -68,7 +74,16 @@ def builtin_task(name: str) -> "Task | dict[str, Callable[[], Task]]":
 
 
 def folder_task(path: str | PathLike[str], model: str) -> "Task":
-    """One of `MODELS` on a folder with a subfolder for each class, with or without train, val and test above them."""
+    """Build a task that trains a built-in model on a folder of images, for 10 epochs in batches of 32.
+
+    Args:
+        path: A folder with a subfolder for each class, or with train, val and test folders that hold those.
+        model: A classifier ("cnn1", "cnn2", "cnn3" or "tato"), or an autoencoder, which needs no classes ("cae1" or
+            "cae2", each also with "-denoising").
+
+    Example:
+        `compare(folder_task("photos", "cnn1"), ["adamw", "muon"])`
+    """
     if model not in MODELS:
         raise unknown("model", model, MODELS)
     from steepest.tasks.builtin.vision import image_task, is_classifier

@@ -74,7 +74,7 @@ _FLOWER_CLASSES = ("daisy", "dandelion", "rose", "sunflower", "tulip")
 
 
 def _checked(splits: dict[str, Pair], classes: int, title: str, whole: int) -> ImageSet:
-    """The set, with a note unless it has as many images as the original."""
+    """Make the set, with a note unless it has as many images as the original, which has `whole`."""
     count = sum(len(labels) for _, labels in splits.values())
     if count == whole:
         return ImageSet(splits, classes)
@@ -188,7 +188,7 @@ def _flowers() -> ImageSet:
 
 
 def load_images(name: str, *, labelled: bool) -> ImageSet:
-    """One of the catalog's `DATA_SETS`. Only LFW differs when `labelled`: it then keeps the often pictured people."""
+    """Load one of the catalog's `DATA_SETS`. With `labelled`, LFW keeps only the people with 30 or more photos."""
     readers = {
         "mnist": lambda: _idx_set(MNIST, "MNIST"),
         "fashion-mnist": lambda: _idx_set(FASHION_MNIST, "Fashion-MNIST"),

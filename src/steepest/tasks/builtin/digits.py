@@ -18,6 +18,7 @@ def mlp() -> nn.Module:
 
 
 def digits_task() -> Task:
+    """Build the demo: a 784-32-10 MLP that trains for four epochs."""
     with files("steepest.tasks.builtin").joinpath("digits.npz").open("rb") as file, np.load(file) as arrays:
         pixels, labels = torch.from_numpy(arrays["pixels"]), torch.from_numpy(arrays["labels"])
     return Task(

@@ -30,6 +30,7 @@ class Download:
 
 
 def data_folder() -> Path:
+    """Return `STEEPEST_DATA`, or else steepest/data in the user's cache folder."""
     chosen = os.environ.get("STEEPEST_DATA")
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("steepest") / "data"
 
@@ -96,13 +97,13 @@ def fetch_all(downloads: Sequence[Download]) -> None:
 
 
 def fetch(download: Download) -> Path:
-    """The file in the data folder. One that is already there is used as it is."""
+    """Download a file to the data folder, and return its path. One that is already there is used as it is."""
     fetch_all([download])
     return located(download.path)
 
 
 def create_folder(folder: Path, fill: Callable[[Path], object]) -> None:
-    """`fill(scratch)` makes `scratch / folder.name`, which then moves into place."""
+    """Create `folder` whole or not at all: `fill(scratch)` makes `scratch / folder.name`, which is then moved."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent, prefix=".unpacking-") as scratch:
@@ -114,13 +115,13 @@ def create_folder(folder: Path, fill: Callable[[Path], object]) -> None:
 
 
 def unnested(folder: Path) -> Path:
-    """The folder with the data, which unpacking into a folder of the archive's name puts one level down."""
+    """Find the folder with the data, which unpacking into a folder of the archive's name puts one level down."""
     inside = [path.name for path in folder.glob("[!._@]*") if path.is_dir()]  # not .git, __MACOSX or @eaDir
     return folder / folder.name if inside == [folder.name] else folder
 
 
 def fetch_unpacked(archive: Download, name: str) -> Path:
-    """The folder `name` that a tar archive holds, beside that archive. With the folder there, nothing is fetched."""
+    """Download a tar archive and unpack its folder `name` beside it, unless that exists. Return the folder."""
     folder = located(Path(archive.path).with_name(name))
     if not folder.is_dir():
         path = fetch(archive)

@@ -24,7 +24,7 @@ def next_character_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def read_plays() -> tuple[str, list[str]]:
-    """The text, and a note if it is not the published one."""
+    """Return the text, and a note for the report if it is not the published one."""
     path = fetch(TEXT)
     with reading(path):
         text = path.read_text(encoding="utf-8-sig")
@@ -38,7 +38,7 @@ def _windows(text: Tensor, context: int) -> tuple[Tensor, Tensor]:
 
 
 def shakespeare_task(context: int = 64, **shape: int) -> Task:
-    """`shape` is the transformer's width, heads and depth."""
+    """Build the task, on windows of `context` characters. `shape` is the transformer's width, heads and depth."""
     text, notes = read_plays()
     if len(text) <= 20 * (context + 1):
         raise SteepestError(f"{fetch(TEXT)} has only {len(text):,} characters. Remove it to download it afresh.")

@@ -15,11 +15,13 @@ KERNEL_PENALTY = 1e-4
 
 
 def scale_images(batch: Pair) -> Pair:
+    """Scale a batch's images from bytes to the range 0 to 1."""
     images, labels = batch
     return images / 255, labels
 
 
 def scale_both(batch: Pair) -> Pair:
+    """Scale an autoencoder's inputs and targets from bytes to the range 0 to 1."""
     inputs, targets = batch
     return inputs / 255, targets / 255
 
@@ -31,7 +33,7 @@ def kernel_penalty(model: nn.Module) -> Tensor:
 
 
 def with_noise(images: Tensor, generator: np.random.Generator) -> Tensor:
-    """A copy with Gaussian noise, clipped to the range of a pixel."""
+    """Copy the images with Gaussian noise added, clipped to the range of a pixel."""
     noisy = torch.empty_like(images)
     for source, target in zip(images.split(1024), noisy.split(1024), strict=True):  # floats for a few at a time
         noise = torch.from_numpy(generator.standard_normal(source.shape, dtype=np.float32))
@@ -80,9 +82,10 @@ def _reconstruction(images: ImageSet, model: str, name: str) -> Task:
 
 
 def is_classifier(model: str) -> bool:
+    """Whether `model`, one of the catalog's `MODELS`, needs labels."""
     return not model.startswith("cae")
 
 
 def image_task(images: ImageSet, model: str, name: str) -> Task:
-    """`model` is one of the catalog's `MODELS`."""
+    """Build the task called `name`, which trains `model`, one of the catalog's `MODELS`, on `images`."""
     return (_classification if is_classifier(model) else _reconstruction)(images, model, name)

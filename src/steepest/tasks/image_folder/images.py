@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import compress
 from pathlib import Path
 from statistics import median_high
 from typing import TypeVar
@@ -63,11 +64,9 @@ def _lacks_decoder(path: Path) -> bool:
     return False
 
 
-def _fault(path: Path, error: Exception) -> str:
+def _describe_failure(path: Path, error: Exception) -> str:
     if _lacks_decoder(path):
         return "HEIC needs steepest's heic extra: `pip install pillow-heif`"
-    if is_placeholder(path):
-        return "still in iCloud, so choose Download Now for its folder in Finder"
     if isinstance(error, Image.DecompressionBombWarning | Image.DecompressionBombError):
         return f"larger than the limit of {MAX_PIXELS:,} pixels"
     if isinstance(error, UnidentifiedImageError):
@@ -76,7 +75,7 @@ def _fault(path: Path, error: Exception) -> str:
 
 
 def _for_each(paths: Sequence[Path], action: Callable[[int, Image.Image], T], threads: int) -> list[T]:
-    """`action(position, image)` for every file. One error names the files for which that fails."""
+    """Call `action(position, image)` for every file. One error names the files for which that fails."""
     faults = {}
 
     def attempt(position: int) -> T | None:
@@ -84,7 +83,7 @@ def _for_each(paths: Sequence[Path], action: Callable[[int, Image.Image], T], th
             with Image.open(paths[position], formats=_FORMATS) as image:
                 return action(position, image)
         except Exception as error:  # decoders raise errors of every type
-            faults[position] = f"{paths[position]}: {_fault(paths[position], error)}"
+            faults[position] = f"{paths[position]}: {_describe_failure(paths[position], error)}"
             return None
 
     with _our_limits(), ThreadPoolExecutor(threads) as pool:
@@ -96,14 +95,8 @@ def _for_each(paths: Sequence[Path], action: Callable[[int, Image.Image], T], th
     return results
 
 
-def is_placeholder(path: Path) -> bool:
-    """Whether this is the hidden file that iCloud leaves in place of an image that it has not downloaded."""
-    match = re.fullmatch(r"\.(?!_\.)(.+)\.icloud", path.name)  # "._" before that name is macOS's metadata
-    return match is not None and Path(match[1]).suffix.lower() in SUFFIXES and not (path.parent / match[1]).exists()
-
-
 def is_image(path: Path) -> bool:
-    """By its suffix, or by its contents if that says nothing."""
+    """Whether a file is an image of a supported format: by its suffix, or by its contents if that says nothing."""
     suffix = path.suffix.lower()
     if suffix in SUFFIXES or suffix in UNSUPPORTED_PICTURES or path.name.lower().endswith(_SPARE_COPIES):
         return suffix in SUFFIXES
@@ -114,66 +107,44 @@ def is_image(path: Path) -> bool:
         return not suffix
     try:
         with _our_limits(), Image.open(path, formats=_FORMATS) as image:
-            if is_text:  # prose can begin as a BMP or PNM does
+            if is_text:  # Prose can begin as a BMP or PNM does.
                 image.load()
-            return image.format != "TGA" or not suffix  # TGA has no signature, so other binary files can pass for it
-    except Exception as error:  # any other fault is reported when the image is read
+            return image.format != "TGA" or not suffix  # TGA has no signature, so other binary files can pass for it.
+    except Exception as error:  # Any other fault is reported when the image is read.
         return _lacks_decoder(path) or not (is_text or isinstance(error, UnidentifiedImageError))
 
 
-def _depth(image: Image.Image) -> str | None:
-    """How an image of more than 8 bits is stored. Only one that is not yet loaded can tell."""
-    deep_colour = re.search(r"(RGB.?|LA);16[BLN]", str(getattr(image, "tile", "")))
-    if deep_colour or image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I"):
-        return "16"
-    return image.mode if image.mode in ("I", "F") else None
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
 
 
-def _hidden(grey: Image.Image) -> np.ndarray:
-    """Where a deep image has the shade that its file names as transparent."""
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Whether the file has 16 bits of each colour, of which Pillow reads the upper 8. Call this before loading."""
+    return bool(re.search(r"(RGB.?|LA);16[BLN]", str(getattr(image, "tile", ""))))
+
+
+def _is_transparent(grey: Image.Image) -> np.ndarray:
+    """Mark where a deep image has the shade that its file names as transparent."""
     return np.asarray(grey) == grey.info.get("transparency", np.nan)
 
 
-def _least_white(image: Image.Image) -> int:
-    """The top of the narrowest standard range that holds a deep image's values."""
-    if image.mode.startswith("RGB"):
-        values = np.asarray(image)[..., :3] * np.float32(256)  # of colour, Pillow gives only the upper 8 bits
-    else:
-        values = np.where(_hidden(image), 0, np.asarray(image, dtype=np.float32))
+def _least_white(grey: Image.Image) -> int:
+    """Find the top of the narrowest standard range that holds a deep grey image's values."""
+    values = np.where(_is_transparent(grey), 0, np.asarray(grey, dtype=np.float32))
     for white in _WHITES if np.array_equal(values, values.round()) else [1]:
         if values.min() >= 0 and values.max() <= white:
             return white
     raise ValueError(f"its values run from {values.min():g} to {values.max():g}, which is no standard range")
 
 
-def _whites(paths: Sequence[Path], depths: Sequence[str | None], threads: int) -> dict[str | None, int]:
-    """Deep images seldom fill their range. Those stored alike share one white, so that a dark picture stays dark."""
-    whites: dict[str | None, int] = {}
-    for depth in sorted(set(filter(None, depths))):
-        alike = [path for path, own in zip(paths, depths, strict=True) if own == depth]
-        whites[depth] = max(_for_each(alike, lambda _, image: _least_white(image), threads))
-    return whites
-
-
-def _refuse_dim_colour(dim: Sequence[Path], total: int) -> None:
-    """Their upper 8 bits are nearly black. A few are night shots, but many are 12- or 14-bit data."""
-    if len(dim) > total / 4:
-        raise SteepestError(
-            f"The colours of {len(dim):,} of the {total:,} images, such as {dim[0]}, fill too little "
-            "of their 16 bits. Stretch them, or save them with 8."
-        )
-
-
-def _eight_bit(image: Image.Image, white: int) -> Image.Image:
-    """Scale a deep image, which Pillow's `convert` would clip to white."""
-    if image.mode.startswith("RGB"):
-        return image
-    values = np.asarray(image, dtype=np.float32)
+def _eight_bit(grey: Image.Image, white: int) -> Image.Image:
+    """Scale a deep grey image, which Pillow's `convert` would clip to white."""
+    values = np.asarray(grey, dtype=np.float32)
     if not np.array_equal(values, values.round()):
         white = 1
-    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
-        values = white - values  # a TIFF's WhiteIsZero, which Pillow applies only up to 8 bits
-    return Image.fromarray((np.where(_hidden(image), white, values) * (255 / white)).round().astype(np.uint8))
+    if getattr(grey, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        values = white - values  # This is a TIFF's WhiteIsZero, which Pillow applies only up to 8 bits.
+    return Image.fromarray((np.where(_is_transparent(grey), white, values) * (255 / white)).round().astype(np.uint8))
 
 
 def _scale_transparent_shade(image: Image.Image) -> None:
@@ -186,7 +157,7 @@ def _scale_transparent_shade(image: Image.Image) -> None:
             image.info["transparency"] = shade * 255 // (shades - 1)
 
 
-def _square(image: Image.Image, side: int, crop: Box | None, white: int | None) -> np.ndarray:
+def _square(image: Image.Image, side: int, crop: Box | None, white: int) -> np.ndarray:
     if crop is None:
         image.draft(None, (4 * side, 4 * side))  # a large JPEG decodes many times faster at a fraction of its size
     _scale_transparent_shade(image)
@@ -195,7 +166,7 @@ def _square(image: Image.Image, side: int, crop: Box | None, white: int | None) 
         image.getexif()
     image.info.pop("exif", None)  # `exif_transpose` would write the tags back, and fails on those of some cameras
     ImageOps.exif_transpose(image, in_place=True)
-    if white is not None:
+    if _is_deep_grey(image):
         image = _eight_bit(image, white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -209,14 +180,20 @@ def _square(image: Image.Image, side: int, crop: Box | None, white: int | None) 
 
 
 def image_sizes(paths: Sequence[Path]) -> list[tuple[int, int]]:
-    """Widths and heights, from the files' headers."""
+    """Read each file's width and height from its header."""
     return _for_each(paths, lambda _, image: image.size, threads=1)
 
 
 def read_images(paths: Sequence[Path], side: int | None = None, crop: Box | None = None) -> np.ndarray:
-    """Bytes, examples × 3 × side × side. The default side is the typical image's, kept between 8 and 64."""
-    headers = _for_each(paths, lambda _, image: (image.size, image.mode, _depth(image)), threads=1)
-    sizes, modes, depths = zip(*headers, strict=True)
+    """Decode image files into one array of bytes, examples × 3 × side × side.
+
+    Args:
+        paths: The files, in the order of the examples.
+        side: The side of the squares; by default the typical image's, kept between 8 and 64.
+        crop: The part of each image to keep, before it is scaled.
+    """
+    headers = _for_each(paths, lambda _, image: (image.size, _is_deep_grey(image), _is_deep_colour(image)), threads=1)
+    sizes, is_deep_grey, is_deep_colour = zip(*headers, strict=True)
     if side is None:
         typical = median_high(max(size) for size in sizes)
         side = min(LARGEST_CHOSEN_SIDE, max(8, typical + -typical % 4))  # the autoencoders halve it twice
@@ -229,13 +206,18 @@ def read_images(paths: Sequence[Path], side: int | None = None, crop: Box | None
     pixels = np.empty((len(paths), 3, side, side), dtype=np.uint8)
     # Together the threads hold no more pixels than one image may have.
     threads = min(os.cpu_count() or 1, MAX_PIXELS // max(width * height for width, height in sizes))
-    whites = _whites(paths, depths, threads)
-    if whites.get("16", 65535) < 65535:
-        dim = [path for path, mode, depth in zip(paths, modes, depths, strict=True) if depth and mode.startswith("RGB")]
-        _refuse_dim_colour(dim, len(paths))
+    # Deep grey images seldom fill their range. They share one white, so that a dark picture stays dark.
+    white = max(_for_each(list(compress(paths, is_deep_grey)), lambda _, grey: _least_white(grey), threads), default=1)
 
     def store(position: int, image: Image.Image) -> None:
-        pixels[position] = _square(image, side, crop, whites.get(depths[position]))
+        pixels[position] = _square(image, side, crop, white)
 
     _for_each(paths, store, threads)
+    # A few dim images are night shots, but many are 12- or 14-bit data, whose upper 8 bits are nearly black.
+    dim = [path for path, image in compress(zip(paths, pixels, strict=True), is_deep_colour) if image.max() < 64]
+    if len(dim) > len(paths) / 4:
+        raise SteepestError(
+            f"The colours of {len(dim):,} of the {len(paths):,} images, such as {dim[0]}, fill too little "
+            "of their 16 bits. Stretch them, or save them with 8."
+        )
     return pixels

@@ -2,42 +2,45 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from steepest.errors import SteepestError
-from steepest.tasks.image_folder.tree import Folder, brief, unwrapped
+from steepest.tasks.image_folder.tree import Folder, short_list, unwrapped
 
-Classes = dict[str, list[Path]]
+ImagesByClass = dict[str, list[Path]]
 
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_ALSO_CLASSES = {"train", "training", "valid", "dev"}  # a vehicle, or the opposite of "invalid"
+_ALSO_CLASSES = {"train", "training", "valid", "dev"}  # A vehicle, say, or the opposite of "invalid".
 _FILLER_WORDS = {"", "image", "images", "img", "imgs", "photos", "pictures", "files", "split", "public", "private"}
-_UNLABELLED_WORDS = {"pred", "predict", "prediction", "predictions", "inference", "unlabeled", "unlabelled"}
 _PICTURES = re.compile(r"(jpe?g)?(image|img)s?")
 _MASKS = re.compile(r"(annotation|mask|label|segmentation|trimap|(ground)?truth|gt)s?")
-_MOST_COUNTERS = 5  # 1.jpg, IMG_0001.jpg, download (1).jpg and the like, which start again in every class
+_MOST_NUMBERED_SERIES = 5  # 1.jpg, IMG_0001.jpg, download (1).jpg and the like start again in every class.
 
 
-def _unclear(folder: Folder, doubt: str) -> SteepestError:
+def _unclear(folder: Folder, reason: str) -> SteepestError:
     return SteepestError(
-        f"Cannot tell how {folder.path} is laid out: {doubt}. Point at a folder that holds each picture once, as "
+        f"Cannot tell how {folder.path} is laid out: {reason}. Point at a folder that holds each picture once, as "
         "train/<class>/<images>, with at most val/<class> and test/<class> beside train."
     )
 
 
+def _names(folders: Iterable[Folder]) -> str:
+    return short_list([folder.name for folder in folders])
+
+
 def find_splits(root: Folder) -> dict[str, Folder]:
-    """The train, val and test folders. Without them, everything is training data."""
+    """Find the folders for "train", "val" and "test". Without them, everything is training data."""
     root = unwrapped(root)
-    named = []  # the split that a name such as "seg_test" or "TrainingData" says, what else it says, and the folder
+    named = []  # The split that a name such as "seg_test" or "TrainingData" mentions, its other words, and the folder.
     for folder in root.members():
         words = {re.sub("(data)?(sets?)?$", "", word) for word in folder.words()} - _FILLER_WORDS
-        if len(said := {_SPLIT_WORDS[word] for word in words & _SPLIT_WORDS.keys()}) == 1:
-            named.append((said.pop(), words - _SPLIT_WORDS.keys(), folder, words))
+        if len(mentioned := {_SPLIT_WORDS[word] for word in words & _SPLIT_WORDS.keys()}) == 1:
+            named.append((mentioned.pop(), words - _SPLIT_WORDS.keys(), folder, words))
     # "train" and "test tube" may be classes. Splits have a bare name, differ only in the split, or hold the classes.
     evident = [
         folder
@@ -49,96 +52,86 @@ def find_splits(root: Folder) -> dict[str, Folder]:
     if not evident:
         return {"train": root}
     for folder in evident:
-        _filled(folder)
-    named.sort(key=lambda entry: not entry[2].is_flat())  # of test/<class> and test_images, the last is kept
-    splits = {
-        split: folder
-        for split, _, folder, _ in named
-        if folder in evident or (folder.images() and not folder.is_flat())
-    }
+        _require_images(folder)
+    chosen = [(split, each) for split, _, each, _ in named if each in evident or (each.images() and not each.is_flat())]
+    splits = dict(chosen)
     others = [folder for folder in root.members() if folder.images() and folder not in splits.values()]
-    if "train" in splits and not splits["train"].is_flat():
-        # Flat folders hold images to predict. But beside a lone train/steam and train/diesel, car/ may be a class.
-        others = [
-            each for each in others if not (each.is_flat() and (len(splits) > 1 or each.words() & _UNLABELLED_WORDS))
-        ]
-    if others or "train" not in splits:
+    if len(splits) > 1 and "train" in splits and not splits["train"].is_flat():
+        others = [folder for folder in others if not folder.is_flat()]  # One such as seg_pred holds images to predict.
+    if others or "train" not in splits or len(chosen) > len(splits):
         raise _unclear(root, f"{_names(root.members())} are neither all classes nor one folder for each split")
     return splits
 
 
-def _names(folders: Collection[Folder]) -> str:
-    return brief([folder.name for folder in folders])
-
-
-def _repeated(groups: Collection[set[str]]) -> set[str]:
+def _repeated(groups: Iterable[set[str]]) -> set[str]:
     return {name for name, count in Counter(name for group in groups for name in group).items() if count > 1}
 
 
-def _doubts(split: Folder, *, labelled: bool, declared: bool) -> Iterator[str]:
-    """Signs of masks, second copies and unnamed splits. A folder that is `declared` a split vouches for its classes."""
+def _refuse_masks(split: Folder, is_declared: bool) -> None:
+    """Refuse folders that are named like masks, or that repeat their neighbours' file names."""
     for parent in split.walk():
         filled = [folder for folder in parent.subfolders if folder.images()]
-        kinds = {tuple(any(map(kind.fullmatch, each.words())) for kind in (_PICTURES, _MASKS)): each for each in filled}
-        if (True, False) in kinds and (False, True) in kinds:
-            yield f"{kinds[False, True].path} may hold masks of the pictures in {kinds[True, False].name}"
-        stems = [] if declared else [{image.stem for image in folder.images()} for folder in filled]
+        pictures = [folder for folder in filled if any(map(_PICTURES.fullmatch, folder.words()))]
+        masks = [folder for folder in filled if any(map(_MASKS.fullmatch, folder.words()))]
+        pictures, masks = [f for f in pictures if f not in masks], [f for f in masks if f not in pictures]
+        if pictures and masks:
+            raise _unclear(split, f"{masks[0].path} may hold masks of the pictures in {pictures[0].name}")
+        stems = [] if is_declared else [{image.stem for image in folder.images()} for folder in filled]
         shared = _repeated(stems)
         series = {re.sub(r"[\W\d_]", "", stem.casefold()) for stem in shared}
-        if len(series) > _MOST_COUNTERS and any(2 * len(own & shared) > len(own) for own in stems):
-            yield f"{_names(filled)} may be versions of the same pictures, such as {min(shared)}"
+        if len(series) > _MOST_NUMBERED_SERIES and any(2 * len(own & shared) > len(own) for own in stems):
+            raise _unclear(split, f"{_names(filled)} may be versions of the same pictures, such as {min(shared)}")
 
-    def identity(folder: Folder) -> str:
-        return "/".join([folder.name.casefold(), *(image.name for image in folder.images() if not labelled)])
 
-    inside = {top: {identity(below) for below in top.walk()[1:] if below.images()} for top in split.members()}
-    tops = Counter(map(identity, inside))
+def _refuse_repeated_folders(split: Folder, may_hide_splits: bool) -> None:
+    """Refuse a folder's name that comes again inside another, as it does in second copies and unnamed splits."""
+    inside = {top: {below.name.casefold() for below in top.walk()[1:] if below.images()} for top in split.members()}
     for top, names in inside.items():
-        if copies := [name for name in names if tops[name] > (name == identity(top))]:
-            yield f"{top.name} may hold a second copy of {min(copies).partition('/')[0]}"
-    containers = {top: names for top, names in inside.items() if labelled and not declared and top.is_container()}
-    shared = _repeated(containers.values())
-    alike = [top for top, names in containers.items() if names & shared]
-    if any(len(inside[top]) > 1 for top in alike):  # cats/2024 and dogs/2024 leave no doubt
-        yield f"{_names(alike)} each hold {brief(sorted(shared))}, so they may be classes or splits"
+        if copies := names & {other.name.casefold() for other in inside if other is not top}:
+            raise _unclear(split, f"{top.name} may hold a second copy of {min(copies)}")
+    containers = [top for top in inside if may_hide_splits and top.is_container()]
+    shared = _repeated(inside[top] for top in containers)
+    alike = [top for top in containers if inside[top] & shared]
+    if any(len(inside[top]) > 1 for top in alike):  # cats/2024 and dogs/2024 leave no doubt.
+        raise _unclear(
+            split, f"{_names(alike)} each hold {short_list(sorted(shared))}, so they may be classes or splits"
+        )
 
 
-def _is_unlabelled(held_out: Folder, classes: Collection[str]) -> bool:
-    """Loaders that insist on class folders lead people to put such images in a single one, as in test/unknown."""
-    inside = unwrapped(held_out, classes).members()
-    return held_out.is_flat() or (len(inside) == 1 and inside[0].name.casefold() not in map(str.casefold, classes))
-
-
-def _filled(folder: Folder) -> list[Path]:
+def _require_images(folder: Folder) -> list[Path]:
     if not (images := folder.images()):
         raise SteepestError(f"{folder.path} has no images of a supported format. Fill or remove it.")
     return images
 
 
-def _by_class(split: Folder, classes: Collection[str]) -> Classes:
-    images: Classes = {name: [] for name in classes}
+def _by_class(split: Folder, classes: Collection[str]) -> ImagesByClass:
+    images: ImagesByClass = {name: [] for name in classes}
     for folder in split.members():
         alike = (
             [folder.name] if folder.name in images else [n for n in images if n.casefold() == folder.name.casefold()]
         )
         if len(alike) != 1:
             raise SteepestError(f"{folder.path} matches no one class of the training folder. Rename or remove it.")
-        images[alike[0]] += _filled(folder)
+        images[alike[0]] += _require_images(folder)
     return images
 
 
-def find_images(splits: dict[str, Folder], *, labelled: bool) -> dict[str, Classes]:
-    """Each split's images under all the training classes, or under one. A split that lacks labels is dropped."""
+def find_images(splits: dict[str, Folder], *, labelled: bool) -> dict[str, ImagesByClass]:
+    """Sort each split's images into the training classes, or into one class unless they are `labelled`.
+
+    A labelled task drops a held-out split that has no class folders.
+    """
     train = unwrapped(splits["train"])
     names = sorted((folder.name for folder in train.members()), key=lambda name: (name.casefold(), name))
-    classes = dict.fromkeys(names if labelled else [])
+    classes = names if labelled else []
+    is_declared = len(splits) > 1 or train.name.lower() == "train"  # The user has said that these are classes.
     found = {}
     for split, folder in sorted(splits.items(), key=lambda entry: entry[0] != "train"):
-        if labelled and split != "train" and _is_unlabelled(folder, classes):
+        if labelled and split != "train" and folder.is_flat():
             continue
         top = train if split == "train" else unwrapped(folder, classes)
-        for doubt in _doubts(top, labelled=labelled, declared=len(splits) > 1 or train.name.lower() == "train"):
-            raise _unclear(top, doubt)
+        _refuse_masks(top, is_declared)
+        _refuse_repeated_folders(top, may_hide_splits=labelled and not is_declared)
         if labelled and len(classes) < 2:
             raise _unclear(train, f"a classifier needs two or more class folders, and it has {len(classes)}")
         found[split] = _by_class(top, classes) if labelled else {"": folder.images()}

@@ -11,7 +11,7 @@ import torch
 from steepest.errors import SteepestError
 from steepest.tasks.image_folder import tree
 from steepest.tasks.image_folder.images import read_images
-from steepest.tasks.image_folder.layout import Classes, find_images, find_splits
+from steepest.tasks.image_folder.layout import ImagesByClass, find_images, find_splits
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -26,25 +26,25 @@ class ImageSet:
 
 
 def _in_order_of_content(pixels: np.ndarray, labels: list[int]) -> Pair:
-    """Sorted by class and then by pixels, so that the names and formats of the files decide nothing."""
+    """Sort the examples by class and then by pixels, so that the names and formats of the files decide nothing."""
     order = sorted(range(len(labels)), key=lambda row: (labels[row], hashlib.sha256(pixels[row].data).digest()))
     return torch.from_numpy(pixels[order]), torch.tensor(labels)[order]
 
 
-def _class_notes(splits: dict[str, tree.Folder], images: dict[str, Classes]) -> list[str]:
-    """What was taken for the classes, and what the held-out splits lack."""
+def _class_notes(splits: dict[str, tree.Folder], images: dict[str, ImagesByClass]) -> list[str]:
+    """Write the report's notes on the classes that were found, and on what the held-out splits lack."""
     counts = [f"{name} ({sum(len(split[name]) for split in images.values()):,})" for name in images["train"]]
-    notes = [f"The {len(counts):,} classes and their numbers of images: {tree.brief(counts)}."]
+    notes = [f"The {len(counts):,} classes and their numbers of images: {tree.short_list(counts)}."]
     for split, folder in splits.items():
         if split not in images:
             notes.append(f"{folder.name}/ has no class folders, so the {split} split is taken off the training images.")
         elif absent := [name for name, files in images[split].items() if not files]:
-            notes.append(f"{folder.name}/ lacks some classes, so its scores leave them out: {tree.brief(absent)}.")
+            notes.append(f"{folder.name}/ lacks some classes, so its scores leave them out: {tree.short_list(absent)}.")
     return notes
 
 
 def read_folder(path: Path, *, labelled: bool) -> ImageSet:
-    """Every image below `path`, decoded once. Unless they are `labelled`, they need no class folders."""
+    """Decode every image below `path`. Unless the images are `labelled`, they need no class folders."""
     root = tree.scan(path)
     if not root.images():
         raise SteepestError(f"{path} holds no images.")
@@ -61,4 +61,4 @@ def read_folder(path: Path, *, labelled: bool) -> ImageSet:
         for (split, examples), images in zip(files.items(), pixels, strict=True)
     }
     notes = _class_notes(folders, found) if labelled else []
-    return ImageSet(splits, len(found["train"]), notes + tree.left_out(root, set(paths)))
+    return ImageSet(splits, len(found["train"]), notes + tree.left_out_notes(root, set(paths)))

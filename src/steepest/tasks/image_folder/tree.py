@@ -1,4 +1,4 @@
-"""A folder as a tree of images, without its clutter."""
+"""Lists a folder as a tree of images, without hidden and system files."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from steepest.errors import SteepestError
 from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE
-from steepest.tasks.image_folder.images import UNSUPPORTED_PICTURES, is_image, is_placeholder
+from steepest.tasks.image_folder.images import SUFFIXES, UNSUPPORTED_PICTURES, is_image
 
 _MOST_STRAYS = 3  # a cover picture or a plot beside the folders
 # Left by operating systems, file servers and tools, in lower case. So is any name that starts with a dot.
@@ -22,7 +22,7 @@ _CLUTTER = {
 
 @dataclass(eq=False)
 class Folder:
-    """A folder without its clutter."""
+    """A folder's images, other files and subfolders. Hidden and system files, and studies' folders, are skipped."""
 
     path: Path
     own_images: list[Path] = field(default_factory=list)
@@ -32,21 +32,23 @@ class Folder:
 
     @property
     def name(self) -> str:
-        """With accents composed: macOS stores them apart from their letters."""
+        """The folder's name with its accents composed, as macOS stores them apart from their letters."""
         return unicodedata.normalize("NFC", self.path.name)
 
     def words(self) -> set[str]:
-        """Those of its name, in lower case: "seg_test" and "TestSet" each have two."""
+        """Split the name into words in lower case: "seg_test" and "TestSet" each have two."""
         return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", self.name).lower()))
 
     def walk(self) -> list["Folder"]:
+        """List this folder and all those below it."""
         return [self, *(below for subfolder in self.subfolders for below in subfolder.walk())]
 
     def images(self) -> list[Path]:
+        """List the images in this folder and in all those below it."""
         return [image for folder in self.walk() for image in folder.own_images]
 
     def members(self) -> list["Folder"]:
-        """The subfolders that are meant for images, even if they have none."""
+        """List the subfolders that may be splits or classes: those meant for images, even if they have none."""
         return [folder for folder in self.subfolders if not folder.serves_another_purpose()]
 
     def serves_another_purpose(self) -> bool:
@@ -66,17 +68,18 @@ class Folder:
 
 
 def scan(path: Path, above: frozenset[Path] = frozenset()) -> Folder:
-    """Everything below `path` in order of name, following links except those that lead back up."""
+    """List everything below `path` in order of name. Links are followed, unless they lead to a folder `above`."""
     folder, above = Folder(path), above | {path.resolve()}
     try:
         with os.scandir(path) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         for entry in entries:
             child = path / entry.name
+            if child.suffix == ".icloud" and Path(child.stem).suffix.lower() in SUFFIXES:
+                raise SteepestError(f"{child} stands for an image that is still in iCloud. Download or remove it.")
             if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
-                if is_placeholder(child):  # reading it raises the error
-                    folder.own_images.append(child)
-            elif entry.is_dir():
+                continue
+            if entry.is_dir():
                 if any((child / name).exists() for name in (STUDY_FILE, SUITE_FILE)):
                     folder.has_studies = True
                 elif child.resolve() not in above:
@@ -91,7 +94,7 @@ def scan(path: Path, above: frozenset[Path] = frozenset()) -> Folder:
 
 
 def unwrapped(folder: Folder, classes: Collection[str] = ()) -> Folder:
-    """Unzipping often wraps a folder in another. One of the `classes` is never taken for such a wrapper."""
+    """Descend through the wrapper folders that unzipping adds. One of the `classes` is never taken for a wrapper."""
     while len(members := folder.members()) == 1 and folder.is_container() and members[0].is_container():
         if members[0].name.casefold() in map(str.casefold, classes):
             break
@@ -99,12 +102,13 @@ def unwrapped(folder: Folder, classes: Collection[str] = ()) -> Folder:
     return folder
 
 
-def brief(names: Sequence[str]) -> str:
+def short_list(names: Sequence[str]) -> str:
+    """Join the first six names, and count the rest."""
     return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")
 
 
-def left_out(root: Folder, used: set[Path]) -> list[str]:
-    """Notes on the files that take no part."""
+def left_out_notes(root: Folder, used: set[Path]) -> list[str]:
+    """Write the report's notes on the files below `root` that are not `used`."""
     notes = []
     if strays := [image for image in root.images() if image not in used]:
         example = strays[0].relative_to(root.path).as_posix()
@@ -120,5 +124,5 @@ def left_out(root: Folder, used: set[Path]) -> list[str]:
         for below in folder.subfolders
         if not below.images() and any(inner.other_files for inner in below.walk())
     ]:
-        notes.append(f"Folders that hold only such files were left out: {brief(skipped)}.")
+        notes.append(f"Folders that hold only such files were left out: {short_list(skipped)}.")
     return notes

@@ -10,7 +10,7 @@ from steepest.tasks.task import Task
 
 
 def suite(*, small: bool) -> dict[str, Callable[[], Task]]:
-    """Whatever the tasks need is fetched now, so that nothing is found missing hours in."""
+    """Return a function that builds each task. All data is fetched now, so that none is found missing hours in."""
     finetune.pretrained(small)
     read_plays()
     for data_set in "cifar10", "mnist":

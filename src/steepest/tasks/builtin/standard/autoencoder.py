@@ -22,6 +22,7 @@ def autoencoder(widths: Sequence[int]) -> nn.Module:
 
 
 def task(small: bool) -> Task:
+    """Build the task of the `standard` suite, or with `small` that of `standard-small`."""
     splits, notes = image_splits("mnist", small)
     return Task(
         partial(autoencoder, [196, 64, 32, 12] if small else [784, 1000, 500, 250, 30]),

@@ -14,14 +14,15 @@ from steepest.tasks.task import Task
 
 
 def split_off(pair: Pair, *counts: int) -> list[Pair]:
-    """The rest, and then a part of each of these sizes. NumPy's `RandomState` draws alike in every version."""
+    """Draw a random part of each size in `counts`. Return the remaining rows first, and then those parts."""
+    # NumPy's `RandomState` draws alike in every version.
     order = torch.from_numpy(np.random.RandomState(0).permutation(len(pair[0])))
     *parts, rest = order.tensor_split(np.cumsum(counts).tolist())
     return [(pair[0][rows], pair[1][rows]) for rows in (rest, *parts)]
 
 
 def image_splits(data_set: str, small: bool) -> tuple[list[Pair], list[str]]:
-    """Train, val and test, and the set's notes. Small images have half the side, and few are held out."""
+    """Return train, val and test, and the set's notes. Small images have half the side, and few are held out."""
     images = load_images(data_set, labelled=True)
     train, test = images.splits["train"], images.splits["test"]
     splits = [*split_off(train, len(train[0]) // (50 if small else 10)), test]
@@ -51,7 +52,7 @@ def shift_and_flip(batch: Pair, generator: torch.Generator) -> Pair:
 
 
 def cifar10_task(model: Callable[[], nn.Module], small: bool, **options: Any) -> Task:
-    """A small run sees no image twice, so it needs no augmentation."""
+    """Build a CIFAR-10 task with these `Task` options. A small run sees no image twice, so it has no augmentation."""
     splits, notes = image_splits("cifar10", small)
     return Task(
         model,

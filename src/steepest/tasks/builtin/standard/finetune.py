@@ -57,6 +57,7 @@ def passages(text: str, tokenizer: Any) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def task(small: bool) -> Task:
+    """Build the task of the `standard` suite, or with `small` that of `standard-small`."""
     (tokenizer, encoder), (text, notes) = pretrained(small), read_plays()
     inputs, labels = passages(text, tokenizer)
     if small:  # only the top layer learns, so the outputs of those below are computed once

@@ -7,6 +7,7 @@ from steepest.tasks.task import Task
 
 
 def task(small: bool) -> Task:
+    """Build the task of the `standard` suite, or with `small` that of `standard-small`."""
     if not small:
         whole = shakespeare_task(context=128, width=256, heads=4, depth=6)
         return replace(whole, epochs=None, steps=1200, batch_size=32, name="gpt")

@@ -38,6 +38,7 @@ def resnet(widths: Sequence[int], first_stride: int) -> nn.Module:
 
 
 def task(small: bool) -> Task:
+    """Build the task of the `standard` suite, or with `small` that of `standard-small`."""
     if small:
         return cifar10_task(partial(resnet, [16, 32], 2), small, steps=400, batch_size=48, name="resnet")
     widths = [64, 64, 128, 128, 256, 256, 512, 512]

@@ -19,6 +19,7 @@ HELD_OUT = 5000  # rows for validation, and as many for testing
 
 
 def task(small: bool) -> Task:
+    """Build the task of the `standard` suite, or with `small` that of `standard-small`."""
     with files(__package__).joinpath("diamonds.csv.xz").open("rb") as file:
         table = pd.read_csv(file, compression="xz").drop_duplicates()
     table = table.query("abs(200 * z / (x + y) - depth) < 2")  # mistyped sizes would decide the score

@@ -26,6 +26,7 @@ class VisionTransformer(nn.Module):
 
 
 def task(small: bool) -> Task:
+    """Build the task of the `standard` suite, or with `small` that of `standard-small`."""
     if small:
         model = partial(VisionTransformer, side=16, width=32, heads=2, depth=2)
         return cifar10_task(model, small, steps=400, batch_size=32, clip=1.0, name="vit")
