@@ -10,8 +10,8 @@ from torch import nn
 import steepest
 from steepest import Contender, SteepestError, Study, Task
 from steepest.contenders.catalog import OPTIMIZERS
-from steepest.contenders.entrants import enter
-from steepest.contenders.knobs import KNOBS, Tuning
+from steepest.contenders.resolved import resolve
+from steepest.contenders.tuning import KNOBS, Tuning
 from steepest.report.code import recommended_code
 
 X = torch.randn(120, 6, generator=torch.Generator().manual_seed(0))
@@ -35,7 +35,7 @@ class Bare(torch.optim.Optimizer):
 
 def shrinkage(optimizer, fixed=None, **options):
     """What a step with a zero gradient multiplies a hidden matrix and a bias by, at a rate of 0.1."""
-    entrant, model = enter(Contender("it", optimizer, fixed={"lr": 0.1} | (fixed or {})), Tuning(**options), mlp), mlp()
+    entrant, model = resolve(Contender("it", optimizer, fixed={"lr": 0.1} | (fixed or {})), Tuning(**options), mlp), mlp()
     built, before = entrant.recipe.build(model, entrant.usual_settings), copy.deepcopy(model)
     for param in model.parameters():
         param.grad = torch.zeros_like(param)
@@ -75,7 +75,7 @@ def test_a_contenders_own_decay_stays(optimizer, fixed, options):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_rule_takes_every_knob_that_it_has(name):
-    entrant = enter(Contender(name, name), Tuning(tune=KNOBS), mlp)
+    entrant = resolve(Contender(name, name), Tuning(tune=KNOBS), mlp)
     defaults = entrant.recipe.build(mlp(), entrant.usual_settings).defaults
     assert {"weight_decay", "warmup"} <= entrant.space.keys()
     assert bool(entrant.space.keys() & {"betas", "momentum", "beta1"}) == bool(
@@ -90,7 +90,7 @@ def test_the_printed_code_and_build_make_what_was_trained(tmp_path, size):
     results = steepest.load(tmp_path)
     for standing in results.analysis.standings:
         settings, steps = standing.recommended, results.study.task.steps
-        entrant = enter(Contender(standing.name, standing.name), Tuning(tune=KNOBS), mlp)
+        entrant = resolve(Contender(standing.name, standing.name), Tuning(tune=KNOBS), mlp)
         models = [model := mlp(), copy.deepcopy(model), copy.deepcopy(model)]
         exec(recommended_code(standing.facts, settings, steps), printed := {"model": models[0]})
         trained = entrant.recipe.build(models[2], settings)

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steepest.contenders import spaces
-from steepest.errors import SteepestError
 from steepest.records import Dimension, Planned, StudyRecord
 from steepest.seeds import derive
-from steepest.study.designs.adaptive.curves import P
 from steepest.study.designs.adaptive.evidence import Evidence
 from steepest.study.designs.adaptive.policy import Policy
 from steepest.study.designs.adaptive.space import SearchSpace
@@ -18,6 +16,9 @@ from steepest.study.designs.base import History, Search
 from steepest.summary import Summary
 
 RUNS_EACH = 15  # The default budget, for each optimizer.
+# The chance of being wrong at which a rival is beaten when the budget is spent, and the share of it that holds before.
+# Over all of a study's looks, equal optimizers then get a winner in under 5% of simulated studies.
+_LEVEL, _EARLY_SHARE = 0.01, 0.35
 
 
 def default_budget(searches: Sequence[Search]) -> int:
@@ -59,11 +60,6 @@ class Adaptive:
         first_run: Planned | None = None,
         extensions: int = 0,
     ) -> None:
-        if budget < (least := smallest_budget(searches)):
-            raise SteepestError(
-                f"A budget of {budget} runs is too small to tune and compare {', '.join(s.name for s in searches)}. "
-                f"The smallest that works is {least} runs."
-            )
         self._spaces = [SearchSpace(search) for search in searches]
         self._searches, self._budget, self._seed, self._baseline = searches, budget, seed, baseline
         self._sign, self._resolution, self._test_examples = 1 if higher_is_better else -1, resolution, test_examples
@@ -92,7 +88,7 @@ class Adaptive:
     def summarise(self, history: History) -> Summary:
         """The verdict and the recommended settings, as far as these runs go."""
         policy = self._policy(history)
-        summary = summarise(policy, history, self._sign, self._baseline)
+        summary = summarise(policy, self._sign, self._baseline)
         first = self._first_run
         untouched = [
             outcome.val for run, outcome in history if first and (run.name, run.seed) == (first.name, first.seed)
@@ -122,7 +118,6 @@ class Adaptive:
 
     def _policy(self, history: History) -> Policy:
         evidence = Evidence(self._spaces, history, self._sign, self._resolution, self._test_examples)
-        # Little of the error rate is spent on early looks, so that most of it is left for the last.
         progress = min(math.ceil(evidence.spent - 1e-9) / self._budget, 1.0)
-        level = P("AL", 0.02) * (P("A0", 0.3) + (1 - P("A0", 0.3)) * progress**4) / (1 + self._extensions) ** 2
+        level = _LEVEL * (_EARLY_SHARE + (1 - _EARLY_SHARE) * progress**4) / (1 + self._extensions) ** 2
         return Policy(evidence, self._budget, self._short_length, level)

@@ -2,56 +2,28 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from statistics import fmean
 
 import numpy as np
-from scipy import special
 
-from steepest.records import Outcome, Planned
+from steepest.records import Outcome, Planned, Stage
 from steepest.stats import resolution_of
-from steepest.study.designs.adaptive.curves import DRAWS, P, fit_curves, typical_height
-from steepest.study.designs.adaptive.noise import Replicates, SeedNoise
+from steepest.study.designs.adaptive.comparison import Comparison
+from steepest.study.designs.adaptive.curves import DRAWS
+from steepest.study.designs.adaptive.ladder import Ladder, Seed, Trial
+from steepest.study.designs.adaptive.noise import OWN_REPLICATES, Replicates, SeedNoise
+from steepest.study.designs.adaptive.points import typical_height
+from steepest.study.designs.adaptive.sharing import fit_curves
 from steepest.study.designs.adaptive.space import SearchSpace
-from steepest.study.designs.adaptive.tuning import Ladder, Seed, Trial, Tuner
+from steepest.study.designs.adaptive.tuner import Tuner
 from steepest.study.designs.base import History
 
 FAR_BEHIND = 10  # In shared SDs. A rival that is any closer needs replicates of its own, as it may be noisier.
-OWN_REPLICATES = P("OR", 2)  # The degrees of freedom that count as such.
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One optimizer against a rival, on the seeds that both have. Each array holds draws from the posterior."""
-
-    leads: np.ndarray  # The mean of the rival's loss minus its own, at their recommended settings.
-    errors: np.ndarray  # The standard error of that mean.
-    seeds: int
-    least_margin: float  # What the lead must exceed while either lacks replicates of its own.
-
-    @cached_property
-    def lead(self) -> float:
-        return float(self.leads.mean())
-
-    def risk(self, headroom: np.ndarray | float = 0.0) -> float:
-        """The chance that the rival is as good or better, once it has gained this much."""
-        margins = self.leads - headroom
-        if not np.isfinite(margins).all() or np.median(margins) <= self.least_margin > 0:
-            return 0.5
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return float(np.nan_to_num(special.ndtr(-margins / self.errors), nan=0.5).mean())
-
-    def bound(self, level: float, headroom: np.ndarray | float = 0.0) -> float:
-        """The lead that is exceeded but for a chance of `level`. It is above 0 exactly if `risk` is under `level`."""
-        margins = self.leads - headroom
-        if not (np.isfinite(margins).all() and np.isfinite(self.errors).all()):
-            return -math.inf
-        low, high = float((margins - 8 * self.errors).min()), float(margins.max())
-        for _ in range(40):
-            middle = (low + high) / 2
-            low, high = (middle, high) if self.risk(headroom + middle) < level else (low, middle)
-        return min(low, float(np.median(margins)) - self.least_margin)
+_MOVED = 1.2  # If a best rate moves so many octaves with the length, everyone needs a bracket of whole runs.
+# A difference within so many SDs between seeds, or this share of the gap to the leader, does not close a bracket.
+_FLAT_NOISES, _FLAT_SHARE = 2, 0.05
 
 
 class Evidence:
@@ -63,7 +35,7 @@ class Evidence:
         self.spent = math.fsum(run.length for run, _ in history)
         self.needs_test_score = any(outcome.status == "ok" and outcome.val != outcome.test for _, outcome in history)
         self.void = _void_seeds(history)
-        first_stage = "tune" if any(space.is_tuned for space in spaces) else "confirm"
+        first_stage: Stage = "tune" if any(space.is_tuned for space in spaces) else "confirm"
         self.first_seed: Seed = (
             first_stage,
             next(r for r in range(len(history) + 1) if (first_stage, r) not in self.void),
@@ -75,7 +47,7 @@ class Evidence:
 
         # The curves need the noise, which is first taken from the runs that differ only in their seeds.
         exact = {is_short: _exact_replicates(trials, is_short) for is_short in (True, False)}
-        measured = SeedNoise(list(exact.values()), self.resolution)
+        self.measured = measured = SeedNoise(list(exact.values()), self.resolution)
         ladders = [
             Ladder(
                 space,
@@ -91,16 +63,24 @@ class Evidence:
             space.name: Tuner(space, trials[space.name], self.first_seed, scale, measured.shared or scale / 3)
             for space in spaces
         }
-        self._fit(measured, any(space.is_warm for space in spaces))
+        self._set_flat()
+        self._fit_curves(any(space.is_warm for space in spaces))
         self.losses = self._judged_losses()
-        whole = {
+        self.means = {
             name: {seed: float(draws.mean()) for seed, draws in each.items()} for name, each in self.losses.items()
         }
-        self.means = whole
-        self.noise = SeedNoise([exact[True], whole], self.resolution)
+        self.noise = SeedNoise([exact[True], self.means], self.resolution)
         self._comparisons: dict[tuple[str, str], Comparison] = {}
 
-    def _fit(self, measured: SeedNoise, is_warm: bool) -> None:
+    def _set_flat(self) -> None:
+        noise = _FLAT_NOISES * self.measured.shared if self.measured.total_freedom else 0.0
+        for ladders in [each.short for each in self.tuners.values()], [each.whole for each in self.tuners.values()]:
+            bests = [(ladder, best[1]) for ladder in ladders if (best := ladder.points.best)]
+            for ladder, loss in bests:
+                ladder.flat = max(noise, _FLAT_SHARE * (loss - min(other for _, other in bests)))
+
+    def _fit_curves(self, is_warm: bool) -> None:
+        measured = self.measured
         tuners = {name: tuner for name, tuner in self.tuners.items() if tuner.space.tunes_rate}
         short = {name: tuner.short.points for name, tuner in tuners.items() if tuner.short.points.best}
         whole = {name: tuner.whole.points for name, tuner in tuners.items() if tuner.whole.points.best}
@@ -109,6 +89,8 @@ class Evidence:
             short_curves, whole_curves = fit_curves(short, whole, noise, self.resolution, is_warm)
             for name, tuner in tuners.items():
                 tuner.short.curve, tuner.whole.curve = short_curves.get(name), whole_curves.get(name)
+            for tuner in tuners.values():
+                tuner.trusts_short_runs = all(each.moved < _MOVED for each in tuners.values())
 
     def _judged_losses(self) -> dict[str, dict[Seed, np.ndarray]]:
         """On the test data where a run has a test score. Validation losses are moved to the test data's level."""
@@ -149,7 +131,7 @@ class Evidence:
     def rivals(self) -> list[str]:
         """Those with a score besides the leader, the closest first."""
         rivals = [name for name in sorted(self.losses) if name != self.leader]
-        return sorted(rivals, key=lambda name: self.compare(self.leader or "", name).lead)
+        return sorted(rivals, key=lambda name: self.versus(name).lead)
 
     def compare(self, name: str, rival: str) -> Comparison:
         if (name, rival) not in self._comparisons:
@@ -158,13 +140,22 @@ class Evidence:
             leads = sum((other[seed] - own[seed] for seed in seeds), np.zeros(DRAWS)) / len(seeds)
             errors = self.noise.of_difference(name, rival) / math.sqrt(len(seeds))
             has_own = min(self.noise.freedom[name], self.noise.freedom[rival]) >= OWN_REPLICATES
-            margin = 0.0 if has_own else FAR_BEHIND * self.noise.shared / len(seeds) ** P("FB", 1)
-            self._comparisons[name, rival] = Comparison(leads, errors, len(seeds), margin)
+            far_behind = FAR_BEHIND * self.noise.at_most(name, rival)
+            self._comparisons[name, rival] = Comparison(leads, errors, len(seeds), far_behind, has_own)
         return self._comparisons[name, rival]
+
+    def new_seed(self, stage: Stage, tuners: Sequence[Tuner]) -> Seed:
+        """The first of this stage on which none of these optimizers has a whole run."""
+        taken = self.void | {trial.seed for tuner in tuners for trial in tuner.whole.trials}
+        return stage, next(repeat for repeat in count(1) if (stage, repeat) not in taken)
+
+    def versus(self, rival: str) -> Comparison:
+        """The leader against this rival."""
+        return self.compare(self.leader or "", rival)
 
     def risk(self, rival: str) -> float:
         """The chance that this rival, at its best settings, is as good as the leader at its recommended ones."""
-        return self.compare(self.leader or "", rival).risk(self.tuners[rival].headroom)
+        return self.versus(rival).risk(self.tuners[rival].headroom)
 
 
 def _judged(trial: Trial) -> float:
@@ -177,8 +168,8 @@ def _trials(space: SearchSpace, history: Sequence[tuple[Planned, Outcome]], sign
         if run.name == space.name and (others := space.others_of(run.settings)) is not None:
             scores = [score for score in (outcome.val, outcome.test) if score is not None and outcome.status == "ok"]
             loss, test_loss = (-sign * scores[0], -sign * scores[-1]) if scores else (math.inf, math.inf)
-            is_tested = run.stage == "confirm"
-            trials.append(Trial(run, space.octave(run.settings), others, loss, test_loss if is_tested else None))
+            tested = test_loss if run.stage == "confirm" else None
+            trials.append(Trial(run, space.octave(run.settings), others, loss, tested, outcome.status == "failed"))
     return trials
 
 
@@ -192,7 +183,7 @@ def _exact_replicates(trials: Mapping[str, Sequence[Trial]], is_short: bool) -> 
     """For each optimizer, the validation losses at the settings that have had the most seeds."""
     replicates = {}
     for name, own in trials.items():
-        by_settings: dict[Hashable, dict[Hashable, float]] = {}
+        by_settings: dict[Hashable, dict[Seed, float]] = {}
         for trial in own:
             if (trial.run.length < 1) == is_short and trial.loss < math.inf:
                 by_settings.setdefault((trial.octave, trial.others), {})[trial.seed] = trial.loss

@@ -1,23 +1,24 @@
 """The noise between seeds. Optimizers share an estimate of it, as far as their own replicates agree with that."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from steepest.study.designs.adaptive.curves import DRAWS, P
+from steepest.study.designs.adaptive.curves import DRAWS
+from steepest.study.designs.adaptive.ladder import Seed
 
 # The losses of runs that differ only in their seeds, by optimizer and seed.
-Replicates = Mapping[str, Mapping[Hashable, float]]
+Replicates = Mapping[str, Mapping[Seed, float]]
+
+OWN_REPLICATES = 2  # The degrees of freedom from which an optimizer's own noise counts as seen.
 
 _SDS = 1.4 ** np.arange(-11, 14)  # In units of the pooled standard deviation.
 _CORRELATIONS = np.array([0.0, 0.4, 0.7, 0.85, 0.95, 0.99, 0.999])  # Runs on one seed share their luck.
-_CORRELATION_ODDS = np.array([P("R0", 0.5), 0.2, 0.12, 0.08, 0.05, 0.03, 0.02])
+_CORRELATION_ODDS = np.array([0.3, 0.2, 0.12, 0.08, 0.05, 0.03, 0.02])
 _APART = np.log(_SDS[:, None] / _SDS)
-# Most optimizers are about as noisy as the rest, and a few are several times noisier or steadier.
-_LIKE = (1 - P("TW", 0.25)) / 0.25 * np.exp(-((_APART / 0.25) ** 2) / 2) + P("TW", 0.25) / P("TS", 1.2) * np.exp(
-    -((_APART / P("TS", 1.2)) ** 2) / 2
-)
+# An optimizer is as likely to be about as noisy as the rest as to be several times noisier or steadier.
+_LIKE = np.exp(-((_APART / 0.25) ** 2) / 2) / 0.25 + np.exp(-((_APART / 1.8) ** 2) / 2) / 1.8
 _FIRST, _SECOND, _RHO = (each.ravel() for each in np.meshgrid(_SDS, _SDS, _CORRELATIONS, indexing="ij"))
 _OF_DIFFERENCE = np.sqrt(_FIRST**2 + _SECOND**2 - 2 * _RHO * _FIRST * _SECOND)
 _ORDER = _OF_DIFFERENCE.argsort(kind="stable")
@@ -37,7 +38,8 @@ class SeedNoise:
         # Hypot neither overflows nor vanishes, whatever the scale of the scores.
         roots = {name: math.hypot(*(x for losses in own[name] for x in _centred(losses))) for name in names}
         self.total_freedom = sum(self.freedom.values())
-        sds = sorted(roots[name] / math.sqrt(self.freedom[name]) for name in names if self.freedom[name])
+        self._own = {name: roots[name] / math.sqrt(self.freedom[name]) for name in names if self.freedom[name]}
+        sds = sorted(self._own.values())
         self._unit = max(sds[len(sds) // 2] or sds[-1], resolution / 2) if sds else 0.0
         self.shared = self._unit
         if self._unit:
@@ -46,9 +48,16 @@ class SeedNoise:
                 name: np.log(_LIKE @ _normalised(_log_likelihood(self._squares[name], self.freedom[name])))
                 for name in names
             }
-            self._total = sum(self._messages.values())
+            self._total = np.sum(list(self._messages.values()), axis=0)
             self.shared *= math.exp(np.average(np.log(_SDS), weights=_normalised(self._total)))
         self.shared = max(self.shared, resolution / 2)
+
+    def at_most(self, first: str, second: str) -> float:
+        """A cautious SD for two optimizers: the shared one, or either's own if that is larger."""
+        if max(self.freedom[first], self.freedom[second]) < OWN_REPLICATES:
+            return math.inf
+        largest = max(self.shared, self._own.get(first, 0.0), self._own.get(second, 0.0))
+        return largest * (1 + 1 / self.total_freedom)
 
     def of_difference(self, first: str, second: str) -> np.ndarray:
         """Draws of the SD of the difference between two optimizers' losses on one seed."""

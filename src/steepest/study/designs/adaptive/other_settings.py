@@ -30,7 +30,8 @@ class OtherSettings:
 
     def most_promising(self, best: Others, tried: set[Others], count: int) -> list[tuple[Others, float]]:
         """Untried settings with their expected improvement on `best`, each given the ones before it."""
-        reached, chosen = self.losses[self.points.index(best)], []
+        reached = self.losses[self.points.index(best)]
+        chosen: list[tuple[Others, float]] = []
         untried = [index for index, point in enumerate(self.points) if point not in tried]
         while untried and len(chosen) < count:
             gains = np.maximum(reached - self.losses[untried], 0).mean(axis=1)

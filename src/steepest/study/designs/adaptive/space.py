@@ -78,7 +78,7 @@ class SearchSpace:
 
 
 def _listed_rates(values: Any) -> list[float]:
-    if not spaces.is_choices(values) or not all(isinstance(each, Real) and each > 0 for each in values):
+    if not spaces.is_choices(values) or not all(isinstance(each, Real) and float(each) > 0 for each in values):
         return []
     return sorted(map(float, values))
 

@@ -8,16 +8,16 @@ from typing import Literal
 import numpy as np
 from scipy import special
 
+from steepest.analysis.tuning import edges_of
 from steepest.contenders import spaces
 from steepest.stats import Interval, Verdict
 from steepest.stats.verdict import MOST_FORECAST_REPEATS, Lead
-from steepest.study.designs.adaptive.evidence import Comparison, Evidence
+from steepest.study.designs.adaptive.comparison import Comparison
+from steepest.study.designs.adaptive.evidence import Evidence
 from steepest.study.designs.adaptive.policy import Policy
-from steepest.study.designs.adaptive.tuning import Tuner
-from steepest.study.designs.base import History
+from steepest.study.designs.adaptive.tuner import Tuner
 from steepest.summary import Edge, Finding, Summary
 
-_HEADROOM_QUANTILE = 0.95
 _METHOD = (
     "Each run went to the largest doubt: a learning rate that was not yet bracketed, or one more seed. A Bayesian "
     "model of score against learning rate gave each optimizer's settings and its headroom, the most that further "
@@ -26,20 +26,18 @@ _METHOD = (
 )
 
 
-def summarise(policy: Policy, history: History, sign: int, baseline: str | None) -> Summary:
+def summarise(policy: Policy, sign: int, baseline: str | None) -> Summary:
+    """`sign` is 1 if higher scores are better, and otherwise -1."""
     evidence = policy.evidence
     findings, is_complete = {}, evidence.leader is not None
     for name, tuner in evidence.tuners.items():
-        statuses = [outcome.status for run, outcome in history if run.name == name]
         if name in evidence.losses:
             findings[name] = _finding(evidence, tuner, sign)
-        elif "failed" in statuses and "ok" not in statuses:
+        elif tuner.trials and all(trial.has_failed for trial in tuner.trials):
             findings[name] = Finding(not_judged="its runs failed")
-        elif tuner.whole.trials or policy.is_hopeless(tuner):
-            findings[name] = Finding(
-                not_judged="every run diverged" if "ok" not in statuses else "its whole runs diverged"
-            )
-        else:
+        elif tuner.is_hopeless:
+            findings[name] = Finding(not_judged="every run diverged")
+        else:  # A lower learning rate may yet make it the best.
             findings[name], is_complete = Finding(), False
     noise = evidence.noise.shared if evidence.noise.total_freedom else None
     summary = Summary(findings, None, noise=noise, spent=round(evidence.spent, 6), budget=policy.budget, method=_METHOD)
@@ -66,23 +64,18 @@ def _finding(evidence: Evidence, tuner: Tuner, sign: int) -> Finding:
         scores = {evidence.first_seed[1]: -sign * best[1]}
     ladder = tuner.whole if tuner.whole.is_bracketed or not tuner.short.is_bracketed else tuner.short
     below, above = (None if octave is None else tuner.space.rate(octave) for octave in ladder.points.bracket)
-    ends = (
-        {"low": (below, 0), "high": (above, -1)}
-        if (tuner.space.tunes_rate and ladder.points.bracket != (None, None)) or not tuner.is_located
-        else {}
-    )
-    edges = [
-        Edge("lr", side, tuner.space.rate(ladder.points.main[end][0]))
-        for side, (worse, end) in ends.items()
-        if worse is None
-    ]
+    settings = spaces.as_json(tuner.space.settings(tuner.octave, tuner.others))
+    edges = edges_of(settings, {name: spaces.describe(values) for name, values in tuner.space.others.items()})
+    if (below is None) != (above is None):
+        lowest, highest = (tuner.space.rate(ladder.points.main[end][0]) for end in (0, -1))
+        edges.insert(0, Edge("lr", "low", lowest) if below is None else Edge("lr", "high", highest))
     return Finding(
-        settings=spaces.as_json(tuner.space.settings(tuner.octave, tuner.others)),
+        settings=settings,
         score=score,
         interval=interval,
         scores=scores,
         is_confirmed=bool(tuner.confirming),
-        headroom=float(np.quantile(tuner.headroom, _HEADROOM_QUANTILE)) if tuner.is_located else None,
+        headroom=float(tuner.headroom.max()) if tuner.is_located else None,
         lr_bracket=(below, above),
         edges=edges,
     )
@@ -117,11 +110,15 @@ def _verdict(
 
     more = [_more_seeds(comparisons[name], evidence.tuners[name], policy) for name in doubted]
     more_seeds = 0 if regret <= policy.negligible else None if None in more else max(each or 1 for each in more)
+    # One that diverges at every learning rate is beaten, but a crash says nothing.
+    has_rival = any(
+        name != leader and not all(t.has_failed for t in each.trials) for name, each in evidence.tuners.items()
+    )
     verdict = Verdict(
         leader=leader,
         regret=regret,
         challenger=challenger if regret > 0 else None,
-        winner=leader if comparisons and not doubted else None,
+        winner=leader if has_rival and not doubted else None,
         shortlist=[leader, *doubted],
         gaps=gaps,
         negligible=policy.negligible,

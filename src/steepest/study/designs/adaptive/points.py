@@ -1,0 +1,58 @@
+"""The runs that a learning-rate curve is fitted to."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Points:
+    """One optimizer's runs of one length. A run with no score has an infinite loss."""
+
+    octaves: tuple[float, ...]
+    losses: tuple[float, ...]
+    groups: tuple[int, ...]  # Group 0 has the first seed and the best other settings.
+    alike: tuple[int, ...]  # The groups that differ from group 0 in their seed alone, and group 0.
+
+    @cached_property
+    def main(self) -> list[tuple[float, float]]:
+        """The octaves and losses of group 0, from the lowest rate up."""
+        return sorted((x, y) for x, y, group in zip(self.octaves, self.losses, self.groups, strict=True) if group == 0)
+
+    @cached_property
+    def best(self) -> tuple[float, float] | None:
+        """The octave and loss of group 0's best run, which is the middle one of several that tie."""
+        least = min((y for _, y in self.main), default=math.inf)
+        tied = [point for point in self.main if point[1] == least < math.inf]
+        return tied[(len(tied) - 1) // 2] if tied else None
+
+    @cached_property
+    def bracket(self) -> tuple[float | None, float | None]:
+        """The nearest octaves below and above the best runs at which the loss was higher."""
+        if self.best is None:
+            return None, None
+        worse = [x for x, y in self.main if y > self.best[1]]
+        below, above = [x for x in worse if x < self.best[0]], [x for x in worse if x > self.best[0]]
+        return max(below, default=None), min(above, default=None)
+
+    @cached_property
+    def cliff(self) -> float:
+        """The lowest octave at which a run on any seed diverged, with a sound run below it."""
+        pairs = list(zip(self.octaves, self.losses, strict=True))
+        sound = min((x for x, y in pairs if y < math.inf), default=math.inf)
+        return min((x for x, y in pairs if y == math.inf and x > sound), default=math.inf)
+
+
+def typical_height(curves: Sequence[Points], resolution: float) -> float:
+    """The scale of the grids: about what one octave costs, as a power of two so that fits can be reused."""
+    heights = [
+        (y - best[1]) / abs(x - best[0]) ** 1.5
+        for points in curves
+        if (best := points.best)
+        for x, y in points.main
+        if best[1] < y < math.inf and x != best[0]
+    ]
+    losses = [abs(points.best[1]) for points in curves if points.best]
+    height = sorted(heights)[len(heights) // 3] if heights else resolution or max(losses, default=0) / 100 or 1.0
+    return 2.0 ** round(math.log2(height))

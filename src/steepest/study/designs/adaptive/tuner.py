@@ -1,0 +1,168 @@
+"""What all of one optimizer's runs say about its best settings, its score there, and its headroom."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from steepest.study.designs.adaptive.curves import DRAWS
+from steepest.study.designs.adaptive.ladder import Ladder, Proposal, Seed, Trial
+from steepest.study.designs.adaptive.other_settings import OtherSettings, fit_other_settings
+from steepest.study.designs.adaptive.space import Others, SearchSpace
+
+_WORTH_RECONFIRMING = 1.5  # In SDs between seeds: a smaller gain does not replace settings that were confirmed.
+_HEADROOM_QUANTILE = 0.95
+# A real curve is not smooth, and its best point lies below the smooth one by this share of what an octave costs.
+_ROUGHNESS = 0.22 * np.abs(np.random.default_rng(2).standard_normal(DRAWS))
+
+
+class Tuner:
+    """All of one optimizer's runs. `noise` is the SD between seeds, or a guess at it."""
+
+    trusts_short_runs = True  # Until whole runs show that the best learning rates move with the length.
+
+    def __init__(
+        self, space: SearchSpace, trials: Sequence[Trial], first_seed: Seed, scale: float, noise: float
+    ) -> None:
+        self.space, self.trials, self.first_seed, self.noise = space, trials, first_seed, noise
+        confirming = [trial for trial in trials if trial.run.stage == "confirm"]
+        self._confirmed = confirming[-1] if confirming else None
+        self.other_settings, self.others = self._choose_others(scale)
+        self.short, self.whole = (
+            Ladder(space, [trial for trial in trials if (trial.run.length < 1) == is_short], self.others, first_seed)
+            for is_short in (True, False)
+        )
+
+    def _choose_others(self, scale: float) -> tuple[OtherSettings | None, Others]:
+        losses: dict[tuple[Others, bool], float] = {}
+        for trial in self.trials if self.space.others and self.space.is_tuned else ():
+            if trial.seed == self.first_seed:
+                key = trial.others, trial.run.length < 1
+                losses[key] = min(losses.get(key, math.inf), trial.loss)
+        if not losses:
+            return None, self.space.centre
+        sound = [key for key, loss in losses.items() if loss < math.inf]
+        model = fit_other_settings(self.space, losses, scale, self.noise)
+        candidates = [others for others, is_short in sound if not is_short] or [others for others, _ in sound]
+        best = min(candidates, key=model.mean, default=self.space.centre)
+        if self._confirmed and self._confirmed.others in candidates:
+            gain = model.mean(self._confirmed.others) - model.mean(best)
+            best = best if gain > _WORTH_RECONFIRMING * self.noise else self._confirmed.others
+        return model, best
+
+    @property
+    def has_score(self) -> bool:
+        return any(trial.loss < math.inf for trial in self.whole.trials if trial.others == self.others)
+
+    @property
+    def awaits_whole_run(self) -> bool:
+        """Whether short runs have found settings that no whole run has tried. The untouched script may be far off."""
+        if self.short.points.best is None or len(self.whole.trials) > 1:
+            return False
+        tried = [octave for octave, _ in self.whole.points.main]
+        return not tried or (tried == [0.0] and abs(self.short.best_octave) > 0.5)
+
+    @cached_property
+    def is_located(self) -> bool:
+        """Whether any runs have bracketed its best learning rate. Until then its headroom has no bound."""
+        groups = {(trial.run.length, trial.others) for trial in self.trials if trial.others != self.others}
+        elsewhere = (
+            Ladder(self.space, [each for each in self.trials if each.run.length == length], others, self.first_seed)
+            for length, others in groups
+        )
+        if self.whole.is_bracketed or any(each.is_bracketed for each in elsewhere):
+            return True
+        return self.short.is_bracketed and self._short_runs_hold()
+
+    @property
+    def moved(self) -> float:
+        """The octaves between its best learning rates for short runs and for whole ones."""
+        short, whole = self.short.curve, self.whole.curve
+        return abs(float(whole.peaks.mean() - short.peaks.mean())) if short and whole else 0.0
+
+    def _short_runs_hold(self) -> bool:
+        """A whole run that does worse than a short one may have had far too high a learning rate."""
+        short, whole = self.short.points.best, self.whole.points.best
+        return short is None or whole is None or (self.trusts_short_runs and whole[1] < short[1])
+
+    @cached_property
+    def octave(self) -> float:
+        """Of the recommended learning rate."""
+        ladder, confirmed = self.whole if self.has_score else self.short, self._confirmed
+        if confirmed is None or confirmed.others != self.others or confirmed.octave >= ladder.points.cliff:
+            return ladder.best_octave
+        below, above = ladder.points.bracket
+        is_inside = (below is None or below < confirmed.octave) and (above is None or confirmed.octave < above)
+        gain = ladder.headroom(confirmed.octave).mean() - ladder.headroom(ladder.best_octave).mean()
+        return confirmed.octave if is_inside and gain <= _WORTH_RECONFIRMING * self.noise else ladder.best_octave
+
+    @cached_property
+    def headroom(self) -> np.ndarray:
+        """Draws of what the best settings would gain over the recommended ones."""
+        if not self.is_located:
+            return np.full(DRAWS, math.inf)
+        others = self.other_settings.headroom(self.others) if self.other_settings else 0.0
+        draws = self.whole.headroom(self.octave) + others
+        if curve := self.whole.curve:
+            draws = draws + _ROUGHNESS * np.maximum(curve.curvatures - curve.noises, 0) + self._unproven
+        return np.minimum(draws, np.sort(draws)[int(_HEADROOM_QUANTILE * DRAWS)])
+
+    @cached_property
+    def confirming(self) -> list[Trial]:
+        """Its confirming runs at the recommended settings."""
+        at = self.octave, self.others
+        return [each for each in self.whole.trials if each.run.stage == "confirm" and (each.octave, each.others) == at]
+
+    @cached_property
+    def _unproven(self) -> float:
+        """What the curve promises beyond the best run. Until a run confirms that, it counts as headroom only."""
+        curve, best = self.whole.curve, self.whole.points.best
+        if curve is None or best is None or self.confirming:
+            return 0.0
+        return max(best[1] - float((curve.levels[0] + curve.heights(self.octave)).mean()), 0.0)
+
+    @cached_property
+    def losses(self) -> dict[Seed, np.ndarray]:
+        """Draws of its validation loss at the recommended settings, for each seed on which it has a whole run."""
+        by_seed: dict[Seed, list[Trial]] = {}
+        for trial in self.whole.trials:
+            if trial.others == self.others:
+                by_seed.setdefault(trial.seed, []).append(trial)
+        losses, curve = {}, self.whole.curve
+        for seed, trials in by_seed.items():
+            group = self.whole.groups[seed, self.others]
+            if curve is None or (len(trials) == 1 and trials[0].octave == self.octave):
+                losses[seed] = np.full(DRAWS, min(trial.loss for trial in trials))
+            elif group in curve.levels and (group == 0 or min(abs(each.octave - self.octave) for each in trials) < 1):
+                losses[seed] = curve.levels[group] + curve.heights(self.octave) + (0 if group else self._unproven)
+        return losses
+
+    def try_other_settings(self, is_short: bool, count: int) -> Proposal | None:
+        if self.other_settings is None:
+            return None
+        tried = {trial.others for trial in (self.short if is_short else self.whole).trials}
+        if not (promising := self.other_settings.most_promising(self.others, tried, count)):
+            return None
+        return Proposal([(self.octave, others) for others, _ in promising], self.first_seed[1], promising[0][1])
+
+    def step_outward(self, ladder: Ladder) -> Proposal | None:
+        octave = ladder.step_outward()
+        return None if octave is None else self.at(octave)
+
+    def at(self, *octaves: float) -> Proposal:
+        """Runs that are needed whatever they gain, on the first seed and at the best other settings."""
+        allowed = dict.fromkeys(self.space.allowed(np.array(octaves)).tolist())
+        return Proposal([(octave, self.others) for octave in allowed], self.first_seed[1], math.inf)
+
+    @cached_property
+    def best_tuning(self) -> Proposal | None:
+        """The whole runs that are expected to gain most, along the learning rate or at other settings."""
+        proposals = [each for each in (self.whole.next_runs(), self.try_other_settings(False, 1)) if each]
+        return max(proposals, key=lambda proposal: proposal.gain, default=None)
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether none of its runs has a score, though they went down to far lower rates or had several seeds."""
+        enough = 3 if not self.space.tunes_rate else 4 if all(trial.has_failed for trial in self.trials) else 6
+        return len(self.trials) >= enough and all(trial.loss == math.inf for trial in self.trials)
