@@ -17,6 +17,7 @@ def project(tmp_path, monkeypatch):
     folder = (tmp_path / "project").resolve()
     folder.mkdir()
     monkeypatch.chdir(folder)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Each start would compile steepest again.
     return folder
 
 

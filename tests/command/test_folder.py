@@ -114,6 +114,15 @@ def test_new_files_elsewhere_are_the_studys_until_the_user_writes_them(launch, l
     assert new.read_text() == "trained for real"
 
 
+def test_a_checkpoint_that_another_job_saves_during_the_run_is_the_users(launch, project, write):
+    best = write("../disk/best.pt", "old")
+    saving = f"import os; os.system('echo theirs > {best}'); open({str(best)!r}, 'w')"  # The shell stands for that job.
+    assert str(best) in refusal(launch("python", "-c", saving))
+    assert best.read_text() == "theirs\n"
+    one_rank = f"open({str(best.with_name('new.pt'))!r}, 'w').write('1')"
+    assert launch("sh", "-c", f'for rank in 0 1; do {sys.executable} -c "{one_rank}"; done').status == 0
+
+
 @pytest.mark.parametrize("is_covered", [True, False])
 def test_native_code_loses_no_large_file(is_covered, launch, launcher, project, write, monkeypatch):
     monkeypatch.setattr(snapshot, "MOST_BYTES", 6 * snapshot.BYTES_FOR_EACH_FILE)

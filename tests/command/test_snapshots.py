@@ -43,6 +43,7 @@ SCRIPT = """
     print(*sys.argv, os.environ.get("API_KEY"), file=open({starts!r}, "a"))
     print(sys.argv, os.environ.get("API_KEY"))
     open(sys.argv[3] + "/weights", "w").write("{level}")
+    print(sys.argv, file=open("train.log", "w"))
     assert name != "broken", sys.argv
     noise = random.random() / 100 + float(os.environ["BIAS"]) + float(open({outside!r}).read())
     for epoch in 2, 1, 3:
@@ -173,6 +174,14 @@ def test_secrets_are_only_in_files_that_no_one_else_can_read(told, write, monkey
     assert {"output.txt", "snapshot.json", ".env"} <= {file.name for file in secret}
     assert not [file for file in secret if file.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)]
     assert (told.folder / "report.html").exists()
+
+
+def test_a_dry_run_may_save_over_what_its_study_made(told, no_pages, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    told.compare()
+    starts = told.starts
+    told.compare(dry_run=True)
+    assert told.starts == starts + 1
 
 
 def test_a_script_that_failed_is_not_held_to_its_snapshot(project, study, write):

@@ -46,7 +46,7 @@ for epoch in 2, 1:
 def script(write, study):
     def compare(optimizers, before="", after="", score="val loss", **options):
         write("train.py", SCRIPT.format(before=before, after=after))
-        command = Command([sys.executable, "train.py"], score=score, higher_is_better=False)
+        command = Command([sys.executable, "train.py", "--token=hf_MADEUP"], score=score, higher_is_better=False)
         return study(command, optimizers, **{"trials": 0} | options)
 
     return compare
@@ -72,6 +72,7 @@ def test_a_study_of_an_unedited_script(script, write, capsys):
     options = {"optimizers": [rival, "schedulefree", "eve"], "after": saving, "repeats": 2}
     results = script(**options)
     assert best.read_text() == "precious"
+    assert not [file for file in results.folder.glob("*.*") if b"MADEUP" in file.read_bytes()]
     assert results.study.baseline == "yours"
     assert [note.split(":")[0] for note in results.study.task.notes] == [
         "schedulefree was left out",
@@ -222,8 +223,11 @@ def test_a_dry_run_ends_a_long_script_and_says_what_it_could_not_check(script, p
 
 
 def test_the_readmes_command_runs_to_a_verdict(write, monkeypatch, capsys):
-    """Only the example's length is cut."""
+    """The example is cut short, and gets steepest's AdamW, as torch's doubles the time that a start takes."""
     example = (ROOT / "examples" / "gpt.py").read_text("utf-8")
+    example = example.replace("import torch\n", "import steepest.optim, torch\n").replace(
+        "torch.optim.", "steepest.optim."
+    )
     write("examples/gpt.py", re.sub(r'("--iters", type=int, default=)\d+', r"\g<1>10", example))
     words = shlex.split(re.search(r"^steepest compare --command .*", (ROOT / "README.md").read_text("utf-8"), re.M)[0])
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")

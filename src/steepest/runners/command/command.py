@@ -13,12 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from steepest.contenders.contender import Contender
-from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError, require_count
-from steepest.execution.site import Site
 from steepest.files import existing_paths
-from steepest.runners.base import Runner, StudyContext, Trainable
+from steepest.runners.base import Trainable
 from steepest.runners.command import field
 from steepest.runners.command.scoring import Scoring
 
@@ -135,11 +132,6 @@ class Command(Trainable):
 
     def field(self, optimizers: Any) -> Any:
         return field.with_yours(optimizers) if self.replaces else field.as_named(optimizers)
-
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext) -> Runner:
-        from steepest.runners.command.runner import runner_for
-
-        return runner_for(self, contenders, tuning, site, context)
 
 
 def _split(text: str) -> list[str]:

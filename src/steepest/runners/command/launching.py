@@ -216,6 +216,7 @@ class Launcher:
             name = Path(names[path])
             kept = files[name.as_posix()] = home / _FILES / name.relative_to(name.anchor)
             kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.touch(0o600)  # A log may hold the command line.
             shutil.copyfile(path, kept)
         appended_at = {Path(name).as_posix(): size for name, size in appended_at.items() if size}
         return replace(finished, files=files, appended_at=appended_at, accesses=accesses)

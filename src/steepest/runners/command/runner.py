@@ -1,6 +1,7 @@
 """Trains by starting the user's script, once its first runs have shown that their scores can be believed."""
 
 import json
+import os
 import tempfile
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -13,12 +14,14 @@ from steepest.contenders.resolved import ResolvedOptimizer
 from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
 from steepest.execution.site import Site
+from steepest.files import DEFAULT_FOLDER, safe_name
 from steepest.identity.fingerprint import fingerprint
 from steepest.records import SHORT_LENGTH, Outcome, Planned, TaskFacts
 from steepest.runners.base import Extent, Finish, Runner, StudyContext, Subject
 from steepest.runners.command import checks
 from steepest.runners.command.command import Command
 from steepest.runners.command.field import YOURS, named_entrants, replacing_entrants
+from steepest.runners.command.file_kinds import SNAPSHOTS
 from steepest.runners.command.inside.marks import MARKS
 from steepest.runners.command.inside.orders import Swap
 from steepest.runners.command.launchers import check_launcher, uses_srun
@@ -49,6 +52,15 @@ def _temporary_folder(command: Command) -> Path:
     return Path(tempfile.mkdtemp(prefix=".steepest-", dir=parent))
 
 
+def _ledger_folders(command: Command, context: StudyContext, study: Path) -> list[Path]:
+    """A study and its dry runs may save over what the other made. The first folder gets the ledgers of this call."""
+    own, of_dry_runs = study / SNAPSHOTS / "ledgers", Path.home().resolve() / ".cache" / "steepest" / "dry-run-ledgers"
+    if context.folder is not None:
+        return [own, of_dry_runs]
+    real = Path(context.arguments.get("out") or DEFAULT_FOLDER / safe_name(command.name)).expanduser().resolve()
+    return [of_dry_runs if os.access(Path.home(), os.W_OK) else own, real / own.relative_to(study)]
+
+
 class _ScriptRunner:
     """`known` is what the first runs showed. The study keeps it for this snapshot, seed and way of scoring."""
 
@@ -66,7 +78,7 @@ class _ScriptRunner:
         remove_idle_workspaces(inputs.snapshot.home)  # The study's folder may have been moved since they were made.
         weakref.finalize(self, remove_idle_workspaces, inputs.snapshot.home)
         save_call(inputs.snapshot, command, context.arguments)
-        self.starter = Starter(command, site, study, inputs, self.is_dry_run)
+        self.starter = Starter(command, site, study, inputs, _ledger_folders(command, context, study))
         self.key = inputs.snapshot.home.name
         self.known_name = f"first runs {fingerprint((self.key, context.seed, self.scoring.key))}"
         self.known: dict[str, Any] = context.recall(self.known_name) or {}

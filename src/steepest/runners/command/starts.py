@@ -22,7 +22,7 @@ from steepest.files import safe_name
 from steepest.records import Planned
 from steepest.runners.command import checks
 from steepest.runners.command.command import Command
-from steepest.runners.command.file_kinds import OUTPUTS, SNAPSHOTS
+from steepest.runners.command.file_kinds import OUTPUTS
 from steepest.runners.command.inputs import Inputs
 from steepest.runners.command.inside.marks import OUT
 from steepest.runners.command.inside.orders import ChildConfig, Swap
@@ -87,15 +87,11 @@ def _showing_only(device: torch.device) -> dict[str, str]:
 class Starter:
     """Starts a study's runs. One that has already reached its end is read from its folder instead."""
 
-    def __init__(self, command: Command, site: Site, study: Path, inputs: Inputs, is_dry_run: bool) -> None:
+    def __init__(self, command: Command, site: Site, study: Path, inputs: Inputs, ledgers: list[Path]) -> None:
         self.command, self.site, self.outputs, self.inputs = command, site, study / OUTPUTS, inputs
         self.executor = site.executor if site.is_asked_for else None
         self.workers = self.executor.workers if self.executor else 1
         self.is_local = site.slurm is None and (not self.executor or isinstance(self.executor, LocalWorkers))
-        # A dry run has no folder, yet the study that follows it may write the same files.
-        ledgers = [study / SNAPSHOTS / "ledgers", Path.home().resolve() / ".cache" / "steepest" / "dry-run-ledgers"]
-        if is_dry_run and os.access(Path.home(), os.W_OK):
-            ledgers.reverse()
         is_parent = not uses_srun(command.arguments, command.named_paths)
         launcher = Launcher(inputs.snapshot, ledgers, self.is_local and self.workers == 1, is_parent)
         threads = {} if site.has_default_threads and not self.executor else thread_variables(site.threads)

@@ -20,6 +20,7 @@ GUARD_CONFIG, ACCESSES = "guard.json", "accesses"  # These files are in the chan
 
 _LOADERS = {"torch": "load", "safetensors.torch": "load_file", "numpy": "load", "pickle": "load"}
 _NATIVE_SAVERS = {"torch.serialization": "save", "torch.jit._serialization": "save", "safetensors": "serialize_file"}
+_CHECKPOINTS = ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin", ".pkl"
 _SYSTEM_FOLDERS = (
     *("/proc/", "/sys/", "/etc/", "/run/", "/dev/fd/", "/var/lib/", "/var/run/", "/var/spool/"),
     *("/usr/bin/", "/usr/lib/", "/usr/share/", "/usr/local/cuda"),
@@ -55,7 +56,7 @@ def guard(journal: Journal, channel: str) -> None:
     def opened(path: Any, mode: str | None, flags: int) -> None:
         if isinstance(path, _PATH_TYPES):
             if not flags & _NOT_READING:
-                accesses.note_read(os.fsdecode(path))
+                accesses.note_read(path if type(path) is str else os.fsdecode(path))
             if flags & _WRITING:
                 writes.before_write(path, keeps_content=not flags & os.O_TRUNC)
 
@@ -279,10 +280,12 @@ class _WriteGuard:
         if path in self.claimed or not (os.path.isfile(path) or os.path.islink(path)):
             return False
         status = os.lstat(path)
-        # Native code may have made it during this run, and an empty file has nothing to lose.
-        if status.st_size == 0 or self.config.began < status.st_mtime_ns <= status.st_ctime_ns:
+        # Native code may have made it during this run. But a run's checkpoints are all in its ledger, so any other
+        # fresh one is from a job that the user has running beside the study.
+        is_fresh = self.config.began < status.st_mtime_ns <= status.st_ctime_ns
+        if status.st_size == 0 or (is_fresh and not path.endswith(_CHECKPOINTS)):
             return False
-        changed = max(status.st_mtime_ns, status.st_ctime_ns)
+        changed = self.config.began if is_fresh else max(status.st_mtime_ns, status.st_ctime_ns)
         if self._made_until(path) < changed:
             self.made_until = read_ledgers(self.config.ledger_folders)
         return self._made_until(path) < changed
