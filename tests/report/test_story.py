@@ -97,8 +97,9 @@ def test_a_doubt_that_only_tuning_leaves_is_named_with_the_headroom(saved, resul
     assert "may be chance" not in told(results)
 
 
-def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of):
-    results = results_of(with_doubt(saved("adaptive-winner"), headroom=None))
+@pytest.mark.parametrize("headroom", [None, 1.5], ids=["no bound", "a bound larger than the score"])
+def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of, headroom):
+    results = results_of(with_doubt(saved("adaptive-winner"), headroom))
     results.save()
     assert columns(results)["headroom"][1] == "unknown"
     assert "do not show how much more tuning could gain nadam" in told(results)
@@ -106,6 +107,15 @@ def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of):
         r"\binf\b|Infinity|no other beats", told(results) + (results.folder / "report.html").read_text()
     )
     assert json.loads((results.folder / "results.json").read_text(), parse_constant=pytest.fail)["regret"] is None
+
+
+def test_a_script_whose_tuning_is_in_doubt_is_not_called_tuned(saved, results_of):
+    study = saved("script").study
+    assert "once that is tuned" in told(saved("script"))
+    verdict = study.summary.verdict
+    verdict = replace(verdict, winner=None, shortlist=[verdict.leader, "yours"], challenger="yours", regret=inf)
+    text = told(results_of(replace(study, summary=replace(study.summary, verdict=verdict, doubt="tuning"))))
+    assert "over your own optimizer, at the best settings found so far" in text
 
 
 def test_a_single_learning_rate_is_not_called_both_ends_of_a_search(saved, results_of):

@@ -75,6 +75,11 @@ class Analysis:
         pairs = ((run.outcome.val, run.outcome.test) for run in self.study.runs)
         return not self.study.task.examples and all(val is None or test is None or val == test for val, test in pairs)
 
+    def bounds_a_gain(self, bound: float | None, standing: Standing) -> bool:
+        """Whether a bound on the gain over this score says anything. One of 3 on a loss of 2 does not."""
+        is_positive = self.study.scale == "linear" and all(min(each.scores) > 0 for each in self.ranked)
+        return bound is not None and bound < (standing.mean if is_positive and standing.mean else inf)
+
     def is_untested(self, standing: Standing) -> bool:
         """Whether an optimizer's score comes from validation data, although the study has test data."""
         return not self.has_one_score and any(run.outcome.test is None for run in standing.kept)

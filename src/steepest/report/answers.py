@@ -91,7 +91,9 @@ def _gains(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
     for rival in rivals:
         titles = {baseline: f"the baseline, {rival.name}", UNTOUCHED: "your untouched script"}
         if rival.name == baseline and _is_own(rival):
-            titles[baseline] = "your own optimizer, once that is tuned" if rival.facts.space else "your own optimizer"
+            is_in_doubt = rival.name in verdict.shortlist and (analysis.summary.doubt != "seeds" or rival.finding.edges)
+            tuning = ", at the best settings found so far" if is_in_doubt else ", once that is tuned"
+            titles[baseline] = "your own optimizer" + (tuning if rival.facts.space else "")
         if rival.name in titles or rival is closest:
             yield _gain(analysis, verdict, rival, titles.get(rival.name, f"the closest rival, {rival.name}"), units)
     if leader.name in (baseline, UNTOUCHED) and not _is_own(leader):
@@ -134,11 +136,11 @@ def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
     if analysis.summary.doubt == "tuning":
         yield "Only tuning leaves a doubt: the seeds cannot explain the lead, but seeds and headroom together can."
     if analysis.summary.doubt in ("tuning", "both"):
-        yield from _headroom(rivals, units)
+        yield from _headroom(analysis, rivals, units)
 
     if verdict.challenger is None and verdict.regret == 0:
         yield "With 95% confidence no other is better."
-    elif isfinite(verdict.regret):
+    elif analysis.bounds_a_gain(verdict.regret, analysis.ranked[0]):
         bound = f"With 95% confidence no other beats {verdict.leader} by more than {units.gap(verdict.regret)}"
         bound += _even_if_tuned(rivals)
         yield f"{bound}, so more runs are not worth their cost." if _is_settled(verdict) else f"{bound}."
@@ -158,17 +160,18 @@ def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
         yield f"{listing(lower, most=4)} scored worse than {beaten.name}, which is beaten, but {reason}."
 
 
-def _headroom(rivals: list[Standing], units: Units) -> Iterator[str]:
-    if gains := [f"{rival.name} up to {units.gap(rival.headroom)}" for rival in rivals if rival.headroom]:
+def _headroom(analysis: Analysis, rivals: list[Standing], units: Units) -> Iterator[str]:
+    bounded = {rival.name: rival.headroom for rival in rivals if analysis.bounds_a_gain(rival.headroom, rival)}
+    if gains := [f"{name} up to {units.gap(headroom)}" for name, headroom in bounded.items() if headroom]:
         yield f"More tuning could gain {listing(gains, most=4)}."
-    if unbounded := [rival.name for rival in rivals if rival.headroom is None]:
+    if unbounded := [rival.name for rival in rivals if rival.name not in bounded]:
         yield f"The runs do not show how much more tuning could gain {listing(unbounded, most=6)}."
 
 
 def _outlook(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
     """What would settle the doubt."""
     summary, aim = analysis.summary, "name a winner"
-    if isfinite(verdict.regret) and verdict.negligible:
+    if analysis.bounds_a_gain(verdict.regret, analysis.ranked[0]) and verdict.negligible:
         aim += f" or bring that bound under {units.gap(verdict.negligible)}"
     if summary.budget is None:
         more, noun = verdict.more_repeats, f"more {summary.unit}"

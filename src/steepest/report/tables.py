@@ -37,7 +37,7 @@ def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
     else:
         columns.append(("95% interval", [units.limits(each.finding.interval) for each in standings]))
     if has_headroom(analysis):
-        columns.append(("headroom", [_headroom(each, units) for each in standings]))
+        columns.append(("headroom", [_headroom(analysis, each, units) for each in standings]))
         caption.append(HEADROOM)
     if analysis.summary.unit == "seed":
         columns.append(("seeds", [str(len(each.finding.scores) or MISSING) for each in standings]))
@@ -81,8 +81,8 @@ def _leads_unlike_scores(analysis: Analysis) -> dict[str, float]:
     return {} if all(isclose(best + gap, means.get(name, best + gap)) for name, gap in gaps.items()) else gaps
 
 
-def _headroom(standing: Standing, units: Units) -> str:
-    if standing.headroom is None:
+def _headroom(analysis: Analysis, standing: Standing, units: Units) -> str:
+    if not analysis.bounds_a_gain(standing.headroom, standing):
         return "unknown" if standing.scores else MISSING
     return units.number(standing.headroom)
 
