@@ -116,6 +116,8 @@ def test_a_script_whose_tuning_is_in_doubt_is_not_called_tuned(saved, results_of
     verdict = replace(verdict, winner=None, shortlist=[verdict.leader, "yours"], challenger="yours", regret=inf)
     text = told(results_of(replace(study, summary=replace(study.summary, verdict=verdict, doubt="tuning"))))
     assert "over your own optimizer, at the best settings found so far" in text
+    assert "More tuning of yours may shrink these speed-ups" in text
+    assert "may shrink" not in told(saved("script"))
 
 
 def test_a_single_learning_rate_is_not_called_both_ends_of_a_search(saved, results_of):

@@ -80,6 +80,12 @@ class Analysis:
         is_positive = self.study.scale == "linear" and all(min(each.scores) > 0 for each in self.ranked)
         return bound is not None and bound < (standing.mean if is_positive and standing.mean else inf)
 
+    def is_tuning_in_doubt(self, name: str) -> bool:
+        """Whether this optimizer's headroom helps to keep the leader from beating it."""
+        is_rival = self.verdict is not None and name != self.verdict.leader and name in self.verdict.shortlist
+        finding = self.summary.findings.get(name, Finding())
+        return is_rival and (self.summary.doubt in ("tuning", "both") or bool(finding.edges))
+
     def is_untested(self, standing: Standing) -> bool:
         """Whether an optimizer's score comes from validation data, although the study has test data."""
         return not self.has_one_score and any(run.outcome.test is None for run in standing.kept)

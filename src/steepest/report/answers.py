@@ -91,7 +91,7 @@ def _gains(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
     for rival in rivals:
         titles = {baseline: f"the baseline, {rival.name}", UNTOUCHED: "your untouched script"}
         if rival.name == baseline and _is_own(rival):
-            is_in_doubt = rival.name in verdict.shortlist and (analysis.summary.doubt != "seeds" or rival.finding.edges)
+            is_in_doubt = analysis.is_tuning_in_doubt(rival.name)
             tuning = ", at the best settings found so far" if is_in_doubt else ", once that is tuned"
             titles[baseline] = "your own optimizer" + (tuning if rival.facts.space else "")
         if rival.name in titles or rival is closest:

@@ -84,6 +84,8 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis, with_figure: bool
     if few := [name for name, each in found.by_name.items() if not each.is_paired and _is_estimated(each.steps)]:
         names = listing(few, most=6)
         yield f"An interval needs {FEWEST_REPEATS} seeds in common with {found.baseline}, so there is none for {names}."
+    if analysis.is_tuning_in_doubt(found.baseline):
+        yield f"More tuning of {found.baseline} may shrink these speed-ups."
     if with_figure:
         yield from _figure(found, kinds)
 
