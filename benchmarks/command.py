@@ -18,10 +18,9 @@ import torch
 from steepest import Contender
 from steepest.runners.command.inputs import Inputs
 from steepest.runners.command.inside.orders import ChildConfig, Swap
-from steepest.runners.command.launching import Launcher, Limits
+from steepest.runners.command.launching import Launcher
 from steepest.runners.command.replacement import make_swap
 from steepest.runners.command.snapshot import Snapshot
-from steepest.runners.command.starts import LATER_ACCESS_BYTES
 from steepest.runners.command.workspace import Workspace
 
 GPT = Path(__file__).resolve().parents[1] / "examples" / "gpt.py"
@@ -83,8 +82,7 @@ def launch(inputs: Inputs, swap: Swap, *arguments: str) -> bytes:
     """Do all that a study does for one run."""
     study = inputs.snapshot.home.parents[1]
     launcher = Launcher(inputs.snapshot, [study / "ledgers"])
-    limits = Limits(access_bytes=LATER_ACCESS_BYTES) if inputs.is_settled else Limits()
-    finished = launcher.launch([sys.executable, *arguments], {}, ChildConfig(1, 1, swap), study / "run", limits)
+    finished = launcher.launch([sys.executable, *arguments], {}, ChildConfig(1, 1, swap), study / "run")
     assert finished.status == 0, finished.output
     assert not inputs.add(finished.accesses, finished.began) + inputs.live_changes()
     inputs.is_settled = True

@@ -91,6 +91,31 @@ def test_only_what_could_alter_a_run_is_a_change(launch, launcher, project, writ
     assert inputs.live_changes() == ["large.bin has changed", "zoo-1.0 is now zoo-2.0"]
 
 
+@pytest.mark.parametrize("place", ["shards", "../shards", "linked"])
+def test_each_file_of_a_data_set_counts_though_few_are_noted(place, launch, launcher, project, write):
+    (project / "linked").symlink_to(write("../disk/notes.txt", "").parent)
+    files = [write(f"{place}/{number}.npy", "old") for number in range(30)]
+    reading = f"""
+        for number in range(30):
+            open(f"{place}/{{number}}.npy").read()
+        for number in range(30):
+            open(f"{place}/{{number}}.cache", "w").write("mine"), open(f"{place}/{{number}}.cache").read()
+    """
+    script = write("train.py", reading)
+    frozen = launcher()
+    inputs = Inputs.start(frozen.snapshot, [], [])
+    for _ in range(2):
+        finished = launch("python", script, on=frozen)
+        assert (finished.status, inputs.add(finished.accesses, finished.began)) == (0, []), finished.output
+        inputs.is_settled = True
+    assert len([access for access in finished.accesses if access.name.endswith(".npy")]) < 15
+    write(f"{place}/notes.txt", "new")
+    assert inputs.changes(project / "study") == []
+    files[-1].write_text("new")
+    (change,) = Inputs.load(frozen.snapshot).changes(project / "study")[:1]
+    assert change.endswith(("shards/29.npy has changed", "/*.npy has changed"))
+
+
 class Project:
     """A script that is told its optimizer, and needs no torch."""
 

@@ -12,6 +12,7 @@ import os
 import re
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from pathlib import Path
 from steepest.identity.environment import installed, is_live
 from steepest.runners.command import file_kinds
 from steepest.runners.command.file_kinds import LARGE_BYTES
+from steepest.runners.command.inside.files import pattern_of
 from steepest.runners.command.launching import Access
 from steepest.runners.command.snapshot import Snapshot, survey, write_privately
 
@@ -46,6 +48,7 @@ class Inputs:
     digests: dict[str, str] = field(default_factory=dict)  # of some small ones, so that an edit can be undone
     libraries: dict[str, str] = field(default_factory=dict)  # the distribution at each path such as site-packages/torch
     listed: set[str] = field(default_factory=set)  # folders
+    data: dict[str, list[int]] = field(default_factory=dict)  # the stamp of each data set, such as /disk/cats/*.jpg
     written: set[str] = field(default_factory=set)  # What a run writes is no input, if it lies outside the snapshot.
 
     @classmethod
@@ -82,7 +85,7 @@ class Inputs:
     def add(self, accesses: list[Access], began: int) -> list[str]:
         """Add what one run used. Return what it found to be different from what earlier runs did."""
         count = self._count()
-        kinds: dict[str, list[Access]] = {kind: [] for kind in ("variable", "write", "listing", "read", "library")}
+        kinds: dict[str, list[Access]] = defaultdict(list)
         for access in accesses:
             kinds[access.kind].append(access)
         self.variables.update(access.name for access in kinds["variable"])
@@ -91,6 +94,7 @@ class Inputs:
         if not self.is_settled:  # A file that the command names may be an output. If it was read too, it comes back.
             self.frozen.difference_update(access.name for access in kinds["write"])
         changes = self._add_libraries(kinds["library"], began) + self._add_reads(kinds["read"], began)
+        self._add_data({access.name for access in kinds["data"]}, began)
         if self._count() != count:
             self.save()
         return changes
@@ -101,6 +105,12 @@ class Inputs:
             f"{self._relative(path)} {'is new' if known == _ABSENT else 'has changed' if now != _ABSENT else 'is gone'}"
             for path, known in self.live.items()
             if (now := _stamp(path)) != known and not (self._is_runs_own(path) or self._has_known_content(path))
+        ]
+        own = set(map(pattern_of, self.written))
+        changes += [
+            f"{self._relative(pattern)} has changed"
+            for pattern, known in self.data.items()
+            if known and _real_pattern(pattern) not in own and _stamp_of_all(pattern) != known
         ]
         for path, known in self.libraries.items():
             if (version := installed(os.path.dirname(path)).get(os.path.basename(path), "gone")) != known:
@@ -144,7 +154,6 @@ class Inputs:
 
     def _add_reads(self, reads: list[Access], began: int) -> list[str]:
         contents, changes = self.snapshot.contents, []
-        links = tuple(name + os.sep for name in contents.linked)
         for _, size, changed, name in reads:
             # A file of the snapshot counts unless the run has read its own version of it.
             if name in contents.copied:
@@ -154,7 +163,7 @@ class Inputs:
 
             # Any other file in the copy is the run's own, or an optional one that the script looked for.
             path, stamp = self._full_path(name), [size, changed]
-            if name != path and not (name + os.sep).startswith(links):
+            if self._is_in_copy(name):
                 if stamp == _ABSENT and path not in self.written:
                     self.frozen.add(name)
                 continue
@@ -166,6 +175,19 @@ class Inputs:
                 is_undone = stamp == _stamp(path) and self._has_known_content(path)
                 changes += [] if is_undone else [f"{self._relative(path)} has changed"]
         return changes
+
+    def _add_data(self, patterns: set[str], began: int) -> None:
+        """A data set has no stamp if it is in the copy, or has changed during the run, as a run's own files do."""
+        new = {pattern for pattern in patterns if self._full_path(pattern) not in self.data}
+        for pattern in new:
+            stamp = [] if self._is_in_copy(pattern) else _stamp_of_all(self._full_path(pattern))
+            self.data[self._full_path(pattern)] = stamp if stamp and not began < stamp[1] <= time.time_ns() else []
+        if new:
+            self.frozen.update(name for name in self.snapshot.contents.copied if pattern_of(name) in new)
+
+    def _is_in_copy(self, name: str) -> bool:
+        links = (link + os.sep for link in self.snapshot.contents.linked)
+        return not (os.path.isabs(name) or any(map((name + os.sep).startswith, links)))
 
     def _add_live(self, path: str, stamp: list[int], began: int) -> None:
         now = _stamp(path)
@@ -203,10 +225,10 @@ class Inputs:
             return
         known = {*self.live, *(os.path.join(folder, name) for name in self.frozen)}
         known |= {str(parent) for each in set(map(os.path.dirname, known)) for parent in (each, *Path(each).parents)}
-        types = {_folder_and_type(path) for path in known if not file_kinds.is_code(path)} - {(folder, "")}
+        types = {pattern_of(path) for path in known if not file_kinds.is_code(path)} - {os.path.join(folder, "*")}
         known |= self.written | copied_folders | {os.path.join(folder, name) for name in contents.copied}
         for entry in (entry for each in listed for entry in os.scandir(each)):
-            if entry.path not in known and _folder_and_type(entry.path) in types and not file_kinds.is_log(entry.path):
+            if entry.path not in known and pattern_of(entry.path) in types and not file_kinds.is_log(entry.path):
                 is_ours = entry.is_dir() and (
                     file_kinds.is_left_out(entry.path) or any(path.startswith(entry.path) for path in self.written)
                 )
@@ -243,7 +265,7 @@ class Inputs:
         return path in self.digests and os.path.isfile(path) and _digest(path) == self.digests[path]
 
     def _count(self) -> int:
-        return sum(map(len, (self.frozen, self.variables, self.live, self.libraries, self.listed, self.written)))
+        return sum(len(each) for each in vars(self).values() if isinstance(each, set | dict))
 
     def _relative(self, path: str) -> str:
         return path.removeprefix(os.path.join(self.snapshot.folder, ""))
@@ -259,17 +281,27 @@ def _files_under(top: str) -> Iterator[str]:
         yield from (os.path.join(folder, name) for name in names)
 
 
-def _folder_and_type(path: str) -> tuple[str, str]:
-    folder, _, name = path.rpartition(os.sep)
-    return folder, os.path.splitext(name)[1]
-
-
 def _stamp(path: str) -> list[int]:
     try:
         status = os.stat(path)
     except OSError:
         return _ABSENT
     return [status.st_size, status.st_mtime_ns]
+
+
+def _stamp_of_all(pattern: str) -> list[int]:
+    """Return a sum over the sizes and times of a data set's files, and their latest time."""
+    folder, name = os.path.split(pattern)
+    try:
+        statuses = [entry.stat() for entry in os.scandir(folder) if pattern_of(entry.name) == name and entry.is_file()]
+    except OSError:
+        return _ABSENT
+    times = [status.st_mtime_ns for status in statuses]
+    return [sum(times) + sum(status.st_size for status in statuses), max(times, default=0)]
+
+
+def _real_pattern(pattern: str) -> str:
+    return os.path.join(os.path.realpath(os.path.dirname(pattern)), os.path.basename(pattern))
 
 
 def _digest(path: str) -> str:

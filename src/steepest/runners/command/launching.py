@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from steepest.errors import SteepestError
 from steepest.identity.environment import is_live
 from steepest.runners.command import file_kinds, overlay
-from steepest.runners.command.inside.files import ACCESSES, GUARD_CONFIG, GuardConfig
+from steepest.runners.command.inside.files import ACCESSES, GUARD_CONFIG, GuardConfig, pattern_of
 from steepest.runners.command.inside.marks import OUT, OUTPUT, SCORE_SUFFIXES
 from steepest.runners.command.inside.orders import CHANNEL, HALT, JOURNAL, ORDERS, ChildConfig
 from steepest.runners.command.inside.witness import EXIT_STATUS
@@ -37,7 +37,7 @@ _CHANNEL, _FILES, _FINISHED, _UNLEARNED = ".channel", "files", "finished.json", 
 class Access(NamedTuple):
     """Something that a run used. A path is relative if the run reached it through its copy of the working folder."""
 
-    kind: str  # "read", "library", "write", "listing" or "variable"
+    kind: str  # "read", "library", "data", "write", "listing" or "variable"
     size: int  # -1 if the file was absent; for a write, the bytes that it kept
     changed: int  # the file's time, in nanoseconds
     name: str
@@ -91,12 +91,11 @@ class Finished:
 
 
 class Limits(NamedTuple):
-    """When a command is ended, in seconds, and how much of what it reads is noted."""
+    """When a command is ended, in seconds."""
 
     silence: float = math.inf  # It has hung if it prints nothing for so long.
     training: float = math.inf  # A dry run has seen enough so long after the first step.
     total: float = math.inf
-    access_bytes: int = 30_000_000  # A DataLoader's new workers note the same files again in each epoch.
 
 
 NO_LIMITS = Limits()
@@ -157,7 +156,6 @@ class Launcher:
                     private=[str(workspace.root), str(home)],
                     caches=file_kinds.cache_folders(environment),
                     began=began,
-                    access_bytes=limits.access_bytes,
                     ledger=str(ledger),
                     ledger_folders=list(map(str, self.ledgers)),
                 )
@@ -194,7 +192,8 @@ class Launcher:
         accesses += [
             Access("read", status.st_size, status.st_mtime_ns, name)
             for name, status in traces.read.items()
-            if name not in seen and not file_kinds.is_document(name)  # `git status` reads every file.
+            if name not in seen and pattern_of(name) not in seen
+            if not file_kinds.is_document(name)  # `git status` reads every file.
         ]
         sources = {name: Path(workspace.folder, name) for name in traces.written}
         appended_at: dict[str, int] = {}

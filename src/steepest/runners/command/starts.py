@@ -37,7 +37,6 @@ logger = logging.getLogger(__name__)
 
 OWN_SEED = derive(0, "repeat", 0)  # In the first repeat of the default study, the script keeps its own seeds.
 FIRST_PATIENCE = 24 * 3600  # Until a run has ended, only so many seconds of silence are a hang.
-LATER_ACCESS_BYTES = 100_000  # The first run has shown the data, so later ones note only a thousand or so files.
 _BUSY_PORT = re.compile(rb"(?i)address already in use|EADDRINUSE|port \S+ is (already )?in use")
 
 
@@ -165,8 +164,7 @@ class Starter:
             note(job, getattr(ended, "finished", None) or str(ended.outcomes[0].error))
 
         def with_limits(start: Start) -> Start:
-            access_bytes = LATER_ACCESS_BYTES if self.inputs.is_settled else start.limits.access_bytes
-            return replace(start, limits=start.limits._replace(silence=self.patience, access_bytes=access_bytes))
+            return replace(start, limits=start.limits._replace(silence=self.patience))
 
         if not starts:
             return

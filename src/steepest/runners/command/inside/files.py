@@ -7,7 +7,7 @@ import shutil
 import stat
 import sys
 import traceback
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from steepest.runners.command.inside.patching import when_imported, wrap
 from steepest.runners.command.remedies import OVERWRITES, RESUMES
 
 GUARD_CONFIG, ACCESSES = "guard.json", "accesses"  # These files are in the channel.
+MOST_ALIKE = 10  # Once a process has read so many files of one type in one folder, all such files count as one input.
+MOST_ACCESS_BYTES = 30_000_000  # A DataLoader's new workers note the same files again in each epoch.
 
 _LOADERS = {"torch": "load", "safetensors.torch": "load_file", "numpy": "load", "pickle": "load"}
 _NATIVE_SAVERS = {"torch.serialization": "save", "torch.jit._serialization": "save", "safetensors": "serialize_file"}
@@ -40,7 +42,6 @@ class GuardConfig(NamedTuple):
     private: list[str]  # the folders that are the run's own
     caches: list[str]
     began: int  # the file system's time when the run began, in nanoseconds
-    access_bytes: int  # Once its notes are so long, it notes no more data files.
     ledger: str  # the file that lists what this run has made elsewhere
     ledger_folders: list[str]  # where the ledgers of other runs are
 
@@ -129,7 +130,8 @@ class _Accesses:
     def __init__(self, file: str, config: GuardConfig) -> None:
         self.descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
         self.seen: set[str] = set()
-        self.is_full, self.most_bytes = False, config.access_bytes
+        self.alike: Counter[str] = Counter()
+        self.is_full = False
         ours = os.path.normpath(os.path.join(__file__, *[os.pardir] * 4))
         self.ignored = _SYSTEM_FOLDERS + _prefixes(
             [os.path.dirname(os.__file__), ours, os.path.dirname(file), *config.ledger_folders]
@@ -141,12 +143,13 @@ class _Accesses:
         os.write(self.descriptor, os.fsencode(f"{kind} {size} {changed} {name}\0"))
 
     def note_read(self, path: str) -> None:
-        if self.is_full and not path.endswith((".py", ".pyc", ".so")):
-            return
+        path = os.path.abspath(path)
         if path.endswith(".pyc") and "__pycache__" in path:  # A module counts by its source.
             folder, _, name = path.rpartition("__pycache__" + os.sep)
             path = folder + name.partition(".")[0] + ".py"
-        path = os.path.abspath(path)
+        pattern = "" if path.endswith((".py", ".so")) else pattern_of(path)
+        if pattern and (self.is_full or self.alike[pattern] >= MOST_ALIKE):
+            return
         library = _LIBRARY.search(path) if "-packages" in path else None
         key = path[: library.end()] if library else path
         if key in self.seen or (key.endswith("-info") if library else self._is_ignored(path)):
@@ -160,9 +163,12 @@ class _Accesses:
         else:
             if stat.S_ISREG(status.st_mode):
                 self.note("library" if library else "read", path, status.st_size, status.st_mtime_ns)
+                self.alike[pattern] += 1
+                if pattern and not library and self.alike[pattern] == MOST_ALIKE:
+                    self.note("data", pattern)
         self.seen.add(key)
         if len(self.seen) % 100 == 0:
-            self.is_full = os.fstat(self.descriptor).st_size > self.most_bytes
+            self.is_full = os.fstat(self.descriptor).st_size > MOST_ACCESS_BYTES
 
     def note_listing(self, path: Any) -> None:
         if isinstance(path, int) or self.is_full:
@@ -307,6 +313,12 @@ def read_ledgers(folders: list[str]) -> dict[str, int]:
             continue
         made_until.update({path: max(ended, made_until.get(path, 0)) for path in paths})
     return made_until
+
+
+def pattern_of(path: str) -> str:
+    """Return the pattern for the files of this one's type in its folder, such as cats/*.jpg."""
+    name, dot = path.rfind(os.sep) + 1, path.rfind(".")
+    return f"{path[:name]}*{path[dot:] if dot > name else ''}"
 
 
 def _entry(path: Any) -> str:
