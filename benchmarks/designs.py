@@ -1,114 +1,132 @@
-"""How good each design's advice is for its runs, on recorded sweeps whose truth is known. For docs/method.md.
+"""How good the advice is for its cost, on recorded sweeps whose truth is known. Prints the tables of docs/method.md.
 
-python benchmarks/designs.py FOLDER    # with sweeps.csv.gz, and the replay.py that turns a run into a lookup
+python benchmarks/designs.py [STUDIES]    # replays sweeps.csv.gz, which record_sweeps.py makes
 """
 
+import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from runpy import run_path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 import steepest
 
-FIELDS = (
-    ["adam", "muon"],
-    ["adam", "muon", "momentum", "soap"],
-    ["adam", "muon", "momentum", "soap", "lion", "nadam", "rmsprop", "schedulefree"],
-)
-PROMISES = ("regret", "winner", "shortlist", "tuned winner")
+FIELDS = ["adamw", "muon"], ["adamw", "nesterov", "muon", "soap"]
 RUNS_EACH = 10
+WORST = 10.0  # A run that diverged, or did worse than this, has this loss between recorded learning rates.
 
 
-def load(folder: Path) -> dict[str, Any]:
-    return run_path(str(folder / "replay.py"))["load"](folder / "sweeps.csv.gz")
+class Sweep:
+    """One task. A run is a lookup between the recorded rates, and beyond them it has the nearest one's loss."""
+
+    def __init__(self, rows: pd.DataFrame) -> None:
+        self.tables, whole = {}, rows.steps.max()
+        for (name, steps), part in rows.groupby(["optimizer", "steps"]):
+            splits = [part.pivot(index="lr", columns="seed", values=split) for split in ("val", "test")]
+            self.tables[name, steps / whole] = np.log(splits[0].index), np.fmin(np.stack(splits, axis=1), WORST)
+        tests = {name: table[:, 1] for (name, length), (_, table) in self.tables.items() if length == 1}
+        self.best = {name: test.mean(axis=1).min() for name, test in tests.items()}
+        self.sd = np.median([test[test.mean(axis=1).argmin()].std(ddof=1) for test in tests.values()])
+
+    def _losses(self, name: str, lr: float, length: float) -> np.ndarray:
+        rates, table = self.tables[name, length]
+        place = np.interp(math.log(lr), rates, np.arange(len(rates)))
+        row = min(int(place), len(rates) - 2)
+        return table[row] * (row + 1 - place) + table[row + 1] * (place - row)
+
+    def run(self, name: str, lr: float, seed: int, length: float = 1.0) -> dict[str, float]:
+        losses = self._losses(name, lr, length)
+        val, test = losses[:, np.random.default_rng(seed).integers(losses.shape[1])]
+        return {"val": math.nan if val >= WORST else val, "test": test}
+
+    def regret(self, names: Sequence[str], name: str, lr: float) -> float:
+        """How far the advice is behind the best optimizer at its best learning rate, in SDs between seeds."""
+        return (self._losses(name, lr, 1.0)[1].mean() - min(self.best[each] for each in names)) / self.sd
 
 
-def regret(sweep: Any, names: Sequence[str], name: str, rate: float) -> float:
-    """In standard deviations between seeds."""
-    return (max(map(sweep.best, names)) - sweep.true_mean(name, rate)) / sweep.sd
+class Played(NamedTuple):
+    cost: float
+    regret: float
+    has_winner: bool = False
+    is_wrong: bool = False  # The winner is not the best when all are ideally tuned, or the shortlist lacks the best.
 
 
-def study(sweep: Any, names: Sequence[str], seed: int, **size: int) -> dict[str, float]:
-    """Its runs, its regret, whether it names a winner, and which promises about the settings found it breaks."""
-    told = steepest.Study(names, seed=seed, **size)
+def load() -> dict[str, Sweep]:
+    rows = pd.read_csv(Path(__file__).with_name("sweeps.csv.gz"))
+    return {task: Sweep(part) for task, part in rows.groupby("task")}
+
+
+def study(sweep: Sweep, names: Sequence[str], seed: int, shorten: bool = False) -> Played:
+    told = steepest.Study(names, runs=RUNS_EACH * len(names), higher_is_better=False, seed=seed, shorten=shorten)
+    cost = 0.0
     while runs := told.ask():
         for run in runs:
-            told.tell(run, sweep.run(run.name, run.settings["lr"], run.seed))
+            cost += run.length
+            told.tell(run, sweep.run(run.name, run.settings["lr"], run.seed, run.length))
     results = told.results()
-    verdict, rates = results.verdict, {name: settings["lr"] for name, settings in results.recommended.items()}
-    truth = {name: sweep.true_mean(name, rate) for name, rate in rates.items()}
-    best, won = max(truth, key=truth.__getitem__), verdict.winner is not None
-    return {
-        "runs": told.told,
-        "mean regret": regret(sweep, names, verdict.leader, rates[verdict.leader]),
-        "named": won,
-        "regret": truth[best] - truth[verdict.leader] > verdict.regret,
-        "winner": won and verdict.winner != best,
-        "shortlist": best not in verdict.shortlist,
-        "tuned winner": won and max(map(sweep.best, names)) - sweep.best(verdict.winner) > sweep.sd / 2,
-    }
+    verdict = results.verdict
+    regret = sweep.regret(names, verdict.leader, results.recommended[verdict.leader]["lr"])
+    return Played(cost, regret, verdict.winner is not None, min(names, key=sweep.best.get) not in verdict.shortlist)
 
 
-def budgeted(sweep: Any, names: Sequence[str], seed: int) -> dict[str, float]:
-    return study(sweep, names, seed, runs=RUNS_EACH * len(names))
+def by_hand(sweep: Sweep, names: Sequence[str], seed: int) -> Played:
+    """A ladder in factors of 2 on one seed, until the best is bracketed, and then in factors of √2 around it."""
+    losses = {}
+    for name in names:
+        start, seen = 0.01 if name == "nesterov" else 0.002, {}
+        while len(seen) < RUNS_EACH:
+            best = min(seen, key=seen.get, default=0)
+            if not (untried := [best + step for step in (0, 1, -1, 0.5, -0.5) if best + step not in seen]):
+                break
+            seen[untried[0]] = np.fmin(sweep.run(name, start * 2 ** untried[0], seed)["val"], WORST)
+        losses |= {(name, start * 2**octave): loss for octave, loss in seen.items()}
+    return Played(len(losses), sweep.regret(names, *min(losses, key=losses.get)))
 
 
-def grid(sweep: Any, names: Sequence[str], seed: int) -> dict[str, float]:
-    found = study(sweep, names, seed, repeats=10, trials=8)
-    return {key: found[key] for key in ("runs", "mean regret", "named")}  # its promises are about another question
-
-
-def tpe(sweep: Any, names: Sequence[str], seed: int, runs_each: int = RUNS_EACH) -> dict[str, float]:
-    """Optuna's default sampler, over the optimizer and each one's own rate, with a fresh seed for each trial."""
+def optuna_tpe(sweep: Sweep, names: Sequence[str], seed: int) -> Played:
+    """Optuna's default sampler, over the optimizer and each one's own learning rate."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
 
-    def objective(trial: Any) -> float:
+    def objective(trial: optuna.Trial) -> float:
         name = trial.suggest_categorical("optimizer", names)
-        return sweep.run(name, trial.suggest_float(name, 1e-5, 1, log=True), 1000 * seed + trial.number)["val"]
+        lr = trial.suggest_float(name, *np.exp(sweep.tables[name, 1.0][0][[0, -1]]), log=True)
+        return np.fmin(sweep.run(name, lr, seed)["val"], WORST)
 
-    search = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed))
-    search.optimize(objective, n_trials=runs_each * len(names))
+    search = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+    search.optimize(objective, n_trials=RUNS_EACH * len(names))
     name = search.best_params["optimizer"]
-    return {"runs": len(search.trials), "mean regret": regret(sweep, names, name, search.best_params[name])}
+    return Played(len(search.trials), sweep.regret(names, name, search.best_params[name]))
 
 
-def measure(
-    design: Callable[..., dict[str, float]], sweeps: dict[str, Any], names: Sequence[str], studies: int, decades: float
-) -> dict[str, float]:
-    """Means over so many studies of each task, with all rates moved by up to `decades` either way."""
-    found = []
-    for sweep in sweeps.values():
-        for seed, sweep.shift in enumerate(np.linspace(-decades, decades, studies)):
-            found.append(design(sweep, names, seed))
-    return {key: float(np.mean([each[key] for each in found])) for key in found[0]}
+def measure(design: Callable[..., Played], sweep: Sweep, names: Sequence[str], studies: int) -> Played:
+    return Played(*np.mean([design(sweep, names, seed) for seed in range(studies)], axis=0))
 
 
-def main(folder: Path) -> None:
-    sweeps = load(folder)
+def main(studies: int) -> None:
+    sweeps = load()
     designs = {
-        "budgeted, 10 runs each": (budgeted, 80, 0),
-        "the same, rates moved by up to 2 decades": (budgeted, 48, 2),
-        "grid, 10 repeats × 8 trials": (grid, 24, 0),
-        "Optuna's TPE, 10 runs each": (tpe, 16, 0),
-        "the same, 20 runs each": (lambda *arguments: tpe(*arguments, 2 * RUNS_EACH), 8, 0),
+        "steepest": study,
+        "with short runs": partial(study, shorten=True),
+        "by hand": by_hand,
+        "Optuna": optuna_tpe,
     }
-    print("Runs / mean regret / a winner is named / the promise most often broken\n")
-    print("| design | studies | 2 optimizers | 4 | 8 |\n|---|--:|---|---|---|")
-    for title, (design, studies, decades) in designs.items():
-        cells = []
+    print(f"Cost / regret / a winner is named / the verdict is wrong, in {studies} studies\n")
+    print(f"| task | optimizers | {' | '.join(designs)} |\n|---|--:|{'---|' * len(designs)}")
+    for task, sweep in sweeps.items():
         for names in FIELDS:
-            means = measure(design, sweeps, names, studies, decades)
-            parts = [f"{means['runs']:.0f}", f"{means['mean regret']:.2f}"]
-            parts += [f"{means['named']:.0%}"] if "named" in means else []
-            parts += [f"{max(means[each] for each in PROMISES):.1%}"] if "winner" in means else []
-            cells.append(" / ".join(parts))
-        print(f"| {title} | {studies * len(sweeps)} | {' | '.join(cells)} |", flush=True)
+            cells = []
+            for title, design in designs.items():
+                mean = measure(design, sweep, names, studies)
+                verdict = "" if title in ("by hand", "Optuna") else f" / {mean.has_winner:.0%} / {mean.is_wrong:.0%}"
+                cells.append(f"{mean.cost:.0f} / {mean.regret:.2f}{verdict}")
+            print(f"| {task} | {len(names)} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(int(sys.argv[1]) if sys.argv[1:] else 100)

@@ -1,15 +1,17 @@
 """How often the verdict breaks its promises, by simulation. Prints the tables of docs/method.md.
 
-python benchmarks/verdict.py
+python benchmarks/verdict.py [STUDIES]    # the default of 500 takes about half an hour
 """
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from steepest.stats import StagedTest, Verdict, judge, judge_ranks
+import steepest
+from steepest.stats import Verdict, judge, judge_ranks
 
 PROMISES = ("regret", "winner", "shortlist", "gaps")
 AHEAD = 1e-6  # a true best that is barely ahead is the hardest to keep
@@ -47,19 +49,20 @@ class World:
     noise: Callable[[np.random.Generator, tuple[int, int]], np.ndarray] = normal
     resolution: float = 0.0
 
-    def draw(self, random: np.random.Generator, repeats: int) -> np.ndarray:
+    def draw(self, random: np.random.Generator, repeats: int, luck: float = 3) -> np.ndarray:
         own = self.noise(random, (len(self.means), repeats)) * np.c_[self.spreads]
-        return np.c_[self.means] + own + random.normal(0, 3, repeats)
+        return np.c_[self.means] + own + random.normal(0, luck, repeats)
 
-    def broken(self, verdict: Verdict) -> set[str]:
+    def broken(self, verdict: Verdict, at_advice: Sequence[float] | None = None) -> set[str]:
         """The promises that a verdict breaks, where optimizers are named by number and 0 is the baseline."""
         means, best = self.means, int(np.argmax(self.means))
+        found = at_advice or means
         is_alone = sum(mean == means[best] for mean in means) == 1
         faults = {
             "regret": means[best] - means[int(verdict.leader)] > verdict.regret,
             "winner": verdict.winner is not None and not (is_alone and int(verdict.winner) == best),
             "shortlist": str(best) not in verdict.shortlist,
-            "gaps": any(not gap.low <= means[int(name)] - means[0] <= gap.high for name, gap in verdict.gaps.items()),
+            "gaps": any(not gap.low <= found[int(name)] - found[0] <= gap.high for name, gap in verdict.gaps.items()),
         }
         return {promise for promise, fault in faults.items() if fault}
 
@@ -102,23 +105,28 @@ def error_rates(world: World, looks: dict[int, bool], studies: int) -> dict[str,
     return {key: counts[key] / studies for key in (*PROMISES, "found")}
 
 
-def staged_error_rates(world: World, favourite: int, studies: int) -> dict[str, float]:
-    """The same for the budgeted design's test, judged after every seed up to 12 while the beaten drop out.
+def study_error_rates(world: World, studies: int, is_tuned: bool = False) -> dict[str, float]:
+    """The same through `Study`, with ten runs for each optimizer. Half of the studies have no shared luck.
 
-    It was planned for 6 seeds, and the optimizer at the place `favourite` has 80% of the error rate besides its share.
+    If it `is_tuned`, an optimizer loses 4 SDs at one octave from its best learning rate, which it has to find.
     """
-    names, random = [str(index) for index in range(len(world.means))], np.random.default_rng(0)
-    shares = {name: 0.2 / len(names) + 0.8 * (name == names[favourite]) for name in names}
-    test, counts = StagedTest(shares, 6, True, "0"), Counter[str]()
-    for _ in range(studies):
-        scores, seeds, broken = world.draw(random, 12), dict.fromkeys(names, 3), set()
-        for look in range(4, 14):
-            verdict = test.judge({name: scores[int(name), :n] for name, n in seeds.items()}, world.resolution)
-            broken |= world.broken(verdict)
-            if verdict.winner:
-                break
-            seeds |= dict.fromkeys(verdict.shortlist, look)
-        counts.update(broken)
+    names, counts = [str(index) for index in range(len(world.means))], Counter[str]()
+    contenders = [steepest.Contender(name, "adamw") for name in names]
+    for seed in range(studies):
+        best_octaves = np.random.default_rng(seed).normal(size=len(names))
+
+        def mistuning(name: str, settings: dict[str, float], best_octaves: np.ndarray = best_octaves) -> float:
+            return 4 * (np.log2(settings["lr"] / 1e-3) - best_octaves[int(name)]) ** 2 if is_tuned else 0.0
+
+        options = {"runs": 10 * len(names), "seed": seed, "baseline": "0", "tune": ["lr"] if is_tuned else []}
+        study = steepest.Study(contenders, higher_is_better=True, **options)
+        while runs := study.ask():
+            for run in runs:
+                scores = world.draw(np.random.default_rng(run.seed), 1, luck=0 if world.resolution else 3 * (seed % 2))
+                study.tell(run, scores[int(run.name), 0] - mistuning(run.name, run.settings))
+        results = study.results()
+        at_advice = [world.means[int(name)] - mistuning(name, results.recommended[name]) for name in names]
+        counts.update(world.broken(results.verdict, at_advice))
     return {promise: counts[promise] / studies for promise in PROMISES}
 
 
@@ -139,14 +147,14 @@ def show(heading: Sequence[str], rows: dict[str, Sequence[float]]) -> None:
     print(flush=True)
 
 
-def main() -> None:
-    print("The promise that is broken most often, in 2,000 studies of the grid and 1,000 of the budgeted design\n")
+def main(studies: int) -> None:
+    print(f"The promise that is broken most often, in 2,000 studies of the grid and {studies} through Study\n")
     rows = {}
     for name, world in (WORLDS | HARD_WORLDS).items():
         rates = [error_rates(world, {repeats: False}, 2000) for repeats in (3, 10)]
-        rates.append(staged_error_rates(world, 1, 1000))
+        rates += [study_error_rates(world, studies, is_tuned) for is_tuned in (False, True)]
         rows[name] = [max(each[promise] for promise in PROMISES) for each in rates]
-    show(["optimizers", "grid, 3 repeats", "grid, 10 repeats", "budgeted"], rows)
+    show(["optimizers", "grid, 3 repeats", "grid, 10 repeats", "default, no tuning", "default"], rows)
 
     print("False overall winners in a suite: the worst of 2 or 5 optimizers and 3 or 10 repeats, 2,000 suites each\n")
     cases = [(optimizers, repeats) for optimizers in (2, 5) for repeats in (3, 10)]
@@ -162,4 +170,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]) if sys.argv[1:] else 500)

@@ -35,7 +35,10 @@ class Bare(torch.optim.Optimizer):
 
 def shrinkage(optimizer, fixed=None, **options):
     """What a step with a zero gradient multiplies a hidden matrix and a bias by, at a rate of 0.1."""
-    entrant, model = resolve(Contender("it", optimizer, fixed={"lr": 0.1} | (fixed or {})), Tuning(**options), mlp), mlp()
+    entrant, model = (
+        resolve(Contender("it", optimizer, fixed={"lr": 0.1} | (fixed or {})), Tuning(**options), mlp),
+        mlp(),
+    )
     built, before = entrant.recipe.build(model, entrant.usual_settings), copy.deepcopy(model)
     for param in model.parameters():
         param.grad = torch.zeros_like(param)
@@ -89,7 +92,7 @@ def test_the_printed_code_and_build_make_what_was_trained(tmp_path, size):
     steepest.compare(task, ["nesterov", "adam"], tune=KNOBS, workers=0, progress=False, out=tmp_path, **size)
     results = steepest.load(tmp_path)
     for standing in results.analysis.standings:
-        settings, steps = standing.recommended, results.study.task.steps
+        settings, steps = standing.finding.settings, results.study.task.steps
         entrant = resolve(Contender(standing.name, standing.name), Tuning(tune=KNOBS), mlp)
         models = [model := mlp(), copy.deepcopy(model), copy.deepcopy(model)]
         exec(recommended_code(standing.facts, settings, steps), printed := {"model": models[0]})
@@ -116,11 +119,13 @@ def test_muon_without_a_hidden_matrix_ties_with_adamw_and_is_said_to_be_it(tmp_p
     adamw, muon = (standing.scores for standing in results.analysis.standings)
     assert muon == pytest.approx(adamw, rel=1e-5)
     assert results.verdict.winner is None
-    assert "same rule as AdamW: muon" in " ".join(str(results).split())
+    assert "same optimizer as AdamW: muon" in " ".join(str(results).split())
 
 
 def test_the_report_lists_the_settings_that_differ():
-    study = Study(["adamw", Contender("other", "adamw", fixed={"weight_decay": 0.1, "eps": 1e-6})])
+    study = Study(
+        ["adamw", Contender("other", "adamw", fixed={"weight_decay": 0.1, "eps": 1e-6})], higher_is_better=True
+    )
     assert "differ: eps (adamw 1e-08; other 1e-06), weight_decay (adamw 0; other 0.1)." in " ".join(
         str(study.results()).split()
     )
@@ -139,4 +144,4 @@ def test_the_report_lists_the_settings_that_differ():
 )
 def test_bad_knobs_are_refused(options, message):
     with pytest.raises(SteepestError, match=message):
-        Study(["adam"], **options)
+        Study(["adam"], higher_is_better=True, **options)

@@ -81,10 +81,13 @@ class Ladder:
             bool(clearly_worse) and self.points.bracket[1] is not None,
         )
         ends = self.points.main[0][0], self.points.main[-1][0]
+        flat_for = min(best, 0) - ends[0], ends[1] - best
         return [
             side
-            for side, closed, end, limit in zip((-1, 1), is_closed, ends, self.space.limits, strict=True)
-            if not closed and side * (limit - end) > 0.01 and side * (end - best) < _PLATEAU
+            for side, closed, end, limit, width in zip(
+                (-1, 1), is_closed, ends, self.space.limits, flat_for, strict=True
+            )
+            if not closed and side * (limit - end) > 0.01 and width < _PLATEAU
         ]
 
     @property
@@ -117,6 +120,8 @@ class Ladder:
             octaves = [tried[0] - 0.8 * _LONGEST_STEP] if tried else []
             return next(iter(self._untried(np.array(octaves), tried, 0.01)), None)
         octaves, likely_side = [], np.sign(self.curve.peaks.mean() - (tried[0] + tried[-1]) / 2)
+        if len(tried) > 2 and all(loss - self.points.best[1] <= self.flat for _, loss in self.points.main):
+            likely_side = -1
         for side in sorted(self.open_sides, key=lambda side: side != likely_side):
             end = tried[0] if side < 0 else tried[-1]
             past_likely = float(np.quantile(side * self.curve.peaks, 0.6)) - side * end + 0.5
