@@ -39,6 +39,7 @@ def test_yours_prints_what_the_script_prints_alone(script, needs, label, rate, c
     alone = subprocess.check_output(command, cwd=tmp_path, env=os.environ | variables, stderr=subprocess.STDOUT)
     yours = launch(*command, own_rate=rate, lr=rate, variables=variables)
     assert TIMINGS.sub(b"", yours.output) == TIMINGS.sub(b"", alone)
+    assert yours.all("progress")[-1]["has_fixed_loops"]
 
     scoring, swapped = Scoring(label, False), {"factory": contender, "lr": 3 * rate}
     replaced = outcome_of(launch(*command, own_rate=rate, variables=variables, **swapped), scoring)
@@ -92,6 +93,25 @@ def test_under_torchrun_every_rank_steps_with_the_contender(launch, write):
     finished = launch(*command, own_rate=0.01, factory=optim.SGD, lr=0.5, variables={"GLOO_SOCKET_IFNAME": "lo"})
     assert finished.output.count(b"True weight -3.0\n") == 2, finished.output  # three steps down a mean gradient of 2
     assert sorted(each["rank"] for each in finished.all("optimizer")) == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trainer_with_a_callback_that_may_stop_it_has_no_fixed_length():
+    lightning, found = pytest.importorskip("lightning"), []
+
+    class Module(importlib.import_module("lightning.pytorch.demos.boring_classes").BoringModel):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("loss", 1.0)
+            found.append(places.is_in_fixed_loops())
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    for callbacks in (
+        [],
+        [lightning.pytorch.callbacks.EarlyStopping("loss")],
+        [type("Own", (lightning.Callback,), {})()],
+    ):
+        lightning.Trainer(accelerator="cpu", max_steps=1, callbacks=callbacks, **quiet).fit(Module())
+    assert found == [True, False, False]
 
 
 @pytest.mark.filterwarnings("ignore")

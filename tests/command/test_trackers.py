@@ -25,7 +25,8 @@ from torch.utils.tensorboard import SummaryWriter
 from steepest.optim import SGD
 with wandb.init(mode="disabled") as run:
     wandb.log({"while_disabled": 4})
-run = wandb.init(name="mine", id="precious", resume="must", config={"optimizer": "adamw", "train": {"lr": 0.5}})
+config = {"optimizer": "adamw", "train": {"lr": 0.5}, "head": {"lr": 5}}
+run = wandb.init(name="mine", id="precious", resume="must", config=config)
 wandb.config.update({"learning_rate": 0.5, "batch": 8, "optim": {"_target_": "AdamW"}})
 run.name = "renamed"
 print("the script sees", wandb.config.train["lr"], wandb.config.learning_rate, wandb.config.optimizer)
@@ -120,7 +121,7 @@ def tensorboard_runs(folder):
 def test_every_source_gives_the_scores_and_their_steps_and_trackers_tell_the_truth(launch, write, project):
     write("train.py", SCRIPT)
     variables = OFFLINE | {"WANDB_RUN_ID": "precious", "WANDB_SWEEP_ID": "sweep"}
-    finished = launch("python", "train.py", variables=variables, label=LABEL)
+    finished = launch("python", "train.py", variables=variables, label=LABEL, own_rate=0.5, lr=0.02)
     assert b"the script sees 0.5 0.5 adamw" in finished.output, finished.output.decode()
     for source in None, "wandb", "tensorboard", "metrics.csv", "metrics.jsonl", "history.json", "latest.json":
         scoring = Scoring("val_loss", False, "end", source)
@@ -133,7 +134,7 @@ def test_every_source_gives_the_scores_and_their_steps_and_trackers_tell_the_tru
     assert run_id != "precious"
     assert (name, group) == ("muon lr=0.02 seed=7", "train-abc")
     assert [config[key] for key in ("optimizer", "train", "learning_rate", "batch")] == ["muon", {"lr": 0.02}, 0.02, 8]
-    assert config["optim"] == {"_target_": "muon"}
+    assert (config["optim"], config["head"], config["lr"]) == ({"_target_": "muon"}, {"lr": 0.2}, 0.02)
     assert config["steepest"] == {"optimizer": "muon", "lr": 0.02, "seed": 7, "stage": "tune", "repeat": 0, "length": 1}
     assert tensorboard_runs(finished.home) == {f"tensorboard/{name}/{split}": ["loss"] for split in ("train", "val")}
     assert not (project / "wandb").exists()

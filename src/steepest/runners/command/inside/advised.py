@@ -97,11 +97,13 @@ class AdvisedTakeover(Takeover):
                 stand_in.load(loaded)
             elif had_state:
                 remark += f" The checkpoint has no state of {name}'s, so that starts afresh."
-        at_rate = ""
+        at_rate, factor = "", None
         if lr is not None:
             settings["lr"], scripts_rate = self._true_rates(member, lr, own_rate)
+            factor = lr / own_rate
             at_rate = f", at lr={settings['lr']:.4g} where the script has {scripts_rate:.4g}"
-        self.trackers.relabel(RunLabel(optimizer=name, settings=settings, replaces_optimizer=bool(stand_in)))
+        if member.index == 0:
+            self.trackers.relabel(RunLabel(name, settings, replaces_optimizer=bool(stand_in), lr_factor=factor))
         if process_rank() == 0:
             doing = f"{name} steps in place of {member}" if stand_in else f"{member} steps"
             print(f"steepest: {doing}{at_rate}.{remark}", file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from steepest.runners.command.inside import files, seeds
@@ -47,7 +48,7 @@ def _start_in_study(channel: str) -> None:
     if config.shift:
         seeds.shift_seeds(config.shift)
     files.guard(journal, channel)
-    witness = install(journal, config.home, config.label, watches_steps=config.swap is None)
+    witness = install(journal, config.home, _label(config), watches_steps=config.swap is None)
     checkpoints = files.Checkpoints(journal, config.began)
     takeover: StudyTakeover | None = None
 
@@ -71,6 +72,13 @@ def _start_in_study(channel: str) -> None:
     atexit.register(end)
     if config.swap is not None:
         _watch_optimizers(take_over, journal.refuse)
+
+
+def _label(config: ChildConfig) -> RunLabel | None:
+    label, swap = config.label, config.swap
+    if label is None or swap is None or "lr" not in label.settings:
+        return label
+    return replace(label, lr_factor=1.0 if swap.settings is None else label.settings["lr"] / swap.own_rate)
 
 
 def _start_advised(advice: Advice) -> None:

@@ -33,6 +33,7 @@ class RunLabel:
         group: The name that the runs of one study share.
         name: The run's own name.
         facts: More for the config, such as the run's seed, stage and length.
+        lr_factor: What each of the script's learning rates is multiplied by, or None if it is told its rate.
     """
 
     optimizer: str
@@ -41,6 +42,7 @@ class RunLabel:
     group: str = ""
     name: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
+    lr_factor: float | None = None
 
     def corrected(self, key: Any, value: Any, section: Any = None) -> Any:
         """Return what is true of this run, where the script's config holds `value` under `key`."""
@@ -49,6 +51,8 @@ class RunLabel:
         names_optimizer = key in _OPTIMIZER_KEYS or (key in _CLASS_KEYS and section in ("optimizer", "optim"))
         if names_optimizer and self.replaces_optimizer and isinstance(value, str):
             return self.optimizer
+        if _SETTING_KEYS.get(key) == "lr" and self.lr_factor is not None and isinstance(value, int | float):
+            return float(f"{value * self.lr_factor:.12g}")  # Its groups or optimizers may each have their own.
         return self.settings.get(_SETTING_KEYS.get(key, ""), value)
 
 
@@ -129,7 +133,8 @@ class Trackers:
     def _publish_config(self, run: Any) -> None:
         if self.label is not None:
             truth = {"optimizer": self.label.optimizer, **self.label.settings}
-            run._config_callback(data={**truth, **dict(run.config.items()), "steepest": truth | self.label.facts})
+            config = truth | self.label.corrected("", dict(run.config.items())) | {"steepest": truth | self.label.facts}
+            type(run)._config_callback.__wrapped__(run, data=config)  # It must not be corrected a second time.
 
     def _send_config(
         self, original: Callable[..., None], run: Any, key: Any = None, val: Any = None, data: Any = None
