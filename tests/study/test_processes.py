@@ -36,6 +36,8 @@ SCRIPT = """
     import network
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     network.WIDTH = 8
+    import steepest.report.study as pages
+    pages.full_page = pages.terminal_page  # Charts are slow to draw, and have their own tests.
     inputs = torch.randn(300, 6, generator=torch.Generator().manual_seed(0))
     data = inputs, inputs.argmax(1)
     task = steepest.Task(lambda: network.build(), data, loss=network.loss, epochs=int(sys.argv[3]))

@@ -142,7 +142,13 @@ def learning_rate_figure(analysis: Analysis) -> Iterator[Figure]:
         "field": "x",
         "type": "quantitative",
         "scale": {"type": "log", "nice": False, "padding": 6},
-        "axis": {"tickCount": 4, "labelExpr": f"datum.label && ({LOG_LABEL})", "labelOverlap": "greedy", "grid": False},
+        "axis": {
+            "tickCount": 4,
+            "labelExpr": f"datum.label && ({LOG_LABEL})",
+            "labelOverlap": "greedy",
+            "labelSeparation": 6,
+            "grid": False,
+        },
     }
     title = f"{label} against learning rate"
     caption = (

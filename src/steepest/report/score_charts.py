@@ -57,7 +57,7 @@ def scores_figure(analysis: Analysis) -> Iterator[Figure]:
     if analysis.verdict and len(ranked) > 1:
         caption += (
             f" Blue diamonds are on the shortlist. A {unit} that two optimizers share brings both the same luck, so "
-            "the verdict can separate optimizers whose bars overlap."
+            "the verdict can separate optimizers whose scores overlap."
         )
     low, high = focus((value for row in rows for value in row.points.values()), analysis.study.task.higher_is_better)
     means = [row.estimate.mean for row in rows if all(low <= value <= high for value in row.points.values())]
