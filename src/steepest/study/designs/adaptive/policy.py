@@ -115,7 +115,11 @@ class Policy:
         # Tuning leaves enough runs for the study to end knowing the noise and the leader's test score.
         lacks_test_score = self.evidence.needs_test_score and not leader.confirming
         kept = max(self._missing_replicates if self.risks else 0, lacks_test_score)
-        if wishes := within(tuning, self.left - kept) or self._more_seeds(needs_seeds or doubted):
+        tuning = within(tuning, self.left - kept)
+        # Seeds are added beside the tuning of the others, as long as the leader's own settings stand still.
+        if not tuning or (needs_seeds and all(wish.name != leader.space.name for wish in tuning)):
+            tuning += self._more_seeds(needs_seeds or doubted)
+        if wishes := within(tuning, self.left):
             return wishes
         last = [replicate(leader, self.evidence.new_seed("confirm", [leader]))] if lacks_test_score else []
         return within(last, self.left)
@@ -157,7 +161,7 @@ class Policy:
             return True
         if comparison.far_behind == math.inf:
             return False  # The noise must be known first.
-        if comparison.risk() < self.level / 4:
+        if comparison.risk() < self.level / 4 and proposal.gain > _WORTH_A_CHANGE * self.noise:
             return True  # Only its tuning is in doubt.
         return proposal.gain > 2 * error * (1 - math.sqrt(comparison.seeds / (comparison.seeds + 1)))
 
@@ -193,10 +197,9 @@ class Policy:
             return []
         rivals = sorted(self._needing_replicates(doubted), key=lambda name: -self.risks[name])
         field = [self.leader, *(self.tuners[name] for name in rivals)]
-        is_confirming = any(tuner.confirming for tuner in field)
-        seeds = sorted({seed for tuner in field for seed in tuner.losses}, key=lambda seed: (seed[0] != "tune", seed))
-        step = max(len(seeds) // 2, 1)  # Rounds grow, which fills more workers and takes fewer looks.
-        shared = [seed for seed in seeds if seed[0] == "confirm" or not is_confirming]
+        confirming = {trial.seed for tuner in field for trial in tuner.confirming}
+        step = max(len(self.leader.losses) // 2, 1)  # Rounds grow, which fills more workers and takes fewer looks.
+        shared = sorted(confirming or self.leader.losses)
         missing = [
             [replicate(tuner, seed) for seed in shared if all(trial.seed != seed for trial in tuner.whole.trials)]
             for tuner in field
@@ -205,9 +208,11 @@ class Policy:
             return within(in_turn(own[: max(step, OWN_REPLICATES)] for own in missing), self.left)
         if self.left < 2 and self.leader.confirming:
             return []
-        may_change = self.left > 1.5 * len(field) and any(
-            not tuner.confirming and tuner.best_tuning and tuner.best_tuning.gain > _WORTH_A_CHANGE * self.noise
-            for tuner in field
+        may_change = (
+            not confirming
+            and len(self.leader.losses) <= OWN_REPLICATES
+            and self.left > 1.5 * len(field)
+            and any(tuner.best_tuning and tuner.best_tuning.gain > _WORTH_A_CHANGE * self.noise for tuner in field)
         )
         stage, first = self.evidence.new_seed("tune" if may_change else "confirm", field)
         step = 1 if may_change else max(min(max(step, self._missing_replicates), int(self.left / len(field))), 1)

@@ -12,6 +12,7 @@ from steepest.study.designs.adaptive.other_settings import OtherSettings, fit_ot
 from steepest.study.designs.adaptive.space import Others, SearchSpace
 
 _WORTH_RECONFIRMING = 1.5  # In SDs between seeds: a smaller gain does not replace settings that were confirmed.
+_NEARLY_THE_SAME = 0.35  # A run within so many octaves of the recommended learning rate counts as a replicate.
 _HEADROOM_QUANTILE = 0.95
 # A real curve is not smooth, and its best point lies below the smooth one by this share of what an octave costs.
 _ROUGHNESS = 0.22 * np.abs(np.random.default_rng(2).standard_normal(DRAWS))
@@ -131,11 +132,13 @@ class Tuner:
                 by_seed.setdefault(trial.seed, []).append(trial)
         losses, curve = {}, self.whole.curve
         for seed, trials in by_seed.items():
-            group = self.whole.groups[seed, self.others]
-            if curve is None or (len(trials) == 1 and trials[0].octave == self.octave):
-                losses[seed] = np.full(DRAWS, min(trial.loss for trial in trials))
-            elif group in curve.levels and (group == 0 or min(abs(each.octave - self.octave) for each in trials) < 1):
-                losses[seed] = curve.levels[group] + curve.heights(self.octave) + (0 if group else self._unproven)
+            nearest = min(trials, key=lambda trial: abs(trial.octave - self.octave))
+            if curve is None or (nearest.octave == self.octave and (seed != self.first_seed or len(trials) == 1)):
+                losses[seed] = np.full(DRAWS, nearest.loss)
+            elif seed == self.first_seed:
+                losses[seed] = curve.levels[0] + curve.heights(self.octave) + self._unproven
+            elif abs(nearest.octave - self.octave) < _NEARLY_THE_SAME and nearest.loss < math.inf:
+                losses[seed] = nearest.loss + (curve.heights(self.octave) - curve.heights(nearest.octave))
         return losses
 
     def try_other_settings(self, is_short: bool, count: int) -> Proposal | None:
