@@ -106,7 +106,8 @@ def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of, he
     assert not re.search(
         r"\binf\b|Infinity|no other beats", told(results) + (results.folder / "report.html").read_text()
     )
-    assert json.loads((results.folder / "results.json").read_text(), parse_constant=pytest.fail)["regret"] is None
+    exported = json.loads((results.folder / "results.json").read_text(), parse_constant=pytest.fail)
+    assert exported["regret"] == (headroom and pytest.approx(headroom - 0.002))
 
 
 def test_a_script_whose_tuning_is_in_doubt_is_not_called_tuned(saved, results_of):
