@@ -87,7 +87,8 @@ def test_torch_and_safetensors_are_guarded_though_they_write_natively(launch, pr
     (large := project / "large.bin").write_bytes(bytes(snapshot.LARGE_BYTES))
     saving = f"""
         import torch
-        from safetensors.torch import save_file
+        from safetensors.torch import load_file, save_file
+        save_file({{}}, "../base.safetensors"), load_file("../base.safetensors")
         torch.save(1, "large.bin")
         print(torch.load("large.bin"))
         save_file({{"a": torch.ones(1)}}, {str(best)!r})
@@ -95,6 +96,7 @@ def test_torch_and_safetensors_are_guarded_though_they_write_natively(launch, pr
     finished = launch("python", write("train.py", saving))
     assert (finished.output, large.stat().st_size, best.read_text()) == (b"1\n", snapshot.LARGE_BYTES, "precious")
     assert str(best) in refusal(finished)
+    assert ("read", str(project.parent / "base.safetensors")) in {(each.kind, each.name) for each in finished.accesses}
 
 
 def test_new_files_elsewhere_are_the_studys_until_the_user_writes_them(launch, launcher, project, write):

@@ -81,6 +81,11 @@ def guard(journal: Journal, channel: str) -> None:
         writes.before_write(args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename")), keeps_content=False)
         return original(*args, **kwargs)
 
+    def open_tensors(original: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
+        accesses.note_read(os.fsdecode(filename))
+        return original(filename, *args, **kwargs)
+
+    when_imported("safetensors", partial(wrap, name="safe_open", around=open_tensors))
     for module, function in _NATIVE_SAVERS.items():
         when_imported(module, partial(wrap, name=function, around=save))
     accesses.watch_variables()
