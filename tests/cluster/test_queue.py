@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -59,6 +60,7 @@ def test_a_preempted_job_is_tried_again(cluster, drive, starts, tmp_path):
     (requeued,) = cluster.wait_until(lambda: starts("a")[1:])
     cluster.call("scontrol", "requeue", requeued)
     cluster.wait_until(lambda: cluster.jobs("pending"))
+    time.sleep(1.1)  # A job that starts again within the second of its requeue can fail at once.
     cluster.call("scontrol", "update", f"JobId={requeued}", "StartTime=now")  # Slurm would wait for two minutes.
     cluster.wait_until(lambda: starts("a")[2:])
     (tmp_path / "a.go").touch()
