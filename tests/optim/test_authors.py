@@ -47,6 +47,39 @@ def test_klsoap(n, size):
     assert_close(end_of(optim.KLSOAP, [first, *grads], lr=0.01, weight_decay=0.1), p, 1e-8)
 
 
+def test_klsoap_takes_three_axes_in_turn():
+    first, *grads = gradients((5, 4, 3))
+
+    def transform(x, matrices):
+        return torch.einsum("abc,ia,jb,kc->ijk", x, *matrices)
+
+    def covariance(x, axis):
+        lines = x.movedim(axis, 0).flatten(1)
+        return lines @ lines.T / lines.shape[1]
+
+    def whitened(g, axis, values):
+        roots = [torch.eye(len(q)) if a == axis else (q / values[a].sqrt()).T for a, q in enumerate(bases)]
+        return covariance(transform(g, roots), axis)
+
+    factors = [0.02 * covariance(first, axis) for axis in range(3)]
+    bases, values = [torch.linalg.eigh(f)[1].flip(1) for f in factors], [torch.full((n,), 0.1) for n in first.shape]
+    p, m, v = torch.ones_like(first), 0, 0
+    for step, g in enumerate(grads, 1):
+        rotated = transform(g, [q.T for q in bases])
+        m, v = 0.9 * m + 0.1 * rotated, 0.98 * v + 0.02 * rotated**2
+        p = p - 0.01 * transform(m / (v.sqrt() + 1e-8), bases)
+        old = list(values)
+        for axis in (2, 1, 0):
+            new = whitened(g, axis, [values[a] if a == axis + 1 else old[a] for a in range(3)])
+            factors[axis] = 0.98 * factors[axis] + 0.02 * (whitened(g, 1, old) if axis == 1 else new)
+            values[axis] = (0.98 * values[axis] + 0.02 * (bases[axis].T @ new @ bases[axis]).diagonal()).clamp(min=0.01)
+        if step % 10 == 0:
+            unrotated = transform(m, bases)
+            bases = [torch.linalg.qr(factor @ q).Q for factor, q in zip(factors, bases, strict=True)]
+            m = transform(unrotated, [q.T for q in bases])
+    assert_close(end_of(optim.KLSOAP, [first, *grads], lr=0.01, weight_decay=0), p, 1e-8)
+
+
 @pytest.mark.parametrize("cautious", [False, True])
 def test_nadamw(cautious):
     grads, p, m, v = gradients((6,)), torch.ones(6), 0, 0

@@ -21,9 +21,8 @@ class KLSOAP(FactoredOptimizer):
         θ ← (1 − ηλ)(θ − η·Q(m/(√v + ε))), with m and v the uncorrected moments of Qᵀg
 
     Q holds the eigenvectors of L and R, as in `SOAP`, and the first step only finds it. The inverses come from Q and
-    from averages of the eigenvalues, which stay above 1/n² on an axis of length n, counted as 10 to 4000. With three
-    axes, all eigenvalues are updated together, where the authors' code takes them in turn. All but hidden matrices
-    take AdamW's step.
+    from averages of the eigenvalues, which stay above 1/n² on an axis of length n, counted as 10 to 4000. All but
+    hidden matrices take AdamW's step.
 
     Args:
         params: A model, or parameters or groups as for torch.optim.
@@ -98,21 +97,27 @@ def _rotate(stack: Stack, limit: AxisLimit, beta: float) -> None:
     """Rotate the gradient, and on the way update each factor and its eigenvalues."""
     bases, grams = soap.bases(stack, limit), factors.squares(stack, "gram", limit)
     values = _eigenvalues(stack, limit)
-    scales = {axis: factors.along(own.rsqrt(), axis, stack.work) for axis, own in values.items()}
+    old = {axis: factors.along(own.rsqrt(), axis, stack.work) for axis, own in values.items()}
+    latest = old
 
-    def whiten(x: Tensor, but: int) -> Tensor:
+    def whiten(x: Tensor, scales: dict[int, Tensor], but: int) -> Tensor:
         for axis in bases.keys() - {but}:
             x = x * scales[axis]
         return x
 
-    rotated = None
-    for axis, basis in bases.items():
+    # The authors' code updates two axes together, and takes no more than three. Those it updates from last to first,
+    # each with the new eigenvalues of the axis just before, except that the middle factor sees only old ones.
+    is_in_turn, rotated = len(bases) == 3, None
+    for axis in reversed(bases):
         partly = factors.multiply(stack.work, {other: own for other, own in bases.items() if other != axis})
         if rotated is None:
-            rotated = factors.multiply(partly, {axis: basis})
-        factors.average_gram(grams[axis], whiten(partly, axis), axis, beta, (1 - beta) * _share(stack, axis))
+            rotated = factors.multiply(partly, {axis: bases[axis]})
+        scales = latest if axis == min(bases) else old
+        factors.average_gram(grams[axis], whiten(partly, scales, axis), axis, beta, (1 - beta) * _share(stack, axis))
         others = [other + 1 for other in range(len(stack.shape)) if other != axis]
-        estimate = whiten(rotated, axis).square().mean(others)
+        estimate = whiten(rotated, latest, axis).square().mean(others)
         values[axis].lerp_(estimate, 1 - beta).clamp_(min=min(max(stack.shape[axis], 10), 4000) ** -2)
+        if is_in_turn:
+            latest = old | {axis: factors.along(values[axis].rsqrt(), axis, stack.work)}
     if rotated is not None:
         stack.work.copy_(rotated)
