@@ -68,7 +68,10 @@ def test_scores_at_only_some_epochs(judged, scores, log):
 
 
 def test_a_run_that_ended_before_its_replicates_is_left_out(judged, words, log):
-    results = judged(log[(log.optimizer == "adamw") | (log.seed > 0) | (log.epoch < 2)].to_csv())
+    table = log[(log.optimizer == "adamw") | (log.seed > 0) | (log.epoch < 2)].to_csv()
+    with pytest.raises(SteepestError, match="--shorter keep"):  # It may have stopped early because it got worse.
+        judged(table)
+    results = judged(table, shorter="skip")
     assert results.verdict.winner == "sgd"
     assert "left out as unfinished: 1 of sgd" in words(results)
 
@@ -81,17 +84,11 @@ def test_an_optimizer_with_only_short_runs_is_asked_about(judged, words, log):
     assert judged(table, shorter="skip").verdict is None
 
 
-def test_lengths_that_a_state_or_a_setting_explains(judged, scores, log):
+def test_lengths_that_a_state_or_the_user_explains(judged, scores, log):
     ends = log[log.epoch == 3].drop(columns=["mystery", "epoch"])
     assert scores(judged(ends.assign(epoch=10 + ends.seed, state="finished").to_csv())) == ENDS  # early stopping
     sizes = ends.optimizer.map({"adamw": 32, "sgd": 128})
-    assert scores(judged(ends.assign(batch_size=sizes, step=12800 // sizes).to_csv())) == ENDS
-
-
-def test_a_batch_size_does_not_explain_fewer_epochs(judged, log):
-    ends = log[log.epoch == log.optimizer.map({"adamw": 3, "sgd": 1})].drop(columns="mystery")
-    with pytest.raises(SteepestError, match="--shorter keep"):
-        judged(ends.assign(batch_size=ends.epoch * 32).to_csv())
+    assert scores(judged(ends.assign(batch_size=sizes, step=12800 // sizes).to_csv(), shorter="keep")) == ENDS
 
 
 def test_a_log_that_repeats_each_runs_state(judged, scores, log):

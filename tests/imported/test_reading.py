@@ -110,8 +110,8 @@ EXPORTS = Path(__file__).parent / "exports"
 @pytest.mark.parametrize(
     ("library", "answers"),
     [
-        ("wandb", {}),
-        ("ray", {"blank": "diverged"}),
+        ("wandb", {"shorter": "skip"}),
+        ("ray", {"blank": "diverged", "shorter": "skip"}),
         ("optuna", {"blank": "diverged"}),
         ("mlflow", {"blank": "diverged", "failed": "skip"}),
     ],
@@ -119,9 +119,8 @@ EXPORTS = Path(__file__).parent / "exports"
 def test_a_real_export_with_runs_that_ended_early_or_diverged(scores, library, answers):
     """Muon would lose if its two unfinished runs counted, and Lion would win if its two diverged runs did not."""
     file, score = EXPORTS / f"{library}.csv", "value" if library == "optuna" else "val_loss"
-    if answers:
-        with pytest.raises(SteepestError, match=r"in a run of lion .* the answer depends on why"):
-            steepest.judge(file, False, score=score)
+    with pytest.raises(SteepestError, match="the answer depends on why"):
+        steepest.judge(file, False, score=score)
     for table in (file, pd.read_csv(file, index_col=0)):
         results = steepest.judge(table, False, score=score, **answers)
         found = scores(results)
@@ -166,10 +165,30 @@ def test_frames(scores):
 
 def test_wide_headings_that_look_like_other_things(judged):
     rows = [(n, 0.1, 1 + n / 7, 2 + n / 9, 3 - n / 8, "fine") for n in range(3)]
-    results = judged([("Run", "Learning rate", "Momentum", "New optimizer", "Adam loss", "Notes"), *rows])
+    results = judged([("Run", "Learning rate", "Momentum", "New optimizer", "Adam loss", "Notes"), *rows], settings=[])
     assert list(results.recommended) == ["Momentum", "New optimizer", "Adam loss"]
     with pytest.raises(SteepestError, match="A table needs a row for each run"):
         judged("seed,val_acc,train_loss\n1,0.9,0.1\n2,0.8,0.2\n3,0.7,0.1")
+
+
+@pytest.mark.parametrize("heading", ["sparsity", "momentum", "Adam time"])
+def test_a_column_of_fractions_is_not_taken_for_an_optimizer(judged, heading):
+    rows = [(heading, *LOSSES), *zip((0.1, 0.5, 0.7, 0.9), *LOSSES.values(), strict=True)]
+    with pytest.raises(SteepestError, match=f'--setting "{heading}" if they differ in that setting'):
+        judged(rows)
+    results = judged(rows, settings=heading)
+    assert (results.verdict, results.recommended["muon"]) == (None, {heading: 0.7})
+    assert judged(rows, settings=[]).verdict.winner == heading
+    assert judged([("Ours", "Muon µP", "8-bit AdamW"), *rows[1:]]).verdict.winner == "Ours"
+
+
+def test_two_columns_of_seeds_are_asked_about_unless_they_agree(judged, scores):
+    header = ("optimizer", "seed", "data_seed", "val_loss")
+    assert scores(judged([header, *((name, seed, seed + 5, loss) for name, seed, loss in RUNS)])) == LOSSES
+    crossed = [header, *((name, seed // 2, seed % 2, loss) for name, seed, loss in RUNS)]
+    with pytest.raises(SteepestError, match="could be in seed or data_seed"):
+        judged(crossed)
+    assert scores(judged(crossed, seed="seed"))["muon"] == pytest.approx([1.2335, 1.209])
 
 
 def test_an_unlabelled_row_of_means_is_no_run(judged):

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from steepest.imported.choosing import BySeed, Choice, Settings, by_setting, choose_all, floor_of
-from steepest.imported.lengths import Row, group
+from steepest.imported.lengths import Row
 from steepest.imported.runs import Runs
 from steepest.stats import Verdict, judge_uneven, resolution_of
 
@@ -96,7 +96,7 @@ def settle(runs: Runs, answers: Mapping[str, str | None], options: VerdictOption
             doubtful = [row for row in doubtful if row.score is not None]
         if answers[option] == counting or (ending == "blank" and answers[option] is None and runs.has_nans):
             rows = _counted(rows, doubtful)
-        elif answers[option] is None and doubtful and (ending != "short" or _may_be_planned(rows)):
+        elif answers[option] is None and doubtful:
             doubts.append(doubtful)
 
     assessment = assess(rows, options)
@@ -119,15 +119,6 @@ def _counted(rows: list[Row], doubtful: list[Row]) -> list[Row]:
         for row in doubtful
     }
     return [counted.get(row.position, row) for row in rows]
-
-
-def _may_be_planned(rows: list[Row]) -> bool:
-    """Whether an optimizer has only short runs, or a setting has only several. If not, they are unfinished."""
-    scored = [row for row in rows if row.ending in ("finished", "short")]
-    repeated = [each for each in group(scored, lambda row: (row.optimizer, row.settings)) if len(each) > 1]
-    return any(
-        all(row.ending == "short" for row in each) for each in repeated + group(scored, lambda row: row.optimizer)
-    )
 
 
 def _question(runs: Runs, row: Row) -> Exception:

@@ -1,17 +1,12 @@
 """Reduces a log to each run's end, and finds the runs that ended before the others."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 from steepest.imported.cells import Ending
-from steepest.imported.headings import bare, words
 
 FULL_LENGTH = 0.99  # Counts of steps differ a little between runs that are alike.
-_PLANNED = r"((num|n|max|total|train|training|trainer) )*(epochs?|steps|iters|iterations)"
-_BATCH_SIZE = r".*(batch ?size|accumulation steps)|bs"
 
 
 class Row(NamedTuple):
@@ -43,10 +38,8 @@ def changing_settings(rows: list[Row]) -> set[int] | None:
     # Most curves of a log begin together. In a table of runs, those that stopped early have lengths of their own.
     if 2 * max(Counter(starts).values(), default=0) <= len(groups):
         return None
-    if any(
-        {"finished", "unfinished"} <= {row.ending for row in each} for each in alike
-    ):  # Their states tell them apart.
-        return None
+    if any({"finished", "unfinished"} <= {row.ending for row in each} for each in alike):
+        return None  # Their states tell them apart.
     changing = set()
     for each, start in zip(alike, starts, strict=True):
         for place in range(len(each[0].settings)):
@@ -79,26 +72,19 @@ def ends_of_curves(rows: list[Row], changing: Collection[int]) -> list[Row] | No
     return ends
 
 
-def mark_short_runs(rows: list[Row], settings: list[str], lengths: list[str]) -> tuple[list[Row], list[Row]]:
-    """Mark the runs that are shorter than others. Also return those that stay unmarked, as a state says they finished.
+def mark_short_runs(rows: list[Row]) -> list[Row]:
+    """Mark the runs that are shorter than the longest, unless a state says that they finished."""
+    lengths = (row.length for row in rows if row.ending == "finished")
+    enough = [FULL_LENGTH * max(column) for column in zip(*lengths, strict=True)]
 
-    Runs are held only against those with the same settings that decide a length, such as the number of epochs.
-    """
-    short: dict[int, Row] = {}
-    finished = [row for row in rows if row.ending == "finished"]
-    for column, heading in enumerate(lengths):
-        pattern = _PLANNED if re.search("epoch|training iteration", words(heading)) else f"{_PLANNED}|{_BATCH_SIZE}"
-        deciding = [place for place, name in enumerate(settings) if re.fullmatch(pattern, words(bare(name)))]
-        for alike in group(finished, partial(_settings_at, deciding)):
-            enough = FULL_LENGTH * max(row.length[column] for row in alike)
-            short |= {row.position: row for row in alike if 0 <= row.length[column] < enough}
-    marked = [row._replace(ending="short") if row.position in short and not row.is_declared else row for row in rows]
-    return marked, [row for row in short.values() if row.is_declared]
+    def is_short(row: Row) -> bool:
+        return any(0 <= length < least for length, least in zip(row.length, enough, strict=True))
+
+    return [
+        row._replace(ending="short") if row.ending == "finished" and not row.is_declared and is_short(row) else row
+        for row in rows
+    ]
 
 
 def _identity(row: Row) -> Hashable:
     return row.optimizer, row.seed, row.run_id
-
-
-def _settings_at(places: list[int], row: Row) -> Hashable:
-    return tuple(row.settings[place] for place in places)

@@ -51,16 +51,17 @@ class Runs:
 def read_runs(table: TextTable, named: Columns) -> Runs:
     for name, wanted in named.where.items():
         table = _select(table, find(name, table.headings), str(wanted))
-    optimizer = find(named.optimizer, table.headings) if named.optimizer else _find_optimizers(table)
-    seeds = [find(named.seed, table.headings)] if named.seed else [n for n in table.headings if role(n) == "seed"]
-    table, notes = _drop_other_rows(table, optimizer, seeds)
+    optimizer = find(named.optimizer, table.headings) if named.optimizer else _find_optimizer(table)
+    seeds = [name for name in table.headings if role(name) == "seed"]
+    seed = find(named.seed, table.headings) if named.seed else _find(table, seeds, "seed")
+    table, notes = _drop_other_rows(table, optimizer, seed)
 
     if named.score and matching(named.score, table.headings):
         if optimizer is None:
             raise SteepestError(f"Found no column that holds the optimizers. Name it with --optimizer. {_has(table)}")
-        runs = _read_rows(table, named, optimizer, find(named.score, table.headings), seeds, notes)
+        runs = _read_rows(table, named, optimizer, find(named.score, table.headings), seed, notes)
         return replace(runs, has_nans=table.is_frame)
-    stacked = wide.stack_seeds(table) if optimizer else wide.stack_optimizers(table, named.settings, seeds)
+    stacked = wide.stack_seeds(table) if optimizer else wide.stack_optimizers(table, named.settings, seed)
     if stacked is None and optimizer and named.score:
         raise unknown("column", named.score, table.headings)
     if stacked is None:
@@ -68,20 +69,21 @@ def read_runs(table: TextTable, named: Columns) -> Runs:
             "A table needs a row for each run, with its columns named by --score and --optimizer; or a column for each "
             f'optimizer; or a column for each seed, with headings like "seed 1". {_has(table)}'
         )
-    seeds = [name for name in dict.fromkeys([*seeds, "seed"]) if name in stacked.headings]
-    runs = _read_rows(stacked, named, optimizer or "optimizer", wide.SCORE, seeds, notes)
+    runs = _read_rows(
+        stacked, named, optimizer or "optimizer", wide.SCORE, "seed" if optimizer else seed or "seed", notes
+    )
     # A frame also pads lists of different lengths with NaN, at their ends.
     is_padded = "" in (table.frame.iloc[:, -1] if optimizer else table.frame.iloc[-1]).tolist()
     return replace(runs, metric=named.score or "score", has_nans=table.is_frame and not is_padded)
 
 
 def _read_rows(
-    table: TextTable, named: Columns, optimizer: str, score: str, seeds: list[str], notes: list[str]
+    table: TextTable, named: Columns, optimizer: str, score: str, seed: str | None, notes: list[str]
 ) -> Runs:
     """Read a table that has a row for each run, or for each step of each run."""
-    if score in (optimizer, *seeds):
+    if score in (optimizer, seed):
         raise SteepestError(f"{score} names the optimizer or the seed, so it cannot be the score.")
-    kinds = {name: kind for name, kind in roles(table.headings).items() if name not in (optimizer, score, *seeds)}
+    kinds = {name: kind for name, kind in roles(table.headings).items() if name not in (optimizer, score, seed)}
     given = [find(name, kinds) for name in named.settings or ()]
     kinds.update(dict.fromkeys(given, "setting"))
 
@@ -96,14 +98,15 @@ def _read_rows(
     values = {name: read_values(table[name], comma) for name in (*possible, *having("length"))}
     settings = [name for name in possible if name in given or is_learning_rate(name) or len(set(values[name])) > 1]
     lengths = [name for name in having("length") if len(set(values[name])) > 1]
-    names, seed_values = _read_names(table[optimizer]), _read_seeds(table, seeds, is_named=bool(named.seed))
+    names = _read_names(table[optimizer])
+    seeds = _read_seeds(table, seed, bool(named.seed)) if seed and seed in table.headings else [None] * len(names)
     endings = _read_endings(table, having("state")[:1], read_scores(table, score, comma))
     ids = [table[name] for name in having("run")]
     rows = [
         Row(
             names[position],
             tuple(values[name][position] for name in settings),
-            seed_values[position],
+            seeds[position],
             ending,
             value,
             position,
@@ -118,16 +121,11 @@ def _read_rows(
     # Then a log is reduced to its runs, whose settings and lengths are held against each other.
     runs = _reduce_log(runs, kinds, is_given=named.settings is not None)
     _check_settings(runs, kinds, is_tracked=bool(having("state")))
-    rows, early = mark_short_runs(runs.rows, runs.settings, lengths)
-    if early:
-        notes.append(
-            f"Runs that are shorter than others count, as their state says that they finished: {len(early):,}."
-        )
     if runs.settings and named.settings is None:
         notes.append(f"Taken as settings: {_some(runs.settings)}. To choose others, use --setting.")
-    if all(seed is None for seed in seed_values):
+    if set(seeds) == {None}:
         notes.append("No seeds are given, so each run is taken to have its own. If a column has them, use --seed.")
-    return replace(runs, rows=rows, settings=_short_names(runs.settings))
+    return replace(runs, rows=mark_short_runs(runs.rows), settings=_short_names(runs.settings))
 
 
 def _reduce_log(runs: Runs, kinds: Mapping[str, Role], is_given: bool) -> Runs:
@@ -189,14 +187,14 @@ def _check_learning_rates(runs: Runs, place: int, is_tracked: bool) -> None:
             raise runs.table.error(row.position, runs.settings[place], '. Write a number, or a word such as "default".')
 
 
-def _drop_other_rows(table: TextTable, optimizer: str | None, seeds: list[str]) -> tuple[TextTable, list[str]]:
+def _drop_other_rows(table: TextTable, optimizer: str | None, seed: str | None) -> tuple[TextTable, list[str]]:
     """Leave out rows that are labelled as statistics, remarks, a tracker's runs of other kinds, and copies of a row."""
     frame, kinds = table.frame, set(map(role, table.headings))
     label = optimizer or table.headings[0]
     is_nameless = frame[label].map(lambda cell: optimizer is not None and ending_of(cell) == "blank")
     is_one_cell = (frame != "").sum(axis=1) == 1
     first = frame.iloc[:, 0].where(is_nameless | is_one_cell, "")  # It may label such a row.
-    labels = frame[[label, *seeds]].assign(**{"": first})
+    labels = frame[[label, seed or label]].assign(**{"": first})
     statistics = {cell for cell in set(labels.to_numpy().flat) if _STATISTIC.fullmatch(words(cell))}
     is_statistic = labels.isin(statistics).any(axis=1)
     is_remark = first.map(is_word) & is_one_cell & (frame.shape[1] > 2 or not optimizer)
@@ -231,18 +229,12 @@ def _read_endings(
     return endings
 
 
-def _read_seeds(table: TextTable, headings: list[str], is_named: bool) -> list[Any]:
-    """Several columns, such as a seed for the data and one for the weights, make one seed together."""
-    columns = [read_values(table[name], False) for name in headings]
-    for name, column in zip(headings, columns, strict=True):
-        worded = [position for position, seed in enumerate(column) if isinstance(seed, str)]
-        if worded and not is_named and any(isinstance(seed, int) for seed in column):
-            raise table.error(worded[0], name, f'. Delete the row if it is no run, or else pass --seed "{name}".')
-    unknown_seeds = [None] * len(table.frame)
-    varying = list(dict.fromkeys(tuple(column) for column in columns if len(set(column)) > 1))
-    if len(varying) > 1:
-        return ["/".join(map(str, seed)) if set(seed) != {None} else None for seed in zip(*varying, strict=True)]
-    return list(varying[0]) if varying else next((each for each in columns if each[0] is not None), unknown_seeds)
+def _read_seeds(table: TextTable, heading: str, is_named: bool) -> list[Any]:
+    seeds = read_values(table[heading], False)
+    worded = [position for position, seed in enumerate(seeds) if isinstance(seed, str)]
+    if worded and not is_named and any(isinstance(seed, int) for seed in seeds):
+        raise table.error(worded[0], heading, f'. Delete the row if it is no run, or else pass --seed "{heading}".')
+    return seeds
 
 
 def spelling(optimizer: str) -> str:
@@ -258,15 +250,21 @@ def _read_names(cells: list[str]) -> list[str]:
     return [names[cell] for cell in cells]
 
 
-def _find_optimizers(table: TextTable) -> str | None:
+def _find(table: TextTable, found: list[str], what: str) -> str | None:
+    """The one column that tells the rows apart as finely as all that were found do together."""
+    varying = [name for name in found if len(set(table[name])) > 1]
+    kinds = len(table.frame[varying].drop_duplicates())
+    if any(len(set(table[name])) < kinds for name in varying):
+        raise SteepestError(f"The {what} could be in {' or '.join(varying)}. Name one with --{what}.")
+    return next(iter(varying or sorted(found, key=lambda name: not table[name][0])), None)
+
+
+def _find_optimizer(table: TextTable) -> str | None:
     # "New optimizer" may head a column of scores.
     found = [name for name in table.headings if role(name) == "optimizer" and any(map(is_word, table[name]))]
     found = [name for name in found if words(bare(name)).startswith("opt")] or found
-    found = found or [name for name in table.headings if words(bare(name)) in ("method", "algorithm", "algo", "solver")]
-    varying = [name for name in found if len(set(table[name])) > 1]
-    if any(len(set(table[name])) < len(table.frame[varying].drop_duplicates()) for name in varying):
-        raise SteepestError(f"The optimizer could be in {' or '.join(varying)}. Name one with --optimizer.")
-    return next(iter(varying or found), None)
+    others = [name for name in table.headings if words(bare(name)) in ("method", "algorithm", "algo", "solver")]
+    return _find(table, found or others, "optimizer")
 
 
 def _select(table: TextTable, name: str, wanted: str) -> TextTable:

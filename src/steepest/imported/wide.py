@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from steepest.contenders.catalog import OPTIMIZERS
 from steepest.errors import SteepestError
 from steepest.imported.cells import is_word, read_values
-from steepest.imported.headings import Role, find, is_learning_rate, role, words
+from steepest.imported.headings import Role, find, role, words
 from steepest.imported.table import TextTable
 
 _NUMBERED_RUN = re.compile(r"(?:seed|run|rep|repeat|trial|fold) ?(\d+)")
-_ALSO_OPTIMIZERS = ("momentum", "nesterov", "amsgrad")
-_PHRASES = re.compile(r"weight decay|batch size|start time|unnamed \d+|.* (step|epoch|iteration)")
+# These are in the heading of an optimizer's scores, and in no other. Momentum may also be a setting.
+_FAMILIES = "|".join(OPTIMIZERS.keys() - {"momentum", "eve"})
+_OPTIMIZER = re.compile(rf"\b({_FAMILIES}|optimi[sz]er)|adam|sgd|muon|\b(eve|ours|mine|baseline)\b|^[a-f]$")
 SCORE = "the score"  # This heads the column that the scores are gathered in.
 
 
@@ -24,29 +26,39 @@ def stack_seeds(table: TextTable) -> TextTable | None:
     return _stack(replace(table, frame=table.frame.rename(columns=seeds)), list(seeds.values()), "seed")
 
 
-def stack_optimizers(table: TextTable, settings: Sequence[str] | None, seeds: list[str]) -> TextTable | None:
+def stack_optimizers(table: TextTable, settings: Sequence[str] | None, seed: str | None) -> TextTable | None:
     """None if the table does not have a column for each optimizer."""
     given = [find(name, table.headings) for name in settings or ()]
-    roles = {name: "setting" if name in given else _plain_role(name) for name in table.headings if name not in seeds}
-    if any(name.endswith("__MIN") for name in roles) or ("length" in roles.values() and not seeds):
+    roles = {name: "setting" if name in given else _role(name) for name in table.headings if name != seed}
+    if any(name.endswith("__MIN") for name in roles) or ("length" in roles.values() and not seed):
         raise SteepestError(
             f"{table.name} is a chart's export: its rows are the steps of curves, and are no seeds. Export the "
             "table of runs, or give a row for each run and step, with columns for the optimizer, seed, step and score."
         )
-    labels = [name for name in roles if all(map(is_word, table[name]))]
-    names = [name for name, kind in roles.items() if kind in ("unknown", "optimizer") and name not in labels]
+    names = [n for n, kind in roles.items() if kind in ("unknown", "optimizer") and not all(map(is_word, table[n]))]
     if len(names) < 2 or "state" in roles.values():
         return None
     if twice := [name for name in names if " (column " in name]:
         raise SteepestError(f"Two columns of {table.name} have the same name: {twice[0]}. Rename one.")
 
     shared = [name for name, kind in roles.items() if kind in ("setting", "problem", "length")]
-    if settings is None and not seeds:
-        _ask_what_rows_are(table, names, [name for name in roles if name not in shared and name not in names])
-    stacked = table.frame[[*seeds, *shared, *names]]
-    if not seeds or "" in table[seeds[0]]:
+    if settings is None:
+        # Two columns of scores can only be optimizers. Rows that a label tells apart need not be seeds.
+        unclear = [name for name in names if roles[name] == "unknown" and len(names) > 2]
+        labels = [name for name in roles if name not in (*shared, *names) and not seed and _is_label(table, name)]
+        if asked := labels + unclear:
+            name = asked[0]
+            raise table.error(
+                0,
+                name,
+                f', so its rows may be different experiments. Pass --seed "{name}" if they differ only in the seed, '
+                f'--setting "{name}" if they differ in that setting, or --setting none if the column holds '
+                f"{'the scores of an optimizer' if name in names else 'only remarks'}.",
+            )
+    if not seed or "" in table[seed]:
         _refuse_means(table, names)
-    if not seeds and all(len(set(table[name])) == 1 for name in shared):  # Rows of other settings may share a seed.
+    stacked = table.frame[[*filter(None, [seed]), *shared, *names]]
+    if not seed and all(len(set(table[name])) == 1 for name in shared):  # Rows of other settings may share a seed.
         stacked = stacked.assign(seed=list(map(str, range(len(stacked)))))
     return _stack(replace(table, frame=stacked), names, "optimizer")
 
@@ -56,30 +68,18 @@ def _stack(table: TextTable, names: list[str], heading: str) -> TextTable:
     return replace(table, frame=table.frame.melt(others, names, heading, SCORE, ignore_index=False))
 
 
-def _plain_role(name: str) -> Role:
-    """A heading's role, unless some of it may be an optimizer's name, as in "SGD momentum" or "Adam loss"."""
-    is_plain = all(role(word) != "unknown" for word in words(name).split()) and words(name) not in _ALSO_OPTIMIZERS
-    return role(name) if is_plain or is_learning_rate(name) or _PHRASES.fullmatch(words(name)) else "unknown"
+def _role(name: str) -> Role:
+    """A heading with two meanings, such as "momentum" or "Adam time", is unknown."""
+    if _OPTIMIZER.search(words(name)):
+        return "optimizer" if role(name) in ("unknown", "optimizer") else "unknown"
+    return "unknown" if words(name) == "momentum" else role(name)
 
 
-def _ask_what_rows_are(table: TextTable, names: list[str], others: list[str]) -> None:
-    """Rows that a column tells apart, by words or by whole numbers beside fractions, need not be seeds."""
-    whole = [name for name in names if all(isinstance(value, int) for value in read_values(table[name]))]
-    suspects = whole if len(whole) < len(names) else []
-    for name in others:
-        is_count = role(name) in ("run", "record") and not any(
-            is_word(re.sub(r"(?i)^run\W*", "", c)) for c in table[name]
-        )
-        if not is_count and not re.fullmatch(r"notes?|comments?|remarks?|(.* )?date", words(name)):
-            suspects.append(name)
-    if suspects := [name for name in suspects if len(set(table[name])) > 1]:
-        name = suspects[0]
-        raise table.error(
-            0,
-            name,
-            f', so its rows may be different experiments. Pass --seed "{name}" if they differ only in the seed, '
-            f'--setting "{name}" if they differ in that setting, or --setting none if no column tells them apart.',
-        )
+def _is_label(table: TextTable, name: str) -> bool:
+    """Whether the column tells rows apart by more than a count or a remark."""
+    is_count = role(name) in ("run", "record") and not any(is_word(re.sub(r"(?i)^run\W*", "", c)) for c in table[name])
+    is_remark = re.fullmatch(r"notes?|comments?|remarks?|(.* )?date", words(name))
+    return len(set(table[name])) > 1 and not is_count and not is_remark
 
 
 def _refuse_means(table: TextTable, names: list[str]) -> None:
