@@ -21,17 +21,22 @@ class EscapedError(RuntimeError):
 
 
 class Arrays:
-    """The tensors and arrays of one snapshot, each with a spare copy of its memory."""
+    """The tensors and arrays of one snapshot, each with a spare copy of its memory.
+
+    Args:
+        brief: The snapshot lasts only for a pause in a run, so copies stay on their tensors' devices.
+        skips_data: Keep no copy of a large tensor or array that `looks_like_data`.
+    """
 
     def __init__(self, brief: bool, skips_data: bool) -> None:
         self.brief, self.skips_data = brief, skips_data
-        self.room: float | None = None
+        self.room: float | None = None  # the bytes left for large copies, measured at the first of them
         self.tensors: list[tuple[Tensor, Tensor, bool, Tensor | None, list[bool]]] = []
         self.blocks: dict[Any, tuple[Tensor, Tensor | None, Tensor, int]] = {}  # by address
         self.arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
     def keep_tensor(self, tensor: Tensor, is_weight: bool = False) -> list[Any]:
-        """Returns the tables of its hooks, and the gradient that a run may add to."""
+        """Copy `tensor`, and return what the caller must snapshot too: its tables of hooks and its gradient."""
         if is_under_vmap(tensor):
             raise EscapedError("the task keeps a tensor of one step in a variable of its own")
         is_lazy, tables = nn.parameter.is_lazy(tensor), hook_tables(tensor)
@@ -66,7 +71,10 @@ class Arrays:
         return bool(np.diff(starts.searchsorted(spans)).any())
 
     def restore(self, quick: bool) -> list[Any]:
-        """Put back the values, and return the tensors and arrays whose values had changed."""
+        """Put back the values, and return the tensors and arrays whose values had changed.
+
+        With `quick`, large arrays are skipped, and so are large tensors whose version counter has not moved.
+        """
         changed: list[Any] = []
         for tensor, data, requires_grad, grad, unhooked in self.tensors:
             if tensor.grad is not grad:
@@ -107,6 +115,7 @@ class Arrays:
 
 
 def looks_like_data(value: Any) -> bool:
+    """Whether `value` is a large array, or a large tensor that has never been written to in place."""
     if isinstance(value, Tensor):
         return value.untyped_storage().nbytes() >= BULK_BYTES and not version(value)
     return isinstance(value, np.ndarray) and value.nbytes >= BULK_BYTES

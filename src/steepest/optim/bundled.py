@@ -1,4 +1,4 @@
-"""The base class of built-in rules that need sums over each tensor."""
+"""The base class of built-in optimizers that need sums over each tensor, such as its norm."""
 
 from typing import ClassVar
 
@@ -14,6 +14,7 @@ class BundledOptimizer(BaseOptimizer):
     always_decouples: ClassVar[bool] = True
 
     def step_bundle(self, bundle: Bundle, group: Group) -> None:
+        """Update the tensors in `bundle`, with the hyperparameters of `group`. Subclasses define this."""
         raise NotImplementedError
 
     def has_momentum(self, group: Group) -> bool:

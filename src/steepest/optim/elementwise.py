@@ -53,6 +53,7 @@ class ElementwiseOptimizer(BaseOptimizer):
 
     @property
     def rule(self) -> Rule:
+        """The functions and counters that the kernels are compiled from."""
         return Rule(self.update, self.decay, tuple(self.counters))
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:

@@ -48,14 +48,14 @@ class MatrixOptimizer(ElementwiseOptimizer):
     """
 
     takes_model: ClassVar[bool] = True
-    """A study hands it the model, not the parameters."""
+    """Whether a study passes the model to the constructor, in place of its parameters."""
 
     recordable: ClassVar[bool] = False
     always_decouples: ClassVar[bool] = True
     multiplies_matrices: ClassVar[bool] = True
     matrix_counters: ClassVar[dict[str, float]] = {"step": 0.0}
     matrix_state: ClassVar[str]
-    """How the name of some state begins that only a matrix has."""
+    """The prefix of a state key that only hidden matrices have, by which a checkpoint shows a tensor's role."""
 
     update = staticmethod(Adam.update)
 
@@ -91,24 +91,26 @@ class MatrixOptimizer(ElementwiseOptimizer):
 
     @staticmethod
     def groups_of(model: nn.Module) -> list[Group]:
+        """Make the parameter groups for a `model` that was passed in place of its parameters."""
         return parameter_groups(model)
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
-        """Update hidden matrices."""
+        """Update the hidden matrices in `bundle`, with the hyperparameters of `group`. Subclasses define this."""
         raise NotImplementedError
 
     def step_others(self, index: int, params: list[Tensor], roles: list[Role], group: Group) -> None:
+        """Update `params`, the tensors of `param_groups[index]` that are not hidden matrices, by AdamW."""
         super().step_group(index, params, self.adamw_group(group))
 
     def descend_along_work(self, bundle: Bundle, group: Group, rate: float) -> None:
-        """θ ← (1 − ηλ)θ − rate·work."""
+        """Apply θ ← (1 − ηλ)θ − rate·work, where `work` is the bundle's scratch buffer, which holds the direction."""
         bundle.descend(_along_work, group | {"rate": rate}, ElementwiseOptimizer.decay)
 
     def has_momentum(self, group: Group) -> bool:
         return True
 
     def rule_of(self, role: Role) -> str:
-        """What `choice` calls the rule for a role."""
+        """Name the optimizer that updates tensors of this `role`, for the table that `choice` prints."""
         return type(self).__name__ if role in MATRIX_ROLES else "AdamW"
 
     def state_size(self, param: Tensor, role: Role, group: Group) -> int:
@@ -149,7 +151,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
             raise
 
     def adamw_group(self, group: Group) -> Group:
-        """The group as the elementwise `update` sees it."""
+        """Return a copy of `group` whose `lr`, `betas` and `eps` are those for the tensors that AdamW updates."""
         return group | {
             "lr": group["lr"] * group.get("adamw_lr_ratio", 1),
             "betas": group["betas"] if "betas" in group else group["adamw_betas"],
@@ -168,7 +170,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
                 others.append(param)
                 roles.append(role)
         if others:
-            if _forced(group) is not False:
+            if _forced_matrix_rule(group) is not False:
                 refuse_flattened(others[0])  # every matrix has passed for a vector
             self.step_others(index, others, roles, group)
         if matrices:
@@ -188,7 +190,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
             super().check_loaded(param, state, self.adamw_group(group))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a checkpoint, with the choice that it was saved with."""
+        """Load a copy of a checkpoint, with the roles that its tensors had when it was saved."""
         own = {
             p: role for group in self.param_groups for p, role in zip(group["params"], self.roles(group), strict=True)
         }
@@ -211,11 +213,13 @@ class MatrixOptimizer(ElementwiseOptimizer):
         """Give the role of each of the group's tensors."""
         if not _has_roles(group):  # its list of parameters was edited
             self._assign_roles()
-        forced, roles = _forced(group), group["roles"]
+        forced, roles = _forced_matrix_rule(group), group["roles"]
         if forced is None:
             return roles
         return [
-            role if (role in MATRIX_ROLES) == forced else _possible(param, "matrix" if forced else "other", role)
+            role
+            if (role in MATRIX_ROLES) == forced
+            else _role_if_possible(param, "matrix" if forced else "other", role)
             for param, role in zip(group["params"], roles, strict=True)
         ]
 
@@ -235,7 +239,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
         for group in groups if model is not None else ():
             self._find_copies(group)
         for group in groups:
-            group["roles"] = [self._decide(param, self._name(group, i)) for i, param in enumerate(group["params"])]
+            group["roles"] = [self._decide_role(param, self._name(group, i)) for i, param in enumerate(group["params"])]
 
     def _find_copies(self, group: Group) -> None:
         """Match tensors that the model does not hold to its own by name, and refuse matrices that have no match."""
@@ -245,24 +249,25 @@ class MatrixOptimizer(ElementwiseOptimizer):
                 continue
             if (name := self._name(group, place)) in by_name:
                 self._findings[param] = by_name[name]
-            elif role_by_name(param, name) in MATRIX_ROLES and _forced(group) is None:
+            elif role_by_name(param, name) in MATRIX_ROLES and _forced_matrix_rule(group) is None:
                 raise ValueError(
                     f"model= does not hold the parameter {name or f'of shape {tuple(param.shape)}'}, so "
                     f"{type(self).__name__} cannot tell whether it is a hidden matrix. Pass copies as (name, tensor) "
                     "pairs with the model's names, or put it in a group with matrix_rule=True or False."
                 )
 
-    def _decide(self, param: Tensor, name: str) -> Role:
+    def _decide_role(self, param: Tensor, name: str) -> Role:
         role = self._findings.get(param, NamedRole(name, role_by_name(param, name))).role
         if self._is_matrix_state(self.state.get(param, {})) != (role in MATRIX_ROLES):
             role = self._role_in_state(param, role)
         for pattern, wanted in self._patterns.items():
             if fnmatchcase(name, pattern):
-                role = _possible(param, wanted, role)
+                role = _role_if_possible(param, wanted, role)
         return role
 
 
 def take_gradient(p: Value, g: Value, s: Any, h: Any) -> None:
+    """An elementwise pass for `Bundle.run` that copies the gradient into the scratch buffer."""
     s.work = g
 
 
@@ -274,12 +279,12 @@ def _has_roles(group: Group) -> bool:
     return "roles" in group and len(group["roles"]) == len(group["params"])
 
 
-def _forced(group: Group) -> bool | None:
+def _forced_matrix_rule(group: Group) -> bool | None:
     forced = group.get("matrix_rule", group.get("use_muon"))
     return None if forced is None else bool(forced)
 
 
-def _possible(param: Tensor, wanted: Role, otherwise: Role) -> Role:
+def _role_if_possible(param: Tensor, wanted: Role, otherwise: Role) -> Role:
     """The wanted role, if the tensor has the axes for it."""
     if nn.parameter.is_lazy(param):
         return otherwise if otherwise == "vector" else wanted

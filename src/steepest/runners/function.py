@@ -27,7 +27,7 @@ from steepest.identity.recorder import Recorder
 from steepest.isolation.overlap import keep_writes_of
 from steepest.isolation.snapshot import StateSnapshot
 from steepest.records import SHORT_LENGTH, Outcome, Planned, TaskFacts
-from steepest.runners.base import Extent, Finish, Runner, StudyContext, Subject, Trainable
+from steepest.runners.base import Extent, Finish, StudyContext, Subject, Trainable
 from steepest.runners.own_schedule import PROBE_LR, ScheduleWatch, StopRun
 from steepest.runners.run import FunctionRun, RunMonitor
 from steepest.runners.scores import as_outcome
@@ -86,9 +86,6 @@ class Function(Trainable):
         object.__setattr__(self, "name", self.name or (own_name if own_name.isidentifier() else "function"))
         object.__setattr__(self, "reads", existing_paths(self.reads))
 
-    def runner(self, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext) -> Runner:
-        return FunctionRunner(self, contenders, tuning, site, context)
-
 
 @dataclass
 class _FunctionAssignment:
@@ -119,7 +116,7 @@ class _FunctionAssignment:
         if watch.late_rate and watch.late_rate[1] and self.late_rates.setdefault(watch.late_rate, lr) != lr:
             raise SteepestError(
                 f"From step {watch.late_rate[0]} on, the function sets the same learning rate whatever the run's is, "
-                'so that cannot be tuned. Make its rates multiples of run.settings["lr"].'
+                'so that cannot be tuned. Make its learning rates multiples of run.settings["lr"].'
             )
         return ended
 

@@ -12,14 +12,14 @@ def counter_dtype() -> torch.dtype:
     return torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
 
 
-def _is_movable(value: Any) -> bool:
+def _is_plain_cpu_scalar(value: Any) -> bool:
     return type(value) is Tensor and value.is_cpu and not (value.ndim or value.requires_grad or value.is_inference())
 
 
 class Counters:
     """Counts that all parameters of a batch agree on.
 
-    Their tensors become windows on one array, so that reading and advancing them all costs no more than one.
+    Their tensors become views of one array, so that reading and advancing them all costs no more than one.
     """
 
     def __init__(self, names: tuple[str, ...], values: Sequence[float], states: list[dict[str, Any]]) -> None:
@@ -30,11 +30,11 @@ class Counters:
         self.write(values)
         for row, state in enumerate(states):
             for column, name in enumerate(names):
-                window = torch.from_numpy(self._array[row, column, ...])
-                if _is_movable(state.get(name)) and _is_movable(window):
-                    state[name].data = window  # whoever else holds the tensor goes on seeing the count
+                view = torch.from_numpy(self._array[row, column, ...])
+                if _is_plain_cpu_scalar(state.get(name)) and _is_plain_cpu_scalar(view):
+                    state[name].data = view  # whoever else holds the tensor goes on seeing the count
                 else:
-                    state[name] = window
+                    state[name] = view
         self._addresses = self._locate(states)
 
     def _locate(self, states: list[dict[str, Any]]) -> list[int]:
@@ -47,6 +47,7 @@ class Counters:
         return self.values()
 
     def values(self) -> list[float]:
+        """The values in the order of `names`, without the check that `read` makes."""
         return self._first.tolist()
 
     def write(self, values: Sequence[float]) -> None:
@@ -55,6 +56,7 @@ class Counters:
 
 
 def are_shared(names: tuple[str, ...], state: dict[str, Any]) -> bool:
+    """Whether these counters are in memory that other processes share, as in Hogwild training."""
     values = [state.get(name) for name in names]
     return bool(values) and all(isinstance(value, Tensor) and value.is_cpu and value.is_shared() for value in values)
 

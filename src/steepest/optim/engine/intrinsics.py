@@ -9,7 +9,7 @@ from numba import types
 from numba.core.cgutils import alloca_once, get_or_insert_function
 from numba.extending import intrinsic
 
-from steepest.optim.engine.machine_code import IS_X86
+from steepest.optim.engine.source import IS_X86
 
 float32, float64, int64, uint16 = types.float32, types.float64, types.int64, types.uint16
 

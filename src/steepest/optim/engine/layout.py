@@ -1,4 +1,4 @@
-"""What may be assumed about a tensor's memory, and how to get a tensor of which it may."""
+"""Checks of a tensor's dtype, sharding and order in memory, and conversions to what kernels can read."""
 
 import itertools
 import sys
@@ -37,7 +37,7 @@ def is_sixteen_bit(param: Tensor) -> bool:
 
 
 def drop_stale_remainder(param: Tensor, state: dict[str, Any]) -> None:
-    """Forget the remainder of a weight that has been resized, or is no longer of 16 bits."""
+    """Delete the rounding error kept for a 16-bit weight, if that has been resized or given another dtype."""
     remainder = state.get(COMPENSATION)
     if isinstance(remainder, Tensor) and (remainder.shape != param.shape or not is_sixteen_bit(param)):
         del state[COMPENSATION]
@@ -106,9 +106,9 @@ def same_order(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def is_twin(tensor: Tensor, model: Tensor) -> bool:
-    """Whether a tensor of the model's shape is plain, on the same device and in the same order."""
-    return is_plain(tensor) and tensor.device == model.device and same_order(tensor, model)
+def is_twin(tensor: Tensor, reference: Tensor) -> bool:
+    """Whether `tensor`, which has the shape of `reference`, is plain and has its device and order in memory."""
+    return is_plain(tensor) and tensor.device == reference.device and same_order(tensor, reference)
 
 
 def guard(tensors: list[Tensor]) -> Any:
@@ -127,7 +127,7 @@ def share_memory(params: list[Tensor]) -> bool:
     """Whether any two of the parameters may overlap."""
     if len(set(map(id, params))) < len(params):
         return True
-    spans = sorted((*_position(p), _reach(p)) for p in params if is_plain(p) and p.numel())
+    spans = sorted((*_position(p), _bytes_spanned(p)) for p in params if is_plain(p) and p.numel())
     return any(
         region == next_region and start + length > next_start
         for (region, start, length), (next_region, next_start, _) in itertools.pairwise(spans)
@@ -142,7 +142,7 @@ def _position(tensor: Tensor) -> tuple[int, int]:
     return tensor.untyped_storage()._cdata, int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _reach(tensor: Tensor) -> int:
+def _bytes_spanned(tensor: Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

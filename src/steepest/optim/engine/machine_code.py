@@ -9,7 +9,6 @@ import functools
 import hashlib
 import importlib.util
 import os
-import platform
 import threading
 import uuid
 from collections.abc import Callable
@@ -18,9 +17,7 @@ from typing import Any, NamedTuple
 
 from torch.torch_version import TorchVersion
 
-from steepest.optim.engine.source import define_kernel
-
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+from steepest.optim.engine.source import IS_X86, define_kernel
 
 _ENTRY = "steepest_kernel"
 _DIGEST_SIZE = hashlib.sha256().digest_size

@@ -2,11 +2,14 @@
 
 import hashlib
 import linecache
+import platform
 from collections.abc import Callable
 from typing import Any
 
 from steepest.optim.engine.program import Program
 from steepest.optim.engine.symbols import INFIX
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 _SHARED = {**{name: f"{{0}} {symbol} {{1}}" for name, symbol in INFIX.items()}, "neg": "-{0}"}
 

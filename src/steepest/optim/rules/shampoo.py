@@ -73,29 +73,29 @@ class Shampoo(FactoredOptimizer):
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
         limit, frequency = self.axis_limit(group), group["precondition_frequency"]
-        bundle.run(_take_gradient, group)
+        bundle.run(_update_moments_and_copy_gradient, group)
         bundle.on_stacks(group, factors.average_grams, limit, float(group["betas"][1]))
-        bundle.run(_take_adams_step, group)
-        bundle.on_stacks(group, _measure, limit)
+        bundle.run(_write_adams_direction, group)
+        bundle.on_stacks(group, _store_graft_length, limit)
         if bundle.step >= frequency:
             if bundle.step % frequency == 0:
                 for stack in bundle.stacks:
-                    _take_roots(stack, limit, group["damping"])
-            bundle.run(_take_momentum, group)
+                    _update_roots(stack, limit, group["damping"])
+            bundle.run(_copy_momentum, group)
             bundle.on_stacks(group, _precondition, limit)
         self.descend_along_work(bundle, group, group["lr"])
 
 
-def _take_gradient(p: Value, g: Value, s: Any, h: Any) -> None:
+def _update_moments_and_copy_gradient(p: Value, g: Value, s: Any, h: Any) -> None:
     update_moments(g, s, h.betas)
     s.work = g
 
 
-def _take_adams_step(p: Value, g: Value, s: Any, h: Any) -> None:
+def _write_adams_direction(p: Value, g: Value, s: Any, h: Any) -> None:
     s.work = adam_step(1, s.exp_avg, s.exp_avg_sq, s.step, h)
 
 
-def _take_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
+def _copy_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
     s.work = s.exp_avg
 
 
@@ -103,12 +103,12 @@ def _roots(stack: Stack, limit: AxisLimit) -> dict[int, Tensor]:
     return factors.squares(stack, "root", limit, factors.set_identity)
 
 
-def _measure(stack: Stack, limit: AxisLimit) -> None:
+def _store_graft_length(stack: Stack, limit: AxisLimit) -> None:
     _roots(stack, limit)  # The first step makes all the state.
     stack.factor("graft_length").copy_(factors.norms(stack.work).flatten())
 
 
-def _take_roots(stack: Stack, limit: AxisLimit, damping: float) -> None:
+def _update_roots(stack: Stack, limit: AxisLimit, damping: float) -> None:
     roots = _roots(stack, limit)
     for axis, root in roots.items():
         values, vectors = factors.eigendecomposition(stack.factors[f"gram_{axis}"])

@@ -90,8 +90,8 @@ def check_users_optimizer(name: str, entrant: ResolvedOptimizer, fresh: Fresh) -
     is_tuned = "lr" in entrant.space or entrant.start_rate is not None
     if is_tuned and isinstance(settings["lr"], Real) and is_usual(moved(settings | {"lr": settings["lr"] / 2})):
         raise SteepestError(
-            f"{name} takes the same steps whatever its lr, so that cannot be tuned. If its groups set their own rates, "
-            "leave one without; if it chooses its own, put any lr in fixed."
+            f"{name} takes the same steps whatever its lr, so that cannot be tuned. If its groups set their own "
+            "learning rates, leave one without; if it chooses its own, put any lr in fixed."
         )
     if recipe.schedule != "constant" and is_usual(moved(settings, 0.5)):
         raise SteepestError(
