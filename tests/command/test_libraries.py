@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from steepest import optim
-from steepest.runners.command.inside import places
+from steepest.runners.command.inside import loops, places
 from steepest.runners.command.outcomes import outcome_of
 from steepest.runners.command.scoring import Scoring
 
@@ -102,7 +102,7 @@ def test_a_trainer_with_a_callback_that_may_stop_it_has_no_fixed_length():
     class Module(importlib.import_module("lightning.pytorch.demos.boring_classes").BoringModel):
         def on_before_optimizer_step(self, optimizer):
             self.log("loss", 1.0)
-            found.append(places.is_in_fixed_loops())
+            found.append(loops.is_in_fixed_loops())
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
     for callbacks in (

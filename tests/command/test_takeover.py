@@ -1,5 +1,6 @@
 """What goes on inside a script, in this process: short runs, several optimizers, the probe, and `steepest run`."""
 
+import ast
 import copy
 import json
 import math
@@ -17,6 +18,7 @@ from steepest.runners.command import shortening
 from steepest.runners.command.inside.advised import AdvisedTakeover
 from steepest.runners.command.inside.describing import ScriptOptimizer
 from steepest.runners.command.inside.in_study import ProbeTakeover, StudyTakeover
+from steepest.runners.command.inside.loops import may_stop_early
 from steepest.runners.command.inside.orders import JOURNAL, Advice, ChildConfig, Journal, ShortRun, Swap
 from steepest.runners.command.inside.probing import Probe
 from steepest.runners.command.inside.schedule import MOST_POINTS, CompressedSchedule, ScheduleRecorder
@@ -148,7 +150,7 @@ def test_what_rules_out_short_runs(study_run, losses, rates, reason):
             optimizer.param_groups[0]["lr"] = rate
             for _ in range(3):
                 optimizer.step()
-            if rate == 0:
+            if optimizer.param_groups[0]["lr"] < 0:
                 break
 
     progress = study_run(script, torch.optim.SGD(network().parameters()))["progress"]
@@ -162,7 +164,7 @@ def test_a_script_that_stops_on_a_good_score_shows_by_its_words_or_its_schedule(
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 1 - step / 50
             optimizer.step()
-            if step == steps - 1:
+            if optimizer.param_groups[0]["lr"] < 0:
                 return
 
     def why_whole(steps, ending=""):
@@ -188,6 +190,27 @@ def test_planned_drops_on_a_plateau_and_overfitting_in_fixed_loops_allow_short_r
     merits = {step: -loss for step, loss in enumerate(losses, 1)}
     found = shortening.why_whole(progress, list(merits), merits)
     assert reason in found if reason else not found
+
+
+@pytest.mark.parametrize(
+    ("loop", "may_stop"),
+    [
+        ("while True:\n if step == 0 and eval_only: break\n step += 1\n if step > args.max_steps: break", False),
+        ("for epoch in epochs:\n if epoch > 5 and stopper.wait > 3: break", True),
+        ("while step < total:\n for batch in data:\n  step += 1\n  if step >= total: break", False),
+        ("for epoch in epochs:\n for index, batch in enumerate(data):\n  if index == 50: break", False),
+        ("for epoch in epochs:\n wait += 1\n if loss < best: wait = 0\n if wait > 3: break", True),
+        ("for epoch in epochs:\n if loss > best: bad += 1\n if bad > 3: break", True),
+        ("for epoch in epochs:\n if loss < best: found = epoch\n if epoch - found > 3: break", True),
+        ("for epoch in epochs:\n if epoch > 5:\n  if stopper.stop: break", True),
+        ("for epoch in epochs:\n if stopper.stop:\n  if epoch > 5: return", True),
+        ("for epoch in epochs:\n if evaluate(model, epoch) < 0.1: break", True),
+        ("for epoch in epochs:\n if stopper.stop: sys.exit()", True),
+        ("while loss > 0.1:\n loss = train()", True),
+    ],
+)
+def test_only_a_count_ends_a_loop_of_fixed_length(loop, may_stop):
+    assert may_stop_early(ast.parse(loop).body[0]) == may_stop
 
 
 def test_a_smooth_schedule_with_many_scores_does_not_seem_to_react(study_run):

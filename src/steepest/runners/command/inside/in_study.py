@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from steepest.optim.base import eager
 from steepest.runners.command.inside.describing import ScriptOptimizer, has_trained, parameters_of, sketch
 from steepest.runners.command.inside.files import Checkpoints
+from steepest.runners.command.inside.loops import is_in_fixed_loops
 from steepest.runners.command.inside.marks import process_rank
 from steepest.runners.command.inside.modes import Modes
 from steepest.runners.command.inside.orders import ChildConfig, Journal, Swap
 from steepest.runners.command.inside.patching import wrap
-from steepest.runners.command.inside.places import is_in_fixed_loops
 from steepest.runners.command.inside.probing import Probe
 from steepest.runners.command.inside.schedule import CompressedSchedule, ScheduleRecorder
 from steepest.runners.command.inside.standin import SAVED, call_early
