@@ -13,7 +13,7 @@ import pytest
 
 from steepest import Command, SteepestError
 from steepest.runners.command import snapshot
-from steepest.runners.command.launchers import check_launcher
+from steepest.runners.command.launchers import check_launcher, uses_srun
 from steepest.runners.command.launching import Limits
 from steepest.runners.command.outcomes import why_unfinished
 
@@ -234,6 +234,7 @@ def test_a_launcher_that_the_guard_does_not_reach_is_refused(line, is_refused, w
             check_launcher(command.arguments, command.named_paths)
     else:
         check_launcher(command.arguments, command.named_paths)
+    assert uses_srun(command.arguments, command.named_paths) == line.startswith("srun")
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
