@@ -155,6 +155,16 @@ def constant(model, optimizer, peak):
     return fit(model, optimizer, STEPS)
 
 
+def warm_up_by_hand_then_cosine(model, optimizer, peak):
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+
+    def warm_up(step):
+        if step < 3:
+            write(optimizer, peak * (step + 1) / 3)
+
+    return fit(model, optimizer, STEPS, before=warm_up, after=lambda _: scheduler.step())
+
+
 def in_the_closure(model, optimizer, peak):
     def closure(step):
         write(optimizer, peak * shape(step))
@@ -166,7 +176,9 @@ def in_the_closure(model, optimizer, peak):
     return fit(model, optimizer, 0)
 
 
-@pytest.mark.parametrize("schedule", [one_cycle, before_each_step, after_each_step, constant, in_the_closure])
+@pytest.mark.parametrize(
+    "schedule", [one_cycle, before_each_step, after_each_step, constant, warm_up_by_hand_then_cosine, in_the_closure]
+)
 @pytest.mark.parametrize("follows", [False, True])
 def test_a_loops_own_schedule_peaks_at_the_runs_learning_rate(study, schedule, follows):
     """A loop that takes its peak from the run, here as half of its rate, is left alone."""
@@ -183,14 +195,14 @@ def test_a_loops_own_schedule_peaks_at_the_runs_learning_rate(study, schedule, f
         assert run.outcome.test == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_scheduler_that_scales_the_runs_rate_costs_no_extra_call(study, tmp_path):
+def test_a_scheduler_that_scales_the_runs_rate_costs_one_probe_for_the_whole_study(study, tmp_path):
     def train(run):
         with open(tmp_path / "calls", "a") as calls:
             calls.write("x")
         return takes_its_length(run)
 
     study(loss_of(train, steps=60), ["adam"], lr=(0.01, 0.1))
-    assert (tmp_path / "calls").read_text() == "xx"
+    assert (tmp_path / "calls").read_text() == "xxxx"  # the start that finds the scheduler, the probe and two runs
 
 
 def test_a_crash_in_the_probe_of_a_schedule_changes_no_score(study, tmp_path):

@@ -2,8 +2,8 @@
 
 Most loops scale the rate that their optimizer was built with, and need no help. One with `OneCycleLR(max_lr=0.01)`,
 or that writes constants to `group["lr"]`, would train alike at every rate. Its schedule is scaled, as a script's is, so
-that it peaks at the run's rate. A probe tells the two kinds apart: the loop is started with a huge learning rate and
-no updates, and either that rate comes through, or the probe sees the loop's own peak.
+that it peaks at the run's rate. A probe tells the two kinds apart: a loop that changes its rate is started with a
+huge learning rate and no updates, and either that rate comes through, or the probe sees the loop's own peak.
 """
 
 from collections.abc import Callable
@@ -86,11 +86,9 @@ class WatchedSchedule(ScaledSchedule):
         if index >= len(self.built):  # the loop has added it since, at a rate of its own choice
             if self.overwritten:
                 self.overwritten.add(index)
-        elif index not in self.overwritten:
-            # Torch's schedulers, but for the cyclic ones, keep the rate that they scale in `initial_lr`.
-            is_scaled = group.get("initial_lr", -1) == self.built[index] and "max_lr" not in group
-            if not is_scaled and _lr(group) != self.built[index]:
-                self.overwritten.add(index)
+        elif "max_lr" in group or _lr(group) != self.built[index]:
+            # A scheduler is no proof that the run's rate counts: a warm-up by hand may replace the rate that it scales.
+            self.overwritten.add(index)
 
 
 def _lr(group: Group) -> float:
