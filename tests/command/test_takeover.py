@@ -181,7 +181,10 @@ def test_planned_drops_on_a_plateau_and_overfitting_in_fixed_loops_allow_short_r
     def script(optimizer):
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2 if is_reactive else 6, gamma=0.5)
         for epoch, loss in enumerate(losses):
-            optimizer.step()
+            for _ in range(1):
+                optimizer.step()
+                if optimizer.defaults["nesterov"]:  # This would end only an epoch.
+                    break
             if not is_reactive or loss > min(losses[: epoch + 1]):
                 scheduler.step()
 
@@ -198,7 +201,8 @@ def test_planned_drops_on_a_plateau_and_overfitting_in_fixed_loops_allow_short_r
         ("while True:\n if step == 0 and eval_only: break\n step += 1\n if step > args.max_steps: break", False),
         ("for epoch in epochs:\n if epoch > 5 and stopper.wait > 3: break", True),
         ("while step < total:\n for batch in data:\n  step += 1\n  if step >= total: break", False),
-        ("for epoch in epochs:\n for index, batch in enumerate(data):\n  if index == 50: break", False),
+        ("for epoch in epochs:\n for index, batch in enumerate(data):\n  if index == 50: return", False),
+        ("for epoch in epochs:\n for batch in data:\n  if args.dry_run: break", False),
         ("for epoch in epochs:\n wait += 1\n if loss < best: wait = 0\n if wait > 3: break", True),
         ("for epoch in epochs:\n if loss > best: bad += 1\n if bad > 3: break", True),
         ("for epoch in epochs:\n if loss < best: found = epoch\n if epoch - found > 3: break", True),

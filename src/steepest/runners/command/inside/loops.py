@@ -23,14 +23,16 @@ def is_in_fixed_loops() -> bool:
         if (package, code.co_name) in _TRAINER_METHODS:
             trainer = frame.f_locals.get("self")
             if (callbacks := getattr(getattr(trainer, "callback_handler", trainer), "callbacks", None)) is not None:
-                may_stop.append(any(_may_stop_trainer(type(callback), package) for callback in callbacks))
+                return not any(_may_stop_trainer(type(callback), package) for callback in callbacks)
         elif package != "steepest" and not is_library_file(code.co_filename):
             try:
                 loops = _loops_in(ast.parse("".join(linecache.getlines(code.co_filename))))
             except (SyntaxError, ValueError):  # The code was compiled from something else, such as a notebook.
                 return False
-            may_stop += [may_stop_early(loop) for loop in loops if loop.lineno <= (line or 0) <= (loop.end_lineno or 0)]
-    return bool(may_stop) and not any(may_stop)
+            around = [loop for loop in loops if loop.lineno <= (line or 0) <= (loop.end_lineno or 0)]
+            may_stop += map(may_stop_early, reversed(around))
+    # The innermost of several loops goes over the batches, and leaving it ends only an epoch.
+    return bool(may_stop) and not any(may_stop[1:] or may_stop)
 
 
 def _may_stop_trainer(callback: type, package: str) -> bool:
@@ -54,19 +56,18 @@ def may_stop_early(outer: ast.For | ast.While) -> bool:
         is_plain = not any(isinstance(node, ast.Call | ast.Subscript) for node in ast.walk(test))
         return isinstance(test, ast.Compare) and is_plain and bool(changing) and changing <= counters
 
-    counted: list[ast.AST] = [
-        loop for loop in loops if isinstance(loop, ast.While) and (_is_constant(loop.test) or tests_a_count(loop.test))
-    ]
-    counted += [
-        way for each in statements if isinstance(each, ast.If) and tests_a_count(each.test) for way in each.body
-    ]
-    return any(_is_way_out(node) and node not in counted for node in ast.walk(outer))
+    if isinstance(outer, ast.While) and not (_is_constant(outer.test) or tests_a_count(outer.test)):
+        return True
+    branches = [each for each in statements if isinstance(each, ast.If) and tests_a_count(each.test)]
+    harmless = {statement for branch in branches for statement in branch.body}
+    harmless |= {node for inner in loops[1:] for node in ast.walk(inner) if isinstance(node, ast.Break)}
+    return any(_is_way_out(node) and node not in harmless for node in ast.walk(outer))
 
 
 def _is_way_out(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
         return ast.unparse(node.func).endswith(("exit", "quit"))
-    return isinstance(node, ast.While | ast.Break | ast.Return | ast.Raise)
+    return isinstance(node, ast.Break | ast.Return | ast.Raise)
 
 
 def _is_constant(node: ast.expr) -> bool:
