@@ -91,6 +91,17 @@ def test_lengths_that_a_state_or_the_user_explains(judged, scores, log):
     assert scores(judged(ends.assign(batch_size=sizes, step=12800 // sizes).to_csv(), shorter="keep")) == ENDS
 
 
+def test_a_sweep_of_batch_sizes_is_no_log(judged, scores, log):
+    ends = log[log.epoch == 3].drop(columns=["mystery", "epoch"])
+    small = ends.assign(batch_size=32, step=200, val_loss=ends.val_loss + 1)
+    results = judged(pd.concat([small, ends.assign(batch_size=64, step=100)]).to_csv(), shorter="keep")
+    assert (scores(results), results.recommended["sgd"]["batch_size"]) == (ENDS, 64)
+
+
+def test_a_log_by_tokens_counts_at_its_end(judged, scores, log):
+    assert scores(judged(log.rename(columns={"epoch": "tokens"}).to_csv())) == ENDS
+
+
 def test_a_log_that_repeats_each_runs_state(judged, scores, log):
     assert scores(judged(log.assign(state="finished").to_csv())) == ENDS
 

@@ -60,10 +60,3 @@ OPTIMIZERS = {
 _PAPERS = tuple(OPTIMIZERS)[: tuple(OPTIMIZERS).index("aadam") + 1]
 _DEFAULT = "adamw", "nesterov", "nadam", "schedulefree", "muon", "soap"
 GROUPS = {"papers": _PAPERS, "default": _DEFAULT, "all": tuple(OPTIMIZERS)}
-
-
-def optimizer_class(class_name: str) -> type:
-    """Import a class of steepest.optim, and with it torch."""
-    from steepest import optim
-
-    return getattr(optim, class_name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from steepest.contenders.catalog import GROUPS, OPTIMIZERS, optimizer_class
+from steepest.contenders.catalog import GROUPS, OPTIMIZERS
 from steepest.contenders.schedules import Schedule, check_schedule
 from steepest.contenders.spaces import check_space
 from steepest.errors import SteepestError, unknown
@@ -108,3 +108,10 @@ def _expand(entry: Any, name: str | None = None) -> list[Contender]:
     if isinstance(entry, Iterable):
         return [contender for part in entry for contender in _expand(part)]
     raise SteepestError(f"{entry!r} is not an optimizer: give a name, a class or a Contender.")
+
+
+def optimizer_class(class_name: str) -> type:
+    """Import a class of steepest.optim, and with it torch."""
+    from steepest import optim
+
+    return getattr(optim, class_name)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steepest.contenders.builtin_defaults import DEFAULTS, INEXACT_DECAY, MATRIX_DEFAULTS, MODULES
-from steepest.contenders.catalog import OPTIMIZERS, optimizer_class
-from steepest.contenders.contender import Contender
+from steepest.contenders.catalog import OPTIMIZERS
+from steepest.contenders.contender import Contender, optimizer_class
 from steepest.contenders.decay import SWITCHES, decays_exactly, has_own_decay
 from steepest.contenders.recipe import has_modes, is_only_adamw
 from steepest.origins import code_name

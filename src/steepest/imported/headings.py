@@ -24,7 +24,7 @@ _ROLES: dict[Role, str] = {
     "optimizer": r"(.* )?(optimi[sz]er|optim|opt)( (name|type|class|cls|target))?",
     "seed": r"(.* )?(seed|random state)( (id|no|number|value))?|repeat|repetition|replicate|rep|fold",
     "state": r"(run |trial )?(state|status)",
-    "length": r"(trainer |train |training )?(global )?(step|epoch|iter|iteration)( num)?",
+    "length": r"(trainer |train |training )?(global )?(step|epoch|iter|iteration)( num)?|tokens|.* seen",
     "run": r"(run|trial)( (id|uuid|number|no|name))?|id|uuid|number|(display )?name",
     "problem": r"(data ?set|task|benchmark|env|model|arch|architecture)( (name|id|name or path))?|metric|key|split",
     "record": r"|unnamed \d+|index|no|done|group|job type|(experiment|exp|job) (name|id|tag)|source \w+|mlflow .*|"

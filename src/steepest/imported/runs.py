@@ -17,6 +17,7 @@ from steepest.imported.table import TextTable
 _STATISTIC = re.compile(
     r"(grand |sub ?)?total|totals|sum|mean|average|avg|median|(std?|standard) ?(dev\w*|err\w*)?|sd|sem?"
 )
+_SETS_LENGTH = re.compile(r"(.* )?(batch ?size|bs|epochs|steps|iters)")
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,8 @@ def _read_rows(
 def _reduce_log(runs: Runs, kinds: Mapping[str, Role], is_given: bool) -> Runs:
     if (changing := changing_settings(runs.rows)) is None:
         return runs
+    # A batch size or a number of epochs makes the lengths differ, and so looks like a schedule in a table of runs.
+    changing -= {place for place, name in enumerate(runs.settings) if _SETS_LENGTH.fullmatch(words(bare(name)))}
     if (ends := ends_of_curves(runs.rows, changing)) is None:
         if changing and not is_given:
             name = runs.settings[min(changing)]
@@ -138,6 +141,8 @@ def _reduce_log(runs: Runs, kinds: Mapping[str, Role], is_given: bool) -> Runs:
                 f"In {runs.table.name}, {name} differs from one {runs.lengths[0]} to another. If each row is a run, "
                 "name each setting with --setting. If the rows are a log, add a column called run to number them."
             )
+        return runs
+    if len(ends) == len(runs.rows):
         return runs
     # A column of an unknown kind that changes in the course of a run is a measurement.
     kept = [place for place, name in enumerate(runs.settings) if place not in changing or kinds[name] != "unknown"]
