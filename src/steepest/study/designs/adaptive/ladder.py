@@ -147,7 +147,7 @@ class Ladder:
         inner = self._untried(np.array([best + 0.45 * gap]), [octave for octave, _ in self.points.main], _CLOSEST)
         if not inner or abs(gap) <= _NARROW:
             return None
-        return Proposal([(inner[0], self.others)], self.first_seed[1], 0.1 * steepness * gap**2)
+        return Proposal([(inner[0], self.others)], self.first_seed[1], 0.15 * steepness * gap**2)
 
     def _most_telling(self, curve: RateCurve) -> Proposal | None:
         """One more run on a seed that has few, or else two on a new seed."""

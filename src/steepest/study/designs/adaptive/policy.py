@@ -18,7 +18,7 @@ from steepest.study.designs.adaptive.wishes import Wish, in_turn, replicate, tun
 _WORTH_A_RUN = 0.05  # This holds once no rival is in doubt.
 _WORTH_A_SEED = 0.5  # This holds while seeds could use the run.
 _WORTH_A_LATE_SEED = 1.5  # This holds in the last 40% of such a study.
-_WORTH_A_LONG_RUN = 25  # All are this much higher where whole runs are so costly that short ones are used.
+_WORTH_A_LONG_RUN = 30  # All are this much higher where whole runs are so costly that short ones are used.
 _WORTH_A_CHANGE = 0.15  # While tuning could gain this much, replicates do not yet count as confirming.
 _SHORT_SEEDS = 4
 _MOST_VOID_SEEDS = 3
