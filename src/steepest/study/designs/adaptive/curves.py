@@ -18,10 +18,10 @@ DRAWS = 512
 OFFSETS = np.sinh(np.linspace(-3.1, 3.1, 49)) * 0.55  # Octaves from the best run to the best rate.
 CURVATURES = 1.6 ** np.arange(-10, 7)  # The loss of being one octave too low, in units of `typical_height`.
 NOISES = 2.0 ** np.arange(-8, 4)
-# Each shape is |octaves|^power, times exp(wall · octaves) above the best rate.
-_POWERS = np.array([2.0, 2.0, 2.0, 1.4], np.float32)
-_WALLS = np.array([0.0, 0.4, 1.0, 0.5], np.float32)
-SHAPE_ODDS = np.array([0.2, 0.3, 0.2, 0.3])
+# Each shape is |octaves|^power, times exp(wall · octaves) above the best rate, or below it if wall is negative.
+_POWERS = np.array([2.0, 2.0, 2.0, 1.4, 2.0], np.float32)
+_WALLS = np.array([0.0, 0.4, 1.0, 0.5, -1.0], np.float32)
+SHAPE_ODDS = np.array([0.18, 0.28, 0.19, 0.29, 0.06])
 # How far a real curve strays from the shape, as a share of its height. That doubles `_NEAR` octaves from the best run.
 _MISFIT_BELOW, _MISFIT_ABOVE, _NEAR = 0.2, 0.3, 2.5
 _CLIFF = 15  # A run this many typical heights above the best one counts as being on a cliff.
@@ -32,7 +32,8 @@ _SHUFFLES = np.random.default_rng(0).permuted(np.tile(np.arange(DRAWS), (64, 1))
 def shape(past: np.ndarray, index: np.ndarray) -> np.ndarray:
     """The height of a curve `past` octaves above its best rate, where its curvature is 1."""
     past = past.astype(np.float32)
-    return np.exp(_POWERS[index] * np.log(np.abs(past) + 1e-9) + _WALLS[index] * np.minimum(np.maximum(past, 0), 2))
+    wall = np.minimum(np.maximum(_WALLS[index] * past, 0), 2 * np.abs(_WALLS[index]))
+    return np.exp(_POWERS[index] * np.log(np.abs(past) + 1e-9) + wall)
 
 
 @dataclass(frozen=True)

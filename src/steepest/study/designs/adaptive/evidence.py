@@ -69,7 +69,9 @@ class Evidence:
         self.means = {
             name: {seed: float(draws.mean()) for seed, draws in each.items()} for name, each in self.losses.items()
         }
-        self.noise = SeedNoise([exact[True], self.means], self.resolution)
+        # Replicates at settings that have since been bettered still show the noise.
+        whole = {name: max(means, exact[False][name], key=len) for name, means in self.means.items()}
+        self.noise = SeedNoise([exact[True], whole], self.resolution)
         self._comparisons: dict[tuple[str, str], Comparison] = {}
 
     def _set_flat(self) -> None:

@@ -16,6 +16,7 @@ from steepest.study.designs.adaptive.space import Others, SearchSpace
 _SHORTEST_STEP, _LONGEST_STEP = 0.6, 4.0
 _CLOSEST = 0.25  # A learning rate that is nearer than this to a tried one tells little more.
 _NARROW = 0.6  # One side of a bracket is narrow enough at this width.
+_WIDE = 2.5  # One that is wider than this must narrow, however large the noise seems.
 _PLATEAU = 7.0  # A search ends on a side where the loss stays flat for this long.
 _RUNS_ON_A_SEED = 4  # Once a seed has so many runs near the best rate, another seed tells more.
 
@@ -94,6 +95,12 @@ class Ladder:
     def is_bracketed(self) -> bool:
         return self.points.best is not None and not self.open_sides
 
+    @property
+    def coarseness(self) -> float:
+        """How much of a curve's roughness can hide inside the bracket: all of it until that is narrow."""
+        below, above = self.points.bracket
+        return 1.0 if below is None or above is None else min((above - below) / _NARROW / 2, 1.0) ** 2
+
     def headroom(self, octave: float) -> np.ndarray:
         """Draws of what the best allowed learning rate would gain over this one."""
         if self.curve is None:
@@ -106,14 +113,14 @@ class Ladder:
         if self.points.best is None or self.curve is None:
             return self.points.best[0] if self.points.best else 0.0
         (best, _), (below, above) = self.points.best, self.points.bracket
-        low = self.points.main[0][0] if below is None else below + (best - below) / 8
-        high = self.points.main[-1][0] if above is None else above + (best - above) / 8
+        low = self.points.main[0][0] if below is None else (below + best) / 2
+        high = self.points.main[-1][0] if above is None else (above + best) / 2
         high = min(high, self.points.cliff - 0.5)
         octaves = self.space.allowed(np.linspace(min(low, high), high, 25))
         octave = float(octaves[self.curve.heights(octaves).mean(axis=1).argmin()])
         return self.space.octave({"lr": self.space.rate(octave)})
 
-    def step_outward(self) -> float | None:
+    def step_outward(self, shortest: float = _SHORTEST_STEP) -> float | None:
         """An untried octave on an open side. Steps grow, and follow where the other optimizers' curves point."""
         tried = [octave for octave, _ in self.points.main]
         if self.points.best is None or self.curve is None:  # Every run diverged, which a lower rate usually mends.
@@ -126,7 +133,7 @@ class Ladder:
             end = tried[0] if side < 0 else tried[-1]
             past_likely = float(np.quantile(side * self.curve.peaks, 0.6)) - side * end + 0.5
             flat_for = side * (end - self.points.best[0])
-            step = max(past_likely, 0.4 * (tried[-1] - tried[0]), 1.5 * flat_for, _SHORTEST_STEP)
+            step = max(past_likely, 0.4 * (tried[-1] - tried[0]), 1.5 * flat_for, shortest)
             octaves.append(end + side * min(step, _LONGEST_STEP))
         return next(iter(self._untried(np.array(octaves), tried, 0.01)), None)
 
@@ -139,15 +146,17 @@ class Ladder:
 
     def _narrowing(self, curve: RateCurve) -> Proposal | None:
         """Where the rate matters far more than the noise, the shape is only a guide, and the bracket must narrow."""
-        steepness, (below, above) = float(np.median(curve.curvatures - 1.5 * curve.noises)), self.points.bracket
-        if steepness <= 0 or below is None or above is None or self.points.best is None:
+        below, above = self.points.bracket
+        if below is None or above is None or self.points.best is None:
             return None
         best = self.points.best[0]
         gap = max(below - best, above - best, key=lambda gap: abs(gap) + (self.best_octave - best) * np.sign(gap))
-        inner = self._untried(np.array([best + 0.45 * gap]), [octave for octave, _ in self.points.main], _CLOSEST)
-        if not inner or abs(gap) <= _NARROW:
+        steepness = float(np.median(curve.curvatures - (0 if abs(gap) > _WIDE else 1.5 * curve.noises)))
+        inner = self._untried(np.array([best + 0.45 * gap]), [octave for octave, _ in self.points.main], _CLOSEST / 2)
+        gain = 0.15 * steepness * gap**2
+        if steepness <= 0 or not inner or (abs(gap) <= _NARROW and gain < np.median(curve.noises) / 3):
             return None
-        return Proposal([(inner[0], self.others)], self.first_seed[1], 0.15 * steepness * gap**2)
+        return Proposal([(inner[0], self.others)], self.first_seed[1], gain)
 
     def _most_telling(self, curve: RateCurve) -> Proposal | None:
         """One more run on a seed that has few, or else two on a new seed."""

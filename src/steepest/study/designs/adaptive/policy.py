@@ -146,7 +146,7 @@ class Policy:
         price = _WORTH_A_RUN
         if is_contested:
             price = _WORTH_A_LATE_SEED if self.left < 0.4 * self.budget else _WORTH_A_SEED
-        if self.short_length:
+        if self.short_length and self.leader.trusts_short_runs:
             price *= _WORTH_A_LONG_RUN
         return proposal.gain > price * self.noise
 
@@ -173,7 +173,7 @@ class Policy:
 
     def _short_seeds(self, doubted: list[str]) -> list[Wish]:
         """Replicates of short runs show the noise cheaply, where knowing it could settle a rival."""
-        if self.short_length is None:
+        if self.short_length is None or not self.leader.trusts_short_runs:
             return []
         unsure = [
             name

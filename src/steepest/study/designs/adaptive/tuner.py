@@ -13,9 +13,11 @@ from steepest.study.designs.adaptive.space import Others, SearchSpace
 
 _WORTH_RECONFIRMING = 1.5  # In SDs between seeds: a smaller gain does not replace settings that were confirmed.
 _NEARLY_THE_SAME = 0.35  # A run within so many octaves of the recommended learning rate counts as a replicate.
+_FAR_STEP = 1.5  # The least step in octaves while whole runs do worse than short ones.
 _HEADROOM_QUANTILE = 0.95
 # A real curve is not smooth, and its best point lies below the smooth one by this share of what an octave costs.
-_ROUGHNESS = 0.22 * np.abs(np.random.default_rng(2).standard_normal(DRAWS))
+_ROUGHNESS = 0.24
+_HALF_NORMAL = np.abs(np.random.default_rng(2).standard_normal(DRAWS))
 
 
 class Tuner:
@@ -74,7 +76,7 @@ class Tuner:
         )
         if self.whole.is_bracketed or any(each.is_bracketed for each in elsewhere):
             return True
-        return self.short.is_bracketed and self._short_runs_hold()
+        return self.short.is_bracketed and self.trusts_short_runs and not self._is_worse_than_short
 
     @property
     def moved(self) -> float:
@@ -82,10 +84,11 @@ class Tuner:
         short, whole = self.short.curve, self.whole.curve
         return abs(float(whole.peaks.mean() - short.peaks.mean())) if short and whole else 0.0
 
-    def _short_runs_hold(self) -> bool:
+    @property
+    def _is_worse_than_short(self) -> bool:
         """A whole run that does worse than a short one may have had far too high a learning rate."""
         short, whole = self.short.points.best, self.whole.points.best
-        return short is None or whole is None or (self.trusts_short_runs and whole[1] < short[1])
+        return short is not None and whole is not None and whole[1] >= short[1]
 
     @cached_property
     def octave(self) -> float:
@@ -106,7 +109,10 @@ class Tuner:
         others = self.other_settings.headroom(self.others) if self.other_settings else 0.0
         draws = self.whole.headroom(self.octave) + others
         if curve := self.whole.curve:
-            draws = draws + _ROUGHNESS * np.maximum(curve.curvatures - curve.noises, 0) + self._unproven
+            roughness = _ROUGHNESS * np.maximum(curve.curvatures - curve.noises, 0)
+            # A narrow bracket rules out most of it, but not what is as small as the noise.
+            roughness = np.clip(1.5 * curve.noises, self.whole.coarseness * roughness, roughness)
+            draws = draws + roughness * _HALF_NORMAL + self._unproven
         return np.minimum(draws, np.sort(draws)[int(_HEADROOM_QUANTILE * DRAWS)])
 
     @cached_property
@@ -150,7 +156,8 @@ class Tuner:
         return Proposal([(self.octave, others) for others, _ in promising], self.first_seed[1], promising[0][1])
 
     def step_outward(self, ladder: Ladder) -> Proposal | None:
-        octave = ladder.step_outward()
+        is_far_off = ladder is self.whole and self._is_worse_than_short
+        octave = ladder.step_outward(_FAR_STEP) if is_far_off else ladder.step_outward()
         return None if octave is None else self.at(octave)
 
     def at(self, *octaves: float) -> Proposal:
