@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 from pathlib import Path
 from runpy import run_path
 from types import SimpleNamespace
@@ -234,3 +235,21 @@ def test_simulated_studies_keep_their_promises(world):
     simulation = SimpleNamespace(**run_path(str(BENCHMARKS / "verdict.py")))
     rates = simulation.study_error_rates(simulation.WORLDS[world], 200)
     assert max(rates.values()) <= 0.05 + 2.5 * (0.05 * 0.95 / 200) ** 0.5
+
+
+def test_a_bottom_hidden_between_two_distant_runs_is_not_given_away():
+    def loss(run):
+        octaves = math.log2(run.settings["lr"] / {"adamw": 4.4e-4, "muon": 1.5e-3}[run.name])
+        noise = random.Random(f"{run.name} {run.seed} {run.settings}").gauss(0, SD)
+        return noise + (7.0 if octaves > 2 else 2 + 0.02 * abs(octaves))
+
+    assert sum(play(loss, seed=seed).verdict.winner is not None for seed in range(10)) <= 1
+
+
+@pytest.mark.parametrize("shorten", [False, True])
+def test_the_advice_on_recorded_sweeps_is_close_to_the_best(shorten):
+    replay = SimpleNamespace(**run_path(str(BENCHMARKS / "designs.py")))
+    for sweep in replay.load().values():
+        mean = replay.measure(partial(replay.study, shorten=shorten), sweep, ["adamw", "muon"], 8)
+        assert mean.regret < 1
+        assert mean.is_wrong <= 1 / 8

@@ -101,6 +101,19 @@ class Ladder:
         below, above = self.points.bracket
         return 1.0 if below is None or above is None else min((above - below) / _NARROW / 2, 1.0) ** 2
 
+    @cached_property
+    def hidden_depths(self) -> dict[float, float]:
+        """By the end of each side of the bracket that is too long to trust the curve over."""
+        depths, (best, _) = {}, self.points.best or (0.0, 0.0)
+        for end in self.points.bracket:
+            if (
+                end is not None
+                and abs(end - best) > 2 * _NARROW
+                and self._untried(np.array([(end + best) / 2]), [end, best], 0.01)
+            ):
+                depths[end] = self.points.hidden_depth(end)
+        return depths
+
     def headroom(self, octave: float) -> np.ndarray:
         """Draws of what the best allowed learning rate would gain over this one."""
         if self.curve is None:
@@ -151,6 +164,12 @@ class Ladder:
             return None
         best = self.points.best[0]
         gap = max(below - best, above - best, key=lambda gap: abs(gap) + (self.best_octave - best) * np.sign(gap))
+        hidden = max(self.hidden_depths.values(), default=0.0)
+        if hidden > np.median(curve.noises):
+            middle = (best + max(self.hidden_depths, key=self.hidden_depths.__getitem__)) / 2
+            return Proposal(
+                [(float(self.space.allowed(np.array(middle))), self.others)], self.first_seed[1], hidden / 2
+            )
         steepness = float(np.median(curve.curvatures - (0 if abs(gap) > _WIDE else 1.5 * curve.noises)))
         inner = self._untried(np.array([best + 0.45 * gap]), [octave for octave, _ in self.points.main], _CLOSEST / 2)
         gain = 0.15 * steepness * gap**2

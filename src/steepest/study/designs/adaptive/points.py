@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+_SLOPE_OVER = 0.7  # A slope over fewer octaves than this is mostly noise.
+
 
 @dataclass(frozen=True)
 class Points:
@@ -42,6 +44,25 @@ class Points:
         pairs = list(zip(self.octaves, self.losses, strict=True))
         sound = min((x for x, y in pairs if y < math.inf), default=math.inf)
         return min((x for x, y in pairs if y == math.inf and x > sound), default=math.inf)
+
+    def hidden_depth(self, end: float) -> float:
+        """How far the loss may dip between the best run and its neighbour at `end`, going by the slopes outside them.
+
+        It assumes no shape but a bowl, and so guards a wide gap against a fitted curve that is too flat.
+        """
+        assert self.best is not None
+        (best, least), at_end = self.best, dict(self.main)[end]
+        slopes = [
+            (loss - inner_loss) / abs(octave - inner)
+            for inner, inner_loss, side in ((best, least, best - end), (end, at_end, end - best))
+            for octave, loss in self.main
+            if (octave - inner) * math.copysign(1, side) >= _SLOPE_OVER and loss < math.inf
+        ]
+        return (
+            max(min(slopes, default=0.0) * abs(end - best) / 4 - (at_end - least) / 2, 0.0)
+            if at_end < math.inf
+            else 0.0
+        )
 
 
 def typical_height(curves: Sequence[Points], resolution: float) -> float:

@@ -112,7 +112,8 @@ class Tuner:
             roughness = _ROUGHNESS * np.maximum(curve.curvatures - curve.noises, 0)
             # A narrow bracket rules out most of it, but not what is as small as the noise.
             roughness = np.clip(1.5 * curve.noises, self.whole.coarseness * roughness, roughness)
-            draws = draws + roughness * _HALF_NORMAL + self._unproven
+            hidden = max(self.whole.hidden_depths.values(), default=0.0)
+            draws = draws + np.maximum(roughness, hidden / 2) * _HALF_NORMAL + self._unproven
         return np.minimum(draws, np.sort(draws)[int(_HEADROOM_QUANTILE * DRAWS)])
 
     @cached_property
