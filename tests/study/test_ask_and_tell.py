@@ -125,6 +125,14 @@ def test_an_added_optimizer_is_refused_if_the_others_have_spent_the_budget(tmp_p
     assert set(study.results().recommended) == set(NAMES)
 
 
+def test_the_words_name_the_winner_when_its_rival_always_diverges():
+    finish(study := Study(NAMES[:2], runs=12), train=lambda run: math.nan if run.name == "muon" else train(run))
+    results = study.results()
+    assert results.verdict.winner == "adamw"
+    assert "Use adamw: it is the winner" in str(results)
+    assert "winner" in results.to_markdown()
+
+
 def test_choices_come_back_from_the_folder_as_the_objects_that_they_are(tmp_path):
     choices = [(0.8, 0.9), (0.9, 0.99)]
     again = partial(Study, [Contender("adamw", "adamw", space={"betas": choices})], runs=12, out=tmp_path)

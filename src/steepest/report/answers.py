@@ -25,6 +25,8 @@ def answer(analysis: Analysis) -> Answer:
     verb = "is" if best.finding.is_confirmed else "is estimated at"
     score = f"{units.split}{units.metric} {verb} {units.score(best.mean)}"
     if sum(not standing.finding.not_judged for standing in analysis.standings) == 1:
+        if verdict and verdict.winner:
+            return Answer(f"{_advice(best)}: it is the winner, as no other trained the model.", [f"Its {score}."])
         return Answer(f"Only {best.name} was scored, so there is nothing to compare.", [f"Its {score}."])
     if not best.kept:
         return Answer("No optimizer beat the untrained model.", [f"The untrained model's {score}."])

@@ -17,7 +17,7 @@ HEADROOM = "Headroom is the most that more tuning could gain an optimizer."
 
 def status(name: str, verdict: Verdict | None, rivals: int) -> str:
     """What the verdict calls one of `rivals` optimizers; empty if that is not on the shortlist."""
-    if verdict is None or rivals < 2 or name not in verdict.shortlist:
+    if verdict is None or (rivals < 2 and name != verdict.winner) or name not in verdict.shortlist:
         return ""
     return "winner" if name == verdict.winner else "leader" if name == verdict.leader else "shortlist"
 
@@ -67,9 +67,10 @@ def has_headroom(analysis: Analysis) -> bool:
 def _verdict_word(analysis: Analysis, standing: Standing) -> str:
     if standing.finding.not_judged:
         return "not judged"
-    if analysis.verdict is None or len(analysis.ranked) < 2 or not standing.scores:
+    if analysis.verdict is None or not standing.scores:
         return ""
-    return status(standing.name, analysis.verdict, len(analysis.ranked)) or "beaten"
+    rivals = len(analysis.ranked)
+    return status(standing.name, analysis.verdict, rivals) or ("beaten" if rivals > 1 else "")
 
 
 def _leads_unlike_scores(analysis: Analysis) -> dict[str, float]:
