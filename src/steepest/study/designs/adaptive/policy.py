@@ -211,7 +211,7 @@ class Policy:
         may_change = (
             not confirming
             and len(self.leader.losses) <= OWN_REPLICATES
-            and self.left > 1.5 * len(field)
+            and self.left > max(1.5 * len(field), 4)
             and any(tuner.best_tuning and tuner.best_tuning.gain > _WORTH_A_CHANGE * self.noise for tuner in field)
         )
         stage, first = self.evidence.new_seed("tune" if may_change else "confirm", field)
