@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from itertools import count
+from itertools import combinations, count
 from statistics import fmean
 
 import numpy as np
@@ -43,10 +43,10 @@ class Evidence:
         kept = [(run, outcome) for run, outcome in history if (run.stage, run.repeat) not in self.void]
         trials = {space.name: _trials(space, kept, sign) for space in spaces}
         judged = [loss for each in trials.values() for trial in each if (loss := _judged(trial)) < math.inf]
-        self.resolution = resolution or resolution_of(judged, test_examples)
 
         # The curves need the noise, which is first taken from the runs that differ only in their seeds.
         exact = {is_short: _exact_replicates(trials, is_short) for is_short in (True, False)}
+        self.resolution = resolution or max(resolution_of(judged, test_examples), _only_step(exact[False]))
         self.measured = measured = SeedNoise(list(exact.values()), self.resolution)
         ladders = [
             Ladder(
@@ -173,6 +173,12 @@ def _trials(space: SearchSpace, history: Sequence[tuple[Planned, Outcome]], sign
             tested = test_loss if run.stage == "confirm" else None
             trials.append(Trial(run, space.octave(run.settings), others, loss, tested, outcome.status == "failed"))
     return trials
+
+
+def _only_step(replicates: Replicates) -> float:
+    """The gap between the two values of a score such as pass or fail, whose ties say nothing of its noise."""
+    gaps = {float(f"{abs(a - b):.6g}") for each in replicates.values() for a, b in combinations(each.values(), 2)}
+    return max(gaps) if len(gaps) == 2 and 0 in gaps else 0.0
 
 
 def _void_seeds(history: History) -> set[Seed]:
