@@ -57,7 +57,7 @@ class Units:
 
     def limits(self, interval: Interval | None, sign: str = "") -> str:
         """An interval's limits. One that the runs leave open is left out."""
-        low, high = (self.number(limit, sign) for limit in interval[1:]) if interval else (MISSING, MISSING)
+        low, high = (self._never_zero(limit, sign) for limit in interval[1:]) if interval else (MISSING, MISSING)
         if high == MISSING:
             return MISSING if low == MISSING else f"at least {low}"
         return f"at most {high}" if low == MISSING else f"{low} to {high}"
@@ -73,8 +73,12 @@ class Units:
 
     def difference(self, value: float) -> str:
         """The size of a difference, with the digits that it has in a table unless those show only zeros."""
-        text = self.number(abs(value))
-        return text if float(text) or not value else f"{abs(self.scaled(value)):.2g}"
+        return self._never_zero(abs(value))
+
+    def _never_zero(self, value: float, sign: str = "") -> str:
+        """Which side of zero a limit lies on decides the verdict, so rounding must not hide it."""
+        text = self.number(value, sign)
+        return text if text == MISSING or float(text) or not value else f"{self.scaled(value):{sign}.2g}"
 
     def gap(self, value: float) -> str:
         """The same with its unit, for a sentence."""
