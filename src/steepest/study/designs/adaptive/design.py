@@ -73,8 +73,8 @@ class Adaptive:
 
     def next_round(self, history: History) -> list[Planned]:
         """The runs to make next, which may all train at once. The study has ended when there are none."""
-        if self._first_run and not any(run.name == self._first_run.name for run, _ in history):
-            return [self._first_run]
+        if first := self._missing_first_run(history):
+            return [first]
         trials, runs = Counter((run.name, run.stage, run.repeat) for run, _ in history), []
         for wish in self._policy(history).next_round():
             stage, repeat = wish.seed
@@ -93,7 +93,8 @@ class Adaptive:
         untouched = [
             outcome.val for run, outcome in history if first and (run.name, run.seed) == (first.name, first.seed)
         ]
-        return replace(summary, has_ended=not self.next_round(history), untouched=next(iter(untouched), None))
+        has_ended = not (self._missing_first_run(history) or policy.next_round())
+        return replace(summary, has_ended=has_ended, untouched=next(iter(untouched), None))
 
     def describe(self, record: StudyRecord, history: History) -> StudyRecord:
         """The record, with the summary and with what was searched for each optimizer."""
@@ -115,6 +116,10 @@ class Adaptive:
             planned_repeats=max(len(finding.scores) for finding in summary.findings.values()),
             summary=summary,
         )
+
+    def _missing_first_run(self, history: History) -> Planned | None:
+        first = self._first_run
+        return None if first is None or any(run.name == first.name for run, _ in history) else first
 
     def _policy(self, history: History) -> Policy:
         evidence = Evidence(self._spaces, history, self._sign, self._resolution, self._test_examples)
