@@ -13,10 +13,10 @@ import torch
 
 from steepest import Contender
 from steepest.contenders.tuning import Tuning
-from steepest.runners.command.field import replacing_entrants
 from steepest.runners.command.inside.describing import ScriptOptimizer
 from steepest.runners.command.inside.probing import Probe
 from steepest.runners.command.inside.swapping import build_rule
+from steepest.runners.command.optimizers import replacing_entrants
 from steepest.runners.command.replacement import make_swap
 
 SET_UP, LOOP = (Path(__file__).parents[1] / "examples" / "gpt.py").read_text("utf-8").split("best = math.inf")

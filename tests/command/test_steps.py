@@ -11,10 +11,10 @@ from steepest import Contender, optim
 from steepest.contenders.catalog import OPTIMIZERS
 from steepest.contenders.tuning import Tuning
 from steepest.report.code import recommended_code
-from steepest.runners.command.field import ScriptFacts, replacing_entrants, with_yours
 from steepest.runners.command.inside.modes import Modes
 from steepest.runners.command.inside.own import Rescaled
 from steepest.runners.command.inside.standin import StandIn
+from steepest.runners.command.optimizers import ScriptFacts, replacing_entrants, with_yours
 
 INPUTS = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 STEPS = 8

@@ -19,10 +19,10 @@ from steepest.runners.command.inside.advised import AdvisedTakeover
 from steepest.runners.command.inside.describing import ScriptOptimizer
 from steepest.runners.command.inside.in_study import ProbeTakeover, StudyTakeover
 from steepest.runners.command.inside.loops import may_stop_early
-from steepest.runners.command.inside.orders import JOURNAL, Advice, ChildConfig, Journal, ShortRun, Swap
 from steepest.runners.command.inside.probing import Probe
+from steepest.runners.command.inside.process_monitor import Witness
+from steepest.runners.command.inside.protocol import JOURNAL, Advice, ChildConfig, Journal, ShortRun, Swap
 from steepest.runners.command.inside.schedule import MOST_POINTS, CompressedSchedule, ScheduleRecorder
-from steepest.runners.command.inside.witness import Witness
 from steepest.runners.command.replacement import make_swap
 
 INPUTS = torch.randn(400, 8, 4, generator=torch.Generator().manual_seed(0))
@@ -50,7 +50,9 @@ def study_run(tmp_path, monkeypatch):
         raise Halted
 
     monkeypatch.setattr(Journal, "wait", halt)
-    monkeypatch.setattr("steepest.runners.command.inside.witness.Trackers", lambda *_: SimpleNamespace(close=list))
+    monkeypatch.setattr(
+        "steepest.runners.command.inside.process_monitor.Trackers", lambda *_: SimpleNamespace(close=list)
+    )
 
     def run(script, *optimizers, swap=None, probe_steps=None):
         for name in JOURNAL, "output.txt":

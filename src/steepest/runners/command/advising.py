@@ -18,10 +18,10 @@ from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError, unknown
 from steepest.records import StudyRecord
 from steepest.runners.command.command import Command
-from steepest.runners.command.field import YOURS, replacing_entrants, with_yours
-from steepest.runners.command.inside.orders import ADVICE, Advice
+from steepest.runners.command.inside.protocol import ADVICE, Advice
 from steepest.runners.command.launchers import check_launcher
 from steepest.runners.command.launching import BOOT
+from steepest.runners.command.optimizers import YOURS, replacing_entrants, with_yours
 from steepest.runners.command.replacement import make_swap
 from steepest.runners.command.resuming import stored_study
 from steepest.seeds import derive

@@ -19,13 +19,12 @@ from steepest.identity.fingerprint import fingerprint
 from steepest.origins import is_users
 from steepest.records import UNTOUCHED, Outcome, Planned
 from steepest.runners.command import checks, shortening
-from steepest.runners.command.field import YOURS, ProbeFindings, ScriptFacts, replacing_entrants
-from steepest.runners.command.inside.orders import Factory, ShortRun, Swap
+from steepest.runners.command.inside.protocol import BY_HAND, Factory, ShortRun, Swap
 from steepest.runners.command.inside.swapping import is_own_setting
 from steepest.runners.command.launching import Finished
+from steepest.runners.command.optimizers import YOURS, ProbeFindings, ScriptFacts, replacing_entrants
 from steepest.runners.command.outcomes import account
 from steepest.runners.command.printed import ending
-from steepest.runners.command.remedies import BY_HAND
 from steepest.runners.command.scores import scoring_steps
 from steepest.runners.command.scoring import Scoring
 from steepest.seeds import derive

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from steepest.optim.base import eager
 from steepest.runners.command.inside.describing import ScriptOptimizer, has_trained
-from steepest.runners.command.inside.marks import process_rank
-from steepest.runners.command.inside.orders import Advice
 from steepest.runners.command.inside.probing import Probe
+from steepest.runners.command.inside.protocol import Advice
 from steepest.runners.command.inside.standin import SAVED, call_early, without_state
+from steepest.runners.command.inside.step_log import process_rank
 from steepest.runners.command.inside.swapping import build_rule, settings_of, stand_in_of
 from steepest.runners.command.inside.takeover import CANNOT_FOLLOW, Takeover
 from steepest.runners.command.inside.trackers import RunLabel, Trackers

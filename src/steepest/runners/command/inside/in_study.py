@@ -13,17 +13,16 @@ from steepest.optim.base import eager
 from steepest.runners.command.inside.describing import ScriptOptimizer, has_trained, parameters_of, sketch
 from steepest.runners.command.inside.files import Checkpoints
 from steepest.runners.command.inside.loops import is_in_fixed_loops
-from steepest.runners.command.inside.marks import process_rank
 from steepest.runners.command.inside.modes import Modes
-from steepest.runners.command.inside.orders import ChildConfig, Journal, Swap
 from steepest.runners.command.inside.patching import wrap
 from steepest.runners.command.inside.probing import Probe
+from steepest.runners.command.inside.process_monitor import Witness
+from steepest.runners.command.inside.protocol import BY_HAND, RESUMES, ChildConfig, Journal, Swap
 from steepest.runners.command.inside.schedule import CompressedSchedule, ScheduleRecorder
 from steepest.runners.command.inside.standin import SAVED, call_early
+from steepest.runners.command.inside.step_log import process_rank
 from steepest.runners.command.inside.swapping import build_rule
 from steepest.runners.command.inside.takeover import CANNOT_FOLLOW, Takeover
-from steepest.runners.command.inside.witness import Witness
-from steepest.runners.command.remedies import BY_HAND, RESUMES
 
 CHECKPOINT_CHECK_STEPS = 100
 STAIRCASES = torch.optim.lr_scheduler.StepLR, torch.optim.lr_scheduler.MultiStepLR

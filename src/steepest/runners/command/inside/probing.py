@@ -19,7 +19,7 @@ from steepest.optim import MatrixOptimizer
 from steepest.optim.base import Group
 from steepest.optim.roles import models_holding
 from steepest.runners.command.inside.describing import ScriptOptimizer, local_part, parameters_of
-from steepest.runners.command.inside.orders import Swap
+from steepest.runners.command.inside.protocol import Swap
 from steepest.runners.command.inside.standin import StandIn
 from steepest.runners.command.inside.swapping import build_rule, stand_in_of
 from steepest.runners.command.inside.twins import length, make_twin, sample_groups, trial

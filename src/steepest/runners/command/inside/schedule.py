@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from steepest.contenders.rescaling import ScaledSchedule
 from steepest.optim.base import Group
-from steepest.runners.command.inside.orders import RecordedSchedule
+from steepest.runners.command.inside.protocol import RecordedSchedule
 
 MOST_POINTS = 1024  # A longer schedule is thinned evenly.
 MOST_DROPS = 100  # A learning rate that falls more often is not waiting for scores.

@@ -14,11 +14,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from steepest.runners.command.inside import files, seeds
-from steepest.runners.command.inside.orders import ADVICE, CHANNEL, ORDERS, Advice, ChildConfig, Journal
 from steepest.runners.command.inside.patching import when_imported, wrap
 from steepest.runners.command.inside.places import watch_trainers
+from steepest.runners.command.inside.process_monitor import install
+from steepest.runners.command.inside.protocol import ADVICE, CHANNEL, ORDERS, Advice, ChildConfig, Journal
 from steepest.runners.command.inside.trackers import RunLabel, Trackers
-from steepest.runners.command.inside.witness import install
 from steepest.seeds import derive
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from steepest.errors import SteepestError
-from steepest.runners.command.inside.orders import Factory, Swap
 from steepest.runners.command.inside.own import Rescaled
+from steepest.runners.command.inside.protocol import Factory, Swap
 from steepest.runners.command.inside.standin import StandIn
 from steepest.user_files import load_reference
 

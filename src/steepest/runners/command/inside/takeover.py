@@ -15,8 +15,8 @@ from steepest.runners.command.inside.describing import ScriptOptimizer, paramete
 from steepest.runners.command.inside.modes import Modes
 from steepest.runners.command.inside.patching import wrap
 from steepest.runners.command.inside.places import find_place
+from steepest.runners.command.inside.protocol import BY_HAND
 from steepest.runners.command.inside.swapping import stand_in_of
-from steepest.runners.command.remedies import BY_HAND
 
 CANNOT_FOLLOW = (
     "No optimizer can step in place of the script's {}: a second instance of its own class, stepped as a contender "

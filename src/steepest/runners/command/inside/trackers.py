@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from steepest.runners.command.inside.marks import Marks, process_rank
 from steepest.runners.command.inside.patching import when_imported, wrap
+from steepest.runners.command.inside.step_log import Marks, process_rank
 
 LOGGED = "logged.jsonl"  # In the run's folder.
 WANDB, TENSORBOARD = "wandb", "tensorboard"
