@@ -3,36 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from steepest.api import compare
-    from steepest.contenders.contender import Contender
-    from steepest.contenders.decay import decoupled
-    from steepest.contenders.schedules import schedule
-    from steepest.errors import SteepestError
-    from steepest.imported.judging import judge
-    from steepest.reopen import load
-    from steepest.runners.command.command import Command
-    from steepest.runners.function import Function
-    from steepest.study.study import Study
-    from steepest.tasks.task import Task
+from steepest.version import __version__ as __version__
 
-__version__ = "0.3.0"
-__all__ = [
-    "Command",
-    "Contender",
-    "Function",
-    "SteepestError",
-    "Study",
-    "Task",
-    "compare",
-    "decoupled",
-    "judge",
-    "load",
-    "schedule",
-]
+if TYPE_CHECKING:
+    from steepest.api import compare as compare
+    from steepest.contenders.contender import Contender as Contender
+    from steepest.contenders.decay import decoupled as decoupled
+    from steepest.contenders.schedules import schedule as schedule
+    from steepest.errors import SteepestError as SteepestError
+    from steepest.imported.judging import judge as judge
+    from steepest.reopen import load as load
+    from steepest.runners.command.command import Command as Command
+    from steepest.runners.function import Function as Function
+    from steepest.study.study import Study as Study
+    from steepest.tasks.task import Task as Task
 
 # Names are imported on first use: torch takes seconds to load, and `--help`, `judge` and `load` do without it.
-_HOMES = {
+_MODULES = {
     "Command": "runners.command.command",
     "Contender": "contenders.contender",
     "Function": "runners.function",
@@ -45,14 +32,15 @@ _HOMES = {
     "load": "reopen",
     "schedule": "contenders.schedules",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name == "optim":
         return import_module("steepest.optim")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'steepest' has no attribute {name!r}")
-    return getattr(import_module(f"steepest.{_HOMES[name]}"), name)
+    return getattr(import_module(f"steepest.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

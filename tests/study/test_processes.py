@@ -24,8 +24,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import steepest
 from steepest import Contender, SteepestError
 from steepest.execution import devices, shipping
-from steepest.execution.dispatch import dispatch
-from steepest.execution.jobs import Ended, Job, WorkerLostError
+from steepest.execution.executor import Executor, WorkerLostError
+from steepest.execution.jobs import Ended, Job
 from steepest.records import Outcome
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -185,7 +185,7 @@ def test_a_run_that_has_no_memory_in_a_worker_is_tried_again_here(study, small_t
     assert (outcome.status, outcome.ways, outcome.attempts) == ("ok", [], 2)
 
 
-def test_a_run_that_kills_workers_in_a_fast_way_is_tried_without_it():
+def test_a_run_that_kills_workers_with_a_speedup_is_tried_without_it():
     def do(job):
         if job.speedups:
             raise WorkerLostError
@@ -193,8 +193,9 @@ def test_a_run_that_kills_workers_in_a_fast_way_is_tried_without_it():
 
     ended = []
     with ThreadPoolExecutor(1) as pool:
-        executor = SimpleNamespace(capacity=1, submit=partial(pool.submit, do), result=Future.result)
-        dispatch(deque([Job(("a", "b"), frozenset({"lanes"}))]), executor, lambda job, _: ended.extend(job.runs), None)
+        threads = SimpleNamespace(workers=1, jobs_per_worker=1, _sent=None, _send=id, _result=Future.result)
+        threads._submit = partial(pool.submit, do)
+        Executor.run(threads, do, deque([Job(("a", "b"), frozenset({"lanes"}))]), lambda job, _: ended.extend(job.runs))
     assert sorted(ended) == ["a", "b"]
 
 

@@ -59,6 +59,7 @@ class Driver:
         self._say = self._remarks.append if folder is None else self.display.say
         context = StudyContext(
             folder=folder,
+            out=folder or Path(options.arguments.get("out") or "steepest-runs"),
             seed=options.plan.seed,
             say=self._say,
             check=self._check_budget,

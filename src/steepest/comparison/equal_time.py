@@ -54,7 +54,7 @@ def with_lengths(subject: Subject, lengths: Mapping[str, int]) -> Subject:
         name: replace(each, facts=replace(each.facts, steps=lengths.get(name)))
         for name, each in subject.entrants.items()
     }
-    return replace(subject, entrants=entrants)
+    return replace(subject, optimizers=entrants)
 
 
 def _rivals(subject: Subject, baseline: str) -> list[str]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import loky
 import torch
 
-from steepest import __version__
 from steepest.errors import SteepestError
 from steepest.execution.torch_settings import processor_name
 from steepest.memory import free_memory
+from steepest.version import __version__
 
 WORKER_BYTES = 500 * 2**20  # Python, torch and the kernels, before any model
 

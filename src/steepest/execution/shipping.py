@@ -19,11 +19,13 @@ from steepest.origins import is_users
 from steepest.torch_internals import add_gradient_hooks, gradient_hooks, typed, untyped
 
 SMALL_BYTES = 4096
-ALIGNMENT = 64  # as torch's own tensors have
+ALIGNMENT = 64  # torch aligns its own tensors so.
+
+Spans = tuple[tuple[int, int], ...]  # Where each part of a file starts and ends.
 
 
 class UnsendableError(SteepestError):
-    """It can still train in this process."""
+    """A task cannot be sent to workers. It can still train in this process."""
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -64,7 +66,7 @@ def _by_value(modules: list[ModuleType]) -> Iterator[None]:
 
 
 def pack(value: Any) -> list[memoryview]:
-    """A pickle, followed by its arrays.
+    """Return a pickle of the value, followed by its arrays.
 
     The user's modules go by value where they can: workers then need no copy of the files, see the globals as they are
     now, and are not affected by later edits.
@@ -80,7 +82,7 @@ def pack(value: Any) -> list[memoryview]:
             with _by_value(modules):
                 _Pickler(file, buffers).dump(value)
             return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
-        except Exception as error:  # each object refuses in its own way
+        except Exception as error:  # Each object refuses in its own way.
             if is_our_bug(error) and "pickle" not in str(error).lower():
                 raise
             failure = error
@@ -88,12 +90,13 @@ def pack(value: Any) -> list[memoryview]:
 
 
 def pack_whole(value: Any) -> bytes:
-    """One pickle, which a process can load without importing this module."""
+    """Return what `pack` does as one pickle, which a process can load without importing this module."""
     first, *arrays = map(bytes, pack(value))
     return pickle.dumps((first, arrays))
 
 
 def unpack(parts: Sequence[Any]) -> Any:
+    """Return the value that `pack` made these parts of."""
     try:
         with blame("Loading the task in a worker"):
             return pickle.loads(parts[0], buffers=parts[1:])
@@ -101,19 +104,19 @@ def unpack(parts: Sequence[Any]) -> Any:
         raise UnsendableError(str(error)) from error
 
 
-def write(parts: Sequence[memoryview], path: Path) -> list[tuple[int, int]]:
-    """Returns where each part starts and ends."""
+def write(parts: Sequence[memoryview], path: Path) -> Spans:
+    """Write the parts to one file, and return where each lies."""
     spans = []
     with path.open("wb") as file:
         for part in parts:
             file.write(bytes(-file.tell() % ALIGNMENT))
             spans.append((file.tell(), file.tell() + part.nbytes))
             file.write(part)
-    return spans
+    return tuple(spans)
 
 
-def read(path: Path, spans: Sequence[tuple[int, int]]) -> list[memoryview]:
-    """The parts, in pages that all processes share until one writes to them."""
+def read(path: Path, spans: Spans) -> list[memoryview]:
+    """Return the parts of a file, in pages that all processes share until one writes to them."""
     with path.open("rb") as file:
         memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     return [memory[start:end] for start, end in spans]

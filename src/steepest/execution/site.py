@@ -9,7 +9,7 @@ import torch
 
 from steepest.errors import SteepestError, require_count, unknown
 from steepest.execution import devices
-from steepest.execution.jobs import Executor
+from steepest.execution.executor import Executor
 from steepest.execution.torch_settings import EXACT
 from steepest.execution.workers import LocalWorkers
 

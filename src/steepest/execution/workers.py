@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import platform
+import secrets
 import shutil
 import signal
 import tempfile
@@ -22,111 +23,106 @@ import torch
 
 from steepest.execution import shipping, watchdog
 from steepest.execution.devices import default_workers, environment
-from steepest.execution.jobs import Ended, HungError, Job, StudyAssignment, WorkerLostError
+from steepest.execution.executor import Executor, HungError, WorkerLostError
+from steepest.execution.jobs import Ended, Job, StudyAssignment
 
-WARM_WORKERS = 8  # started before it is known how many the memory allows
+WARM_WORKERS = 8  # So many are started before it is known how many the memory allows.
 
 
-class LocalWorkers:
-    """A pool for each worker: when a pool's process dies, all the pool's jobs are lost."""
+class LocalWorkers(Executor):
+    """Processes of this machine. Each has a pool of its own, as a pool loses all its jobs when one process dies.
+
+    Args:
+        devices: The devices, which the workers take in turn.
+        threads: The CPU threads of each worker.
+        workers: How many to start, or None for as many as the cores and the memory allow.
+    """
 
     def __init__(self, devices: list[torch.device], threads: int, workers: int | None) -> None:
         self.devices, self.threads, self.requested = devices, threads, workers
         self.environment = environment(devices[0])
         self.size_for(0)
-        self.pools: dict[int, loky.ProcessPoolExecutor] = {}
-        self.busy: dict[Future[Ended], int] = {}
-        self.scratch = tempfile.TemporaryDirectory(prefix="steepest-", ignore_cleanup_errors=True)
-        self.studies = 0
+        self._pools: dict[int, loky.ProcessPoolExecutor] = {}
+        self._slots: dict[Future[Ended], int] = {}  # The pool that has each job.
+        self._scratch = tempfile.TemporaryDirectory(prefix="steepest-", ignore_cleanup_errors=True)
 
     @property
     def workers(self) -> int:
-        return self.count
-
-    capacity = workers
+        return self._count
 
     def size_for(self, job_bytes: int) -> None:
-        self.count = self.requested or default_workers(self.devices, self.threads, job_bytes)
+        """Set the default number of workers for jobs that need so much memory."""
+        self._count = self.requested or default_workers(self.devices, self.threads, job_bytes)
 
     def warm(self, module: str) -> None:
-        """Start them, and have them import what the jobs will need."""
-        for slot in range(min(self.count, WARM_WORKERS)):
-            self._pool(slot).submit(_load, module)
+        """Start the workers, and have them import the module that the jobs will need."""
+        for slot in range(min(self.workers, WARM_WORKERS)):
+            self._pool(slot).submit(_import, module)
 
-    def assign(self, assignment: StudyAssignment) -> None:
-        for earlier in Path(self.scratch.name).iterdir():
-            with suppress(OSError):  # Windows keeps a file that is mapped
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(kill_workers=True)
+        self._scratch.cleanup()
+
+    def _send(self, assignment: StudyAssignment) -> None:
+        for earlier in Path(self._scratch.name).iterdir():
+            with suppress(OSError):  # Windows keeps a file that is mapped.
                 earlier.unlink()
-        self.studies += 1
-        path = Path(self.scratch.name) / str(self.studies)
-        self.parcel = path, tuple(shipping.write(shipping.pack(assignment), path))
+        self._file = Path(self._scratch.name, secrets.token_hex(8))
+        self._spans = shipping.write(shipping.pack(assignment), self._file)
 
-    def submit(self, job: Job) -> Future[Ended]:
-        slot = min(set(range(self.count)) - set(self.busy.values()))
+    def _submit(self, job: Job) -> Future[Ended]:
+        slot = min(set(range(self.workers)) - set(self._slots.values()))
+        device = self.devices[slot % len(self.devices)]
         try:
-            device = self.devices[slot % len(self.devices)]
-            future = self._pool(slot).submit(_do, *self.parcel, job, device, self._last_words(slot))
-        except loky.BrokenProcessPool as error:  # it died while idle
+            future = self._pool(slot).submit(_do, self._file, self._spans, job, device, self._hang_file(slot))
+        except loky.BrokenProcessPool as error:  # The worker died while it was idle.
             future = Future()
             future.set_exception(error)
-        self.busy[future] = slot
+        self._slots[future] = slot
         return future
 
-    def result(self, future: Future[Ended]) -> Ended:
-        slot = self.busy.pop(future)
+    def _result(self, future: Future[Ended]) -> Ended:
+        slot = self._slots.pop(future)
         try:
             return future.result()
         except loky.BrokenProcessPool as error:
-            self.pools.pop(slot).shutdown(kill_workers=True)
-            if (file := self._last_words(slot)).exists() and (place := file.read_text("utf-8")):
+            self._pools.pop(slot).shutdown(kill_workers=True)
+            if (file := self._hang_file(slot)).exists() and (stacks := file.read_text("utf-8")):
                 file.unlink()
-                raise HungError(place.strip().split("\n\n")[-1].partition("first):\n")[2]) from error
+                raise HungError(stacks.strip().split("\n\n")[-1].partition("first):\n")[2]) from error
             raise WorkerLostError(str(error)) from error
 
-    def abandon(self, future: Future[Ended]) -> None:
-        slot = self.busy.pop(future)
+    def _abandon(self, future: Future[Ended]) -> None:
+        slot = self._slots.pop(future)
         if not future.done() or future.exception():
-            self.pools.pop(slot).shutdown(kill_workers=True)
+            self._pools.pop(slot).shutdown(kill_workers=True)
 
-    def _last_words(self, slot: int) -> Path:
-        return Path(self.scratch.name) / f"hang-{slot}"
-
-    def close(self) -> None:
-        for pool in self.pools.values():
-            pool.shutdown(kill_workers=True)
-        self.scratch.cleanup()
+    def _hang_file(self, slot: int) -> Path:
+        """Return the file in which a worker's watchdog writes the stacks of its threads."""
+        return Path(self._scratch.name, f"hang-{slot}")
 
     def _pool(self, slot: int) -> loky.ProcessPoolExecutor:
-        if slot not in self.pools:
-            threads = thread_variables(self.threads)
-            # loky takes a worker that has grown by 300 MB to be leaking; a second, larger model is enough for that.
-            variables = threads | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(psutil.virtual_memory().total // 4)}
-            self.pools[slot] = loky.ProcessPoolExecutor(
-                1, initializer=_start_worker, initargs=(os.getpid(), self.scratch.name), env=variables
+        if slot not in self._pools:
+            # loky takes a worker that has grown by 300 MB to be leaking, and a second, larger model is enough for that.
+            leak_size = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(psutil.virtual_memory().total // 4)}
+            variables = thread_variables(self.threads) | leak_size
+            self._pools[slot] = loky.ProcessPoolExecutor(
+                1, initializer=_start_worker, initargs=(os.getpid(), self._scratch.name), env=variables
             )
-        return self.pools[slot]
+        return self._pools[slot]
 
 
 def thread_variables(threads: int) -> dict[str, str]:
-    """The environment that holds a new process to so many threads."""
+    """Return the environment variables that hold a new process to so many threads."""
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
 
 
-def _load(module: str) -> None:
-    import_module(module)
-    gc.freeze()  # or every full collection walks all the objects that importing torch made
-
-
-def _start_worker(driver: int, scratch: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle
-    threading.Thread(target=_outlive_nobody, args=(driver, scratch), daemon=True).start()
-    keep_freed_memory()
-
-
 def do_in_worker(assignment: StudyAssignment, job: Job, device: torch.device) -> Ended:
+    """Do a job. If it leaves the device unusable, end this process so that a new worker takes over."""
     try:
         return assignment.do(job, device)
-    except torch.AcceleratorError:  # every later call to the device would fail too, so a new worker must take over
+    except torch.AcceleratorError:
         traceback.print_exc()
         os._exit(1)
 
@@ -139,7 +135,18 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def _outlive_nobody(driver: int, scratch: str) -> None:
+def _import(module: str) -> None:
+    import_module(module)
+    gc.freeze()  # Otherwise every full collection walks all the objects that importing torch made.
+
+
+def _start_worker(driver: int, scratch: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver handles Ctrl-C.
+    threading.Thread(target=_exit_with_driver, args=(driver, scratch), daemon=True).start()
+    keep_freed_memory()
+
+
+def _exit_with_driver(driver: int, scratch: str) -> None:
     """End this worker, and tidy up, if the driver is killed."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(driver)
@@ -152,12 +159,12 @@ def _outlive_nobody(driver: int, scratch: str) -> None:
 
 
 @lru_cache(maxsize=1)
-def _assignment(path: Path, spans: tuple[tuple[int, int], ...], device: torch.device) -> StudyAssignment:
-    assignment: StudyAssignment = shipping.unpack(shipping.read(path, spans))
+def _load_assignment(file: Path, spans: shipping.Spans, device: torch.device) -> StudyAssignment:
+    assignment: StudyAssignment = shipping.unpack(shipping.read(file, spans))
     return assignment.arrive(device)
 
 
-def _do(path: Path, spans: tuple[tuple[int, int], ...], job: Job, device: torch.device, last_words: Path) -> Ended:
-    assignment = _assignment(path, spans, device)
-    with last_words.open("wb") as file, watchdog.watched(job.patience, file):
+def _do(file: Path, spans: shipping.Spans, job: Job, device: torch.device, hang_file: Path) -> Ended:
+    assignment = _load_assignment(file, spans, device)
+    with hang_file.open("wb") as stacks, watchdog.watched(job.patience, stacks):
         return do_in_worker(assignment, job, device)
