@@ -2,22 +2,22 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Group
 
-from steepest.analysis import Analysis, Overview, analyse, frames, survey
+from steepest.analysis import Analysis, Overview, analyse, survey
 from steepest.analysis.speedups import length_of
 from steepest.errors import SteepestError, require_count, unknown
 from steepest.files import safe_name, write_atomically
 from steepest.records import ContenderFacts, Run, StudyRecord
-from steepest.report import exports, html, markup, tables, terminal, vega
+from steepest.report import exports, html, markup, tables, terminal
 from steepest.report import study as study_report
 from steepest.report import suite as suite_report
-from steepest.report.blocks import Figure, Page, Table
+from steepest.report.blocks import Page, Picture, Table
 from steepest.stats import Verdict
 from steepest.summary import Needed
 
@@ -29,17 +29,10 @@ BuildOptimizer = Callable[[ContenderFacts, dict[str, Any], Any, int | None], tup
 EXPORTS = ("results.json", "runs.csv", "report.html", "table.md", "table.tex", "figures")
 
 
-class _Shown(ABC):
+class _Report(ABC):
     """The ways in which one study and a suite alike are printed and saved."""
 
     _folder: Path | None
-
-    @property
-    def folder(self) -> Path:
-        """The folder in which the results are saved."""
-        if self._folder is None:
-            raise SteepestError("This study has no folder to save in. Give it one with out=.")
-        return self._folder
 
     @abstractmethod
     def _table(self) -> Table: ...
@@ -48,7 +41,22 @@ class _Shown(ABC):
     def _terminal_page(self) -> Page: ...
 
     @abstractmethod
-    def _figures(self) -> list[Figure]: ...
+    def _full_page(self) -> Page: ...
+
+    @cached_property
+    def _page(self) -> Page:
+        return self._full_page()  # A page keeps its figures once they are drawn.
+
+    def _figure_files(self) -> Iterable[str]:
+        """Name the files in figures/ that any state of these results may have written."""
+        return (f"{name}.svg" for name in study_report.FIGURE_NAMES)
+
+    @property
+    def folder(self) -> Path:
+        """The folder in which the results are saved."""
+        if self._folder is None:
+            raise SteepestError("This study has no folder to save in. Give it one with out=.")
+        return self._folder
 
     def save_figures(self, format: str = "svg", folder: str | os.PathLike[str] | None = None) -> list[Path]:
         """Write the report's figures, and return their paths.
@@ -57,14 +65,27 @@ class _Shown(ABC):
             format: "svg", "pdf" or "png".
             folder: Where to write them; by default `figures/` in the results' folder.
         """
-        return _save_figures(self._figures(), Path(folder or self.folder / "figures"), format)
+        import vl_convert
+
+        converters: dict[str, Callable[[str], str | bytes]] = {
+            "svg": str,
+            "pdf": vl_convert.svg_to_pdf,
+            "png": partial(vl_convert.svg_to_png, scale=3),
+        }
+        if format not in converters:
+            raise unknown("figure format", format, converters)
+        folder = Path(folder or self.folder / "figures")
+        figures = {folder / f"{safe_name(figure.name)}.{format}": figure.svg for figure in self._page.figures}
+        for path, svg in figures.items():
+            write_atomically(path, converters[format](svg))
+        return list(figures)
 
     def to_markdown(self) -> str:
-        """The ranked table, as Markdown."""
+        """Return the ranked table as Markdown."""
         return markup.to_markdown(self._table())
 
     def to_latex(self) -> str:
-        """The ranked table, as LaTeX that needs the booktabs package."""
+        """Return the ranked table as LaTeX that needs the booktabs package."""
         return markup.to_latex(self._table())
 
     def __repr__(self) -> str:
@@ -73,26 +94,24 @@ class _Shown(ABC):
     def __rich__(self) -> Group:
         return terminal.to_rich(self._terminal_page())
 
-    def _save(self, results_json: str, page: Page) -> None:
+    def _repr_html_(self) -> str:
+        return html.to_html(self._page, is_document=False)
+
+    def _save(self, results_json: str) -> None:
         write_atomically(self.folder / "results.json", results_json)
         write_atomically(self.folder / "table.md", self.to_markdown())
         write_atomically(self.folder / "table.tex", self.to_latex())
-        page = page.drawn()
+        page = html.drawn(self._page)
         write_atomically(self.folder / "report.html", html.to_html(page))
-        saved = _save_figures(page.figures, self.folder / "figures", "svg")
-        for name in (*study_report.FIGURE_NAMES, "equal-time", "rates"):  # An earlier state may have shown more.
-            if (path := self.folder / "figures" / f"{name}.svg") not in saved:
-                path.unlink(missing_ok=True)
+        files: dict[str, str | bytes] = {f"{safe_name(figure.name)}.svg": figure.svg for figure in page.figures}
+        files |= {f"{block.name}.png": block.png for block in page.blocks if isinstance(block, Picture)}
+        for name, content in files.items():
+            write_atomically(self.folder / "figures" / name, content)
+        for name in set(self._figure_files()) - files.keys():
+            (self.folder / "figures" / name).unlink(missing_ok=True)
 
 
-def _save_figures(figures: list[Figure], folder: Path, format: str) -> list[Path]:
-    files = {folder / f"{safe_name(figure.name)}.{format}": vega.convert(figure.svg, format) for figure in figures}
-    for path, content in files.items():
-        write_atomically(path, content)
-    return list(files)
-
-
-class Results(_Shown):
+class Results(_Report):
     """One study's results, from `compare`, `judge` or `load`. Print it for the ranked table and the verdict.
 
     Example:
@@ -104,10 +123,10 @@ class Results(_Shown):
         self, study: StudyRecord, folder: Path | None, builder: BuildOptimizer, ahead: Sequence[Run] = ()
     ) -> None:
         self.study = study
-        self.ahead = ahead  # the runs that have ended in repeats that are not complete
+        self.ahead = ahead  # The runs that have ended in repeats that are not complete.
         self._folder = folder
         self._builder = builder
-        self.weights: Path | None = None  # the leader's, straight after `compare(keep_weights=True)`
+        self.weights: Path | None = None  # The leader's weights, straight after `compare(keep_weights=True)`.
 
     @cached_property
     def analysis(self) -> Analysis:
@@ -122,7 +141,8 @@ class Results(_Shown):
     @property
     def summary(self) -> "pd.DataFrame":
         """A pandas frame with a row for each optimizer, best first: its score, headroom, settings and costs."""
-        return frames.summary_frame(self.analysis)
+        standings = self.analysis.standings
+        return exports.frame([{"optimizer": own.name, **exports.summary_row(self.analysis, own)} for own in standings])
 
     @property
     def recommended(self) -> dict[str, dict[str, Any]]:
@@ -138,12 +158,12 @@ class Results(_Shown):
     @cached_property
     def runs(self) -> "pd.DataFrame":
         """A frame with a row for each run, in a grid of complete repeats only. A short run's `length` is under 1."""
-        return frames.runs_frame(self.study)
+        return exports.frame(*exports.run_rows(self.study.runs))
 
     @cached_property
     def curves(self) -> "pd.DataFrame":
         """A pandas frame with a row for each point of each run's training and held-out curves."""
-        return frames.curves_frame(self.analysis)
+        return exports.curves_frame(self.analysis)
 
     def build(self, name: str, model: Any, steps: int | None = None) -> tuple[Any, Any]:
         """Build an optimizer with its recommended settings, and its scheduler.
@@ -169,15 +189,11 @@ class Results(_Shown):
 
     def save(self) -> None:
         """Write report.html, results.json, runs.csv, the tables and the figures to `folder`."""
-        self._save(exports.study_json(self.analysis), self._page)
-        # Last, because Windows refuses to replace a file that a spreadsheet has open.
+        self._save(exports.study_json(self.analysis))
+        # This comes last, because Windows refuses to replace a file that a spreadsheet has open.
         write_atomically(self.folder / "runs.csv", exports.runs_csv(self.analysis))
 
-    def _figures(self) -> list[Figure]:
-        return self._page.figures
-
-    @cached_property
-    def _page(self) -> Page:
+    def _full_page(self) -> Page:
         return study_report.full_page(self.analysis, self._folder)
 
     def _table(self) -> Table:
@@ -186,11 +202,8 @@ class Results(_Shown):
     def _terminal_page(self) -> Page:
         return study_report.terminal_page(self.analysis, self._folder)
 
-    def _repr_html_(self) -> str:
-        return html.to_fragment(study_report.notebook_page(self.analysis, self._folder))
 
-
-class Suite(_Shown, Mapping[str, Results]):
+class Suite(_Report, Mapping[str, Results]):
     """The results of several tasks, by name. Print it for one table over all."""
 
     def __init__(
@@ -200,8 +213,8 @@ class Suite(_Shown, Mapping[str, Results]):
         unreadable: Mapping[str, str] | None = None,
         pending: Sequence[str] = (),
     ) -> None:
-        self.pending = list(pending)  # the tasks that the latest command has not come to
-        self.unreadable = dict(unreadable or {})  # why each task that is left out could not be read
+        self.pending = list(pending)  # The tasks that the latest command has not come to.
+        self.unreadable = dict(unreadable or {})  # Why each task that is left out could not be read.
         self._results = dict(results)
         self._folder = Path(folder)
 
@@ -227,23 +240,22 @@ class Suite(_Shown, Mapping[str, Results]):
     @property
     def summary(self) -> "pd.DataFrame":
         """A row for each optimizer, best first: its mean rank, and its mean score on each task."""
-        return frames.overview_frame(self.overview)
+        return exports.overview_frame(self.overview)
 
     @property
     def gaps(self) -> "pd.DataFrame":
         """A row for each task or point and each optimizer: its gap to the baseline and its best learning rate."""
-        return frames.gaps_frame(self.overview)
+        return exports.frame(exports.gap_rows(self.overview))
 
     def save(self) -> None:
         """Write the overview's report.html, results.json, tables and figures to `folder`. Each task saves its own."""
-        folders = {name: Path(os.path.relpath(each.folder, self.folder)).as_posix() for name, each in self.items()}
-        self._save(exports.suite_json(self.overview, folders, self.unreadable), self._full_page(folders))
+        self._save(exports.suite_json(self.overview, self._task_folders(), self.unreadable))
 
-    def _figures(self) -> list[Figure]:
-        return self._full_page({}).figures
+    def _task_folders(self) -> dict[str, str]:
+        return {name: Path(os.path.relpath(task.folder, self.folder)).as_posix() for name, task in self.items()}
 
-    def _full_page(self, folders: dict[str, str]) -> Page:
-        return suite_report.full_page(self.overview, self.unreadable, folders)
+    def _full_page(self) -> Page:
+        return suite_report.full_page(self.overview, self.unreadable, self._task_folders())
 
     def _table(self) -> Table:
         return suite_report.suite_table(self.overview, list(self))
@@ -252,4 +264,4 @@ class Suite(_Shown, Mapping[str, Results]):
         return suite_report.terminal_page(self.overview, self.unreadable)
 
     def _repr_html_(self) -> str:
-        return html.to_fragment(self._full_page({}))
+        return html.to_html(suite_report.full_page(self.overview, self.unreadable, {}), is_document=False)

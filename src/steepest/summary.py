@@ -28,35 +28,35 @@ class Needed:
 class Finding:
     """What is known about one optimizer. Scores are in the metric's own units and direction."""
 
-    settings: dict[str, Any] | None = None  # the recommended ones, as JSON values
-    score: float | None = None  # expected at those settings; two scores differ by exactly the verdict's lead
-    interval: Interval | None = None  # 95%, around `score`; None where the runs cannot support one
-    scores: dict[int, float] = field(default_factory=dict)  # of the whole runs that `score` rests on, by repeat
-    is_confirmed: bool = True  # False if it was judged by its tuning runs alone, as it trailed by far
-    headroom: float | None = None  # the most that more tuning could gain it; None if the runs set no bound
-    lr_bracket: tuple[float | None, float | None] = (None, None)  # the tried rates on either side of its best runs
-    not_judged: str | None = None  # why it takes no part in the verdict, and never will
-    trials: dict[int, int] = field(default_factory=dict)  # by repeat, the trial that `scores` took, if it had several
+    settings: dict[str, Any] | None = None  # The recommended settings, as JSON values.
+    score: float | None = None  # Expected at those settings. Two scores differ by exactly the verdict's lead.
+    interval: Interval | None = None  # The 95% interval around `score`, if the runs support one.
+    scores: dict[int, float] = field(default_factory=dict)  # The whole runs' scores that `score` rests on, by repeat.
+    is_confirmed: bool = True  # False if the optimizer was judged by its tuning runs alone.
+    headroom: float | None = None  # The most that more tuning could gain, if the runs set a bound.
+    lr_bracket: tuple[float | None, float | None] = (None, None)  # The tried learning rates around the best runs.
+    not_judged: str | None = None  # Why the optimizer takes no part in the verdict, and never will.
+    trials: dict[int, int] = field(default_factory=dict)  # The trial that `scores` took in each repeat of several.
     edges: list[Edge] = field(default_factory=list)
-    score_by_trials: list[float] = field(default_factory=list)  # had tuning stopped after 1, 2, ... trials
+    score_by_trials: list[float] = field(default_factory=list)  # The score, had tuning stopped after 1, 2, ... trials.
 
 
 @dataclass(frozen=True)
 class Summary:
     """A study's conclusions so far."""
 
-    findings: dict[str, Finding]  # by optimizer
-    verdict: Verdict | None  # None until every optimizer that is judged has a whole run
-    doubt: Literal["seeds", "tuning", "both"] | None = None  # what keeps the leader from being the winner
-    noise: float | None = None  # the standard deviation between seeds that the optimizers share
-    spent: float = 0.0  # in whole runs
-    budget: int | None = None  # in whole runs; None where the design has no budget
+    findings: dict[str, Finding]  # By optimizer.
+    verdict: Verdict | None  # None until every optimizer that is judged has a whole run.
+    doubt: Literal["seeds", "tuning", "both"] | None = None  # What keeps the leader from being the winner.
+    noise: float | None = None  # The standard deviation between seeds that the optimizers share.
+    spent: float = 0.0  # In whole runs.
+    budget: int | None = None  # In whole runs, or None if the design has no budget.
     has_ended: bool = True
-    untouched: float | None = None  # the score of the user's script as it stands, from one run
+    untouched: float | None = None  # The score of the user's script as it stands, from one run.
     needed: list[Needed] = field(default_factory=list)
     # The design's own words, which reports print as they are.
-    unit: str = "seed"  # what a repeat is called
-    size: str = ""  # such as "5 repeats, 8 trials"; by default the runs that are spent
-    method: str = ""  # how the settings were found and the scores compared, in sentences fit for a paper
-    scope: str = ""  # what the verdict is about and what it assumes, if the usual sentence is wrong
-    notes: list[str] = field(default_factory=list)  # caveats that could change the ranking
+    unit: str = "seed"  # What a repeat is called.
+    size: str = ""  # Such as "5 repeats, 8 trials". By default reports give the runs that are spent.
+    method: str = ""  # How the settings were found and the scores compared, in sentences fit for a paper.
+    scope: str = ""  # What the verdict is about and what it assumes, if the usual sentence is wrong.
+    notes: list[str] = field(default_factory=list)  # Caveats that could change the ranking.

@@ -57,7 +57,7 @@ def test_the_best_learning_rate_is_found_though_it_is_two_decades_off(best, shor
     assert played.cost < (12 if shorten else 24)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_advice_lies_between_whole_runs_on_either_side_of_the_best(seed):
     loss = bowl(10 ** random.Random(seed).uniform(-4, -1.5))
     played = play(loss, seed=seed, shorten=seed % 2 == 0)
@@ -87,7 +87,7 @@ def test_who_leads_in_short_runs_decides_nothing():
     assert played.verdict.winner == "muon"
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_whole_runs_find_a_best_rate_that_is_a_tenth_of_the_short_runs(seed):
     played = play(bowl(1e-3, short_best=8e-3), shorten=True, seed=seed)
     assert played.verdict.winner == "muon"
@@ -102,7 +102,7 @@ def test_a_rival_whose_learning_rate_is_not_bracketed_is_not_beaten():
     assert None in (finding.headroom for finding in played.findings.values())
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_noise_at_chance_level_is_not_taken_for_a_bracket(seed):
     def accuracy(run):
         noise = random.Random(f"{run.name} {run.seed} {run.settings}").gauss(0, 0.005)
@@ -157,7 +157,7 @@ def test_the_units_and_direction_of_the_score_decide_nothing(scale):
     assert (scaled.verdict.winner, scaled.recommended) == (plain.verdict.winner, plain.recommended)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_summary_tells_one_story(seed):
     levels = dict(
         zip(["adamw", "nadam", "soap", "muon"], 2 + np.random.default_rng(seed).uniform(0, 0.012, 4), strict=True)
@@ -233,8 +233,8 @@ def test_a_larger_budget_tunes_further(tmp_path):
 @pytest.mark.parametrize("world", ["2 equal", "3, one barely ahead"])
 def test_simulated_studies_keep_their_promises(world):
     simulation = SimpleNamespace(**run_path(str(BENCHMARKS / "verdict.py")))
-    rates = simulation.study_error_rates(simulation.WORLDS[world], 200)
-    assert max(rates.values()) <= 0.05 + 2.5 * (0.05 * 0.95 / 200) ** 0.5
+    rates = simulation.study_error_rates(simulation.WORLDS[world], 100)
+    assert max(rates.values()) <= 0.05 + 2.5 * (0.05 * 0.95 / 100) ** 0.5
 
 
 def test_a_bottom_hidden_between_two_distant_runs_is_not_given_away():

@@ -94,7 +94,7 @@ def pick(monkeypatch):
     whole, add = training.image_task, StudyState.tell
     monkeypatch.setattr(training, "image_task", lambda *given: replace(whole(*given), epochs=2))
     monkeypatch.setattr("steepest.results.Results.save", lambda self: None)
-    monkeypatch.setattr("steepest.report.blocks.to_svg", lambda spec: '<svg width="1"></svg>')
+    monkeypatch.setattr("steepest.report.blocks.draw", lambda spec: '<svg width="1"></svg>')
 
     def reproduce(optimizers, stop_after=None, fail=(), **options):
         def noting(self, runs, outcomes):

@@ -1,5 +1,6 @@
 """Made-up studies whose truth is known."""
 
+import json
 from functools import cache
 from math import log10
 from pathlib import Path
@@ -144,8 +145,8 @@ def unusual_settings():
 
 
 def thirty():
-    study = simulate({f"optimizer-{index}": 0.06 + index**2 / 15000 for index in range(30)}, repeats=10, trials=8)
-    for run in runs_of(study, "optimizer-7")[8:16]:
+    study = simulate({f"optimizer-{index}": 0.06 + index**2 / 15000 for index in range(30)}, repeats=10, trials=3)
+    for run in runs_of(study, "optimizer-7")[8:11]:
         run.outcome = Outcome("diverged")
     return study
 
@@ -223,7 +224,7 @@ STATES = {
     "negative-loss": (lambda: simulate(metric="loss", scale=-1e3), "Use sgd"),
     "unusual-settings": (unusual_settings, "More settings were tuned for adam (lr, betas)"),
     "straggler": (lambda: simulate(dict.fromkeys("abcdefgh", 0.06) | {"slow": 0.8}), "slow"),
-    "thirty": (thirty, "erratic scores of optimizer-7"),
+    "thirty": (thirty, "optimizer-7 diverged in 1 of 10 repeats"),
     "adaptive-winner": (lambda: adaptive(baseline="nadam"), "Use adam: it is the winner"),
     "adaptive-tie": (lambda: adaptive({"adam": 0.06, "lion": 0.06, "sgd": 0.2}), "Still on the shortlist"),
     "adaptive-tuning": (lambda: adaptive(told=7), "The study has made 7 runs"),
@@ -233,6 +234,11 @@ STATES = {
 }
 
 
+# Drawing is slow. The other states give the charts nothing new, and get blank ones.
+DRAWN = {"winner", "pilot", "untuned", "all-diverged", "identical", "tiny-loss", "huge-loss", "negative-loss"}
+DRAWN |= {"unusual-settings", "straggler", "thirty", "adaptive-winner", "hostile"}
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """The saved results of a state, by its name."""
@@ -240,10 +246,26 @@ def saved(tmp_path_factory):
     @cache
     def save(state):
         results = Results(STATES[state][0](), tmp_path_factory.mktemp(state), None)
-        results.save()
+        with pytest.MonkeyPatch.context() as patch:
+            if state not in DRAWN:
+                draw_blanks(patch)
+            results.save()
         return results
 
     return save
+
+
+def draw_blanks(patch):
+    def blank(spec):
+        json.dumps(spec, allow_nan=False)
+        return '<svg width="1"></svg>'
+
+    patch.setattr("steepest.report.blocks.draw", blank)
+
+
+@pytest.fixture
+def blank_charts(monkeypatch):
+    draw_blanks(monkeypatch)
 
 
 @pytest.fixture(params=STATES)

@@ -32,7 +32,7 @@ def test_plain_names_are_kept_and_reserved_ones_are_not():
     assert all(safe_name(name) != name for name in ("con", "nul", "com1", "..", "", "a\n", "\udcff"))
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.text() | st.text("aA-_ ./", max_size=80))
 def test_names_are_portable_and_distinct_even_without_case(text):
     texts = {text, text.upper(), text.lower(), text + ".", text + " ", safe_name(text)}

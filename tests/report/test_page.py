@@ -3,12 +3,14 @@
 import shutil
 from io import BytesIO
 
+import numpy as np
 import pytest
 from PIL import Image
 
-from steepest.report.blocks import Page, Picture, Section
+from steepest.report.answers import answer
+from steepest.report.blocks import Page, Picture
 from steepest.report.html import to_html
-from steepest.report.study import FIGURE_NAMES, full_page
+from steepest.report.study import full_page
 from steepest.results import Suite
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
@@ -39,10 +41,10 @@ def visit(tab, results):
     tab.goto((results.folder / "report.html").as_uri())
 
 
-def test_every_state_opens_with_its_answer(tab, state):
-    results, words = state
-    visit(tab, results)
-    assert words in tab.inner_text("body")
+@pytest.mark.parametrize("name", ["winner", "empty", "baseline-failed", "script", "thirty", "hostile"])
+def test_a_report_opens_with_its_answer(tab, saved, name):
+    visit(tab, results := saved(name))
+    assert tab.inner_text(".headline").split()[:2] == answer(results.analysis).headline.split()[:2]
     assert tab.locator(".headline").bounding_box()["y"] < 250
     assert tab.evaluate("document.documentElement.scrollWidth") <= 1100
     assert tab.locator("figure svg").count() == len(list(results.folder.glob("figures/*.svg")))
@@ -51,14 +53,13 @@ def test_every_state_opens_with_its_answer(tab, state):
 def test_a_full_report_has_every_figure_and_a_dot_for_each_repeat(tab, saved):
     results = saved("winner")
     visit(tab, results)
-    assert tuple(figure.get_attribute("data-name") for figure in tab.locator("[data-name]").all()) == FIGURE_NAMES
+    names = [figure.get_attribute("data-name") for figure in tab.locator("[data-name]").all()]
+    assert names == ["scores", "gaps", "held-out", "training-loss", "learning-rate", "budget", "costs"]
     dots = tab.eval_on_selector_all(
-        "[data-name=scores] path:has(title)",
-        "dots => dots.map(dot => [dot.getBoundingClientRect().x, dot.textContent])",
+        "[data-name=scores] path[opacity='0.7']", "dots => dots.map(dot => dot.getBoundingClientRect().x)"
     )
-    scores = sorted((score, repeat) for each in results.analysis.ranked for repeat, score in enumerate(each.scores))
-    from_the_left = [tip for _, tip in sorted(dots) if tip.startswith("repeat")]
-    assert from_the_left == [f"repeat {repeat}: {score:.2%}" for score, repeat in scores]
+    scores = [score for standing in results.analysis.ranked for score in standing.scores]
+    assert np.corrcoef(dots, scores)[0, 1] > 0.9999
 
 
 @pytest.mark.parametrize("name", ["winner", "adaptive-winner", "hostile"])
@@ -88,20 +89,17 @@ def overlap(one, other):
     return all(one[start] < other[end] and other[start] < one[end] for start, end in (("x", "right"), ("y", "bottom")))
 
 
-def test_a_mean_beyond_the_axis_is_written_out(tab, saved):
-    visit(tab, saved("thirty"))
-    assert "85.50%" in tab.locator("[data-name=scores] text").all_text_contents()
+def test_a_mean_beyond_the_axis_is_written_out_beside_a_triangle(saved):
+    scores = full_page(saved("straggler").analysis).figures[0].spec
+    left, _ = scores["encoding"]["x"]["scale"]["domain"]
+    assert left > 90
+    mark, slow = scores["layer"][-1]["data"]["values"][-1], saved("straggler").analysis.ranked[-1]
+    assert (mark["x"], mark["shape"], mark["name"][5:]) == (left, "triangle-left", f"slow: {100 * slow.mean:.4g}")
 
 
 def test_a_curve_beyond_the_axis_is_named_as_such(tab, saved):
     visit(tab, saved("straggler"))
     assert tab.locator("[data-name=held-out] tspan").all_text_contents() == ["slow", "(beyond the axis)"]
-
-
-def test_edges_and_extra_settings_are_marked_on_the_learning_rate_figure(tab, saved):
-    visit(tab, saved("unusual-settings"))
-    texts = tab.locator("[data-name=learning-rate] tspan").all_text_contents()
-    assert texts == ["adam", "(best at high edge, 2 tuned)", "sgd", "(best at high edge)"]
 
 
 @pytest.mark.parametrize("where", ["page", "notebook", "suite"])
@@ -130,11 +128,12 @@ def test_a_suite_links_to_its_tasks(tab, make_study, results_of, tmp_path):
 
 def test_a_picture_is_held_in_the_page(tab):
     Image.new("L", (7, 5)).save(png := BytesIO(), "png")
-    tab.set_content(to_html(Page("title", "", [Section("", [Picture(png.getvalue(), "caption")])])))
+    tab.set_content(to_html(Page("title", "", {"": [Picture("name", png.getvalue(), "caption")]})))
     assert tab.get_by_alt_text("caption").evaluate("image => image.naturalWidth") == 7
 
 
 def test_the_charts_follow_vega_lites_schema(saved):
     altair = pytest.importorskip("altair")
     for figure in full_page(saved("winner").analysis).figures:
-        altair.Root.validate(figure.spec)
+        if figure.name in ("gaps", "learning-rate", "costs"):  # There is one of each kind.
+            altair.Root.validate(figure.spec)

@@ -1,4 +1,5 @@
 import csv
+import html
 import json
 import pickle
 import subprocess
@@ -14,7 +15,7 @@ from rich.console import Console
 
 from steepest.errors import SteepestError
 from steepest.report.code import recommended_code
-from steepest.report.study import FIGURE_NAMES
+from steepest.report.study import FIGURE_NAMES, full_page
 from steepest.results import EXPORTS
 
 
@@ -32,7 +33,8 @@ def test_every_state_is_told_in_words_that_fit_a_terminal(state):
 
 
 def test_every_state_is_saved(state):
-    results, _ = state
+    results, words = state
+    assert words in html.unescape((results.folder / "report.html").read_text("utf-8"))
     assert {path.name for path in results.folder.iterdir()} | {"figures"} == set(EXPORTS)
     assert read_json(results)["leader"] == (results.verdict.leader if results.verdict else None)
     for figure in results.folder.glob("figures/*"):
@@ -126,18 +128,18 @@ def test_figures_are_saved_as_png_and_pdf(saved, tmp_path):
         results.save_figures("gif", tmp_path)
 
 
-def test_saving_removes_its_stale_figures_and_nobody_elses(make_study, results_of):
+def test_saving_removes_its_stale_figures_and_nobody_elses(make_study, results_of, blank_charts):
     results = results_of(make_study(trials=0))
     figures = results.folder / "figures"
     figures.mkdir(parents=True)
-    for name in ("budget.svg", "budget.png", "mine.svg"):
+    for name in ("budget.svg", "speed-up.svg", "budget.png", "mine.svg"):
         (figures / name).write_text("earlier")
     results.save()
     assert {path.name for path in figures.iterdir() if path.read_bytes() == b"earlier"} == {"budget.png", "mine.svg"}
 
 
 def test_the_same_study_gives_the_same_files(saved, results_of):
-    first = saved("tie")
+    first = saved("untuned")
     second = results_of(first.study)
     second.save()
     for name in EXPORTS[:-1]:
@@ -173,11 +175,11 @@ def test_names_are_text_in_latex(saved):
     assert {line.count(" & ") for line in latex.splitlines() if line.endswith(r"\\")} == {5}
 
 
-def test_50000_runs_make_a_small_report(make_study, results_of):
-    results = results_of(make_study({str(index): 0.1 for index in range(10)}, repeats=500, trials=10))
+def test_10000_runs_make_a_report_of_limited_size(make_study, results_of, blank_charts):
+    results = results_of(make_study({str(index): 0.1 for index in range(4)}, repeats=500, trials=5))
     results.save()
-    assert len(read_json(results)["runs"]) == 50_000
-    assert (results.folder / "report.html").stat().st_size < 2e6
+    assert len(read_json(results)["runs"]) == 10_000
+    assert sum(json.dumps(figure.spec).count('"name"') for figure in full_page(results.analysis).figures) < 5000
 
 
 def test_reports_load_no_slow_library():

@@ -98,7 +98,7 @@ def test_a_doubt_that_only_tuning_leaves_is_named_with_the_headroom(saved, resul
 
 
 @pytest.mark.parametrize("headroom", [None, 1.5], ids=["no bound", "a bound larger than the score"])
-def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of, headroom):
+def test_a_figure_that_the_runs_cannot_support_is_left_out(saved, results_of, headroom, blank_charts):
     results = results_of(with_doubt(saved("adaptive-winner"), headroom))
     results.save()
     assert columns(results)["headroom"][1] == "unknown"
@@ -162,6 +162,14 @@ def test_a_cold_start_counts_in_no_timing(make_study, results_of):
     study.runs[0].outcome = replace(study.runs[0].outcome, seconds=60.0, is_cold=True)
     muon = results_of(study).summary.iloc[0]
     assert muon["time_speedup"] == pytest.approx(muon["speedup"])
+
+
+def test_the_costs_show_the_mean_time_of_the_scored_runs(make_study, results_of):
+    study = make_study(trials=0, errors={"adam": 0.06, "sgd": 0.08})
+    for run in study.runs:
+        run.outcome.seconds = 1 + run.repeat if run.optimizer == "adam" else None
+    bars = full_page(results_of(study).analysis).figures[-1].spec["data"]["values"]
+    assert [bar["label"] for bar in bars if bar["title"].endswith("time of a run")] == ["3 s", "not measured"]
 
 
 def test_the_advice_for_a_script_leads_with_the_command(saved, monkeypatch):

@@ -1,4 +1,4 @@
-"""A grid's summary. Each repeat tunes on validation data, and gives one score on the test data."""
+"""Summarizes a grid. Each repeat tunes on validation data, and gives one score on the test data."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ import numpy as np
 
 from steepest.analysis.scores import score_interval, score_of, worse_than_all
 from steepest.analysis.standing import by_optimizer
-from steepest.analysis.tuning import best_so_far, find_edges, is_number, recommend
+from steepest.analysis.tuning import best_so_far, edges_of, is_number, recommend
 from steepest.analysis.words import count, listing
 from steepest.records import ContenderFacts, Outcome, Run, StudyRecord
 from steepest.stats import FEWEST_REPEATS, Verdict, judge, mean_interval, resolution_of
@@ -89,8 +89,8 @@ def _finding(
     if kept:
         untrained_val = next(iter(untrained.values())).val
         settings = recommend(list(repeats.values()), kept, facts.space, study.task.sign, untrained_val)
-        if table.shape[1] > 2:  # The better of two trials is always towards one end.
-            edges = find_edges(kept, settings, facts.space, table.shape[1])
+        if table.shape[1] > 2:  # The better of two trials is always towards one end, and few seldom get close to it.
+            edges = edges_of(settings, facts.space, 1 / min(max(table.shape[1], 4), 8), kept)
     scores = table[:, -1].tolist()
     interval = score_interval(scores, study.task, study.sequential)
     return Finding(
@@ -106,7 +106,7 @@ def _finding(
 
 
 def _lr_bracket(kept: list[Run]) -> tuple[float | None, float | None]:
-    """The 95% interval of the geometric mean of the repeats' best learning rates."""
+    """Return the 95% interval of the geometric mean of the repeats' best learning rates."""
     bests = [lr for run in kept if is_number(lr := run.hyperparameters.get("lr")) and lr > 0]
     if len(bests) < FEWEST_REPEATS:
         return None, None

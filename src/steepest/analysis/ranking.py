@@ -1,4 +1,4 @@
-"""A study's summary, joined to its runs and put in order."""
+"""Joins a study's summary to its runs, and puts its optimizers in order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,10 +19,11 @@ class Analysis:
 
     study: StudyRecord
     summary: Summary
-    standings: list[Standing]  # the shortlist, then the rest, each best first; then those with no score
+    standings: list[Standing]  # The shortlist comes first, then the beaten, then the optimizers with no score.
 
     @property
     def verdict(self) -> Verdict | None:
+        """The study's verdict, or None while its runs are too few to judge."""
         return self.summary.verdict
 
     @cached_property
@@ -31,17 +32,23 @@ class Analysis:
         return [standing for standing in self.standings if standing.scores]
 
     @property
+    def shortlist(self) -> list[str]:
+        """The optimizers that may be the best. The list is empty if nothing was compared."""
+        verdict = self.verdict
+        return verdict.shortlist if verdict and (verdict.winner or len(self.ranked) > 1) else []
+
+    @property
     def repeats(self) -> int:
         """The most scores that any optimizer has."""
         return max((len(standing.scores) for standing in self.standings), default=0)
 
     @cached_property
     def gaps(self) -> dict[str, Interval]:
-        """The gaps to the baseline, as pages show them."""
+        """Each optimizer's score minus the baseline's, as pages show it."""
         return self.as_shown(self.verdict.gaps, self.study.baseline) if self.verdict else {}
 
     def as_shown(self, gaps: dict[str, Interval], baseline: str | None) -> dict[str, Interval]:
-        """Gaps to a baseline, made to agree with the verdict.
+        """Return the `gaps` to a `baseline`, made to agree with the verdict.
 
         The verdict bounds the leader's gap too, by a test of its own. Where the interval says less, it gets infinite
         limits, so that the claim has one number.
@@ -55,19 +62,20 @@ class Analysis:
 
     @cached_property
     def arrivals(self) -> Speedups | None:
-        """When each optimizer reaches the target. Where no baseline is named, the usual one sets that."""
+        """When each optimizer reaches the target. If no baseline is named, the usual baseline sets the target."""
         baseline = self.study.baseline or usual_baseline([facts.name for facts in self.study.contenders])
         return along_curves(self.study, self.ranked, baseline)
 
     @property
     def speedups(self) -> Speedups | None:
-        """Each optimizer's speed-up over the baseline, if one is named."""
+        """Each optimizer's speed-up over the baseline, if a baseline is named."""
         return self.arrivals if self.study.baseline else None
 
     @cached_property
     def metrics(self) -> list[str]:
         """The names of the further metrics, which are not judged."""
-        return list(dict.fromkeys(name for each in self.standings for run in each.kept for name in run.outcome.metrics))
+        kept = (run for standing in self.standings for run in standing.kept)
+        return list(dict.fromkeys(name for run in kept for name in run.outcome.metrics))
 
     @cached_property
     def has_one_score(self) -> bool:
@@ -75,43 +83,36 @@ class Analysis:
         pairs = ((run.outcome.val, run.outcome.test) for run in self.study.runs)
         return not self.study.task.examples and all(val is None or test is None or val == test for val, test in pairs)
 
+    def is_untested(self, standing: Standing) -> bool:
+        """Say whether an optimizer's score comes from validation data, although the study has test data."""
+        return not self.has_one_score and any(run.outcome.test is None for run in standing.kept)
+
     def bounds_a_gain(self, bound: float | None, standing: Standing) -> bool:
-        """Whether a bound on the gain over this score says anything. One of 3 on a loss of 2 does not."""
-        is_positive = self.study.scale == "linear" and all(min(each.scores) > 0 for each in self.ranked)
+        """Say whether a bound on the gain over an optimizer's score is informative. 3 on a loss of 2 is not."""
+        is_positive = self.study.scale == "linear" and all(min(other.scores) > 0 for other in self.ranked)
         return bound is not None and bound < (standing.mean if is_positive and standing.mean else inf)
 
     def is_tuning_in_doubt(self, name: str) -> bool:
-        """Whether this optimizer's headroom helps to keep the leader from beating it."""
+        """Say whether the headroom of the optimizer `name` helps to keep the leader from beating it."""
         is_rival = self.verdict is not None and name != self.verdict.leader and name in self.verdict.shortlist
-        finding = self.summary.findings.get(name, Finding())
-        return is_rival and (self.summary.doubt in ("tuning", "both") or bool(finding.edges))
-
-    def is_untested(self, standing: Standing) -> bool:
-        """Whether an optimizer's score comes from validation data, although the study has test data."""
-        return not self.has_one_score and any(run.outcome.test is None for run in standing.kept)
-
-    @property
-    def tuned_more(self) -> list[Standing]:
-        """Those that searched more hyperparameters than some other that was tuned."""
-        fewest = min((len(standing.facts.space) for standing in self.ranked if standing.facts.space), default=0)
-        return [standing for standing in self.ranked if len(standing.facts.space) > fewest]
-
-    def spent(self, stage: str) -> int:
-        """How many runs of a stage have ended."""
-        return sum(run.stage == stage for run in self.study.runs)
+        return is_rival and (self.summary.doubt in ("tuning", "both") or bool(self.summary.findings[name].edges))
 
 
 def analyse(study: StudyRecord, ahead: Sequence[Run] = ()) -> Analysis:
-    """Rank a study's optimizers, in time linear in its runs. Of the runs `ahead` of it, only failures count."""
+    """Rank a study's optimizers, in time linear in its runs.
+
+    Args:
+        study: The study's records.
+        ahead: The runs of a grid's incomplete repeats, of which only the failures count.
+    """
     # A grid's verdict depends on how often it has been looked at, so its summary is made on reading.
     summary = study.summary or summarize_grid(study, ahead)
     failed = [run for run in ahead if run.outcome.status == "failed"]
-    pilots, runs = by_optimizer(study.pilot), by_optimizer(study.runs + failed)
+    pilots, runs, verdict = by_optimizer(study.pilot), by_optimizer(study.runs + failed), summary.verdict
     standings = [
-        Standing.of(facts, summary.findings.get(facts.name, Finding()), pilots[facts.name], runs[facts.name])
+        Standing(facts, summary.findings.get(facts.name, Finding()), pilots[facts.name], runs[facts.name])
         for facts in study.contenders
     ]
-    verdict = summary.verdict
 
     def behind(standing: Standing) -> tuple[bool, float]:
         if verdict and standing.name == verdict.leader and verdict.leads:

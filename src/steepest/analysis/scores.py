@@ -1,6 +1,6 @@
-"""The number that a run counts as."""
+"""Gives the number that a run counts as."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,23 +9,26 @@ from steepest.stats import FEWEST_REPEATS, Interval, mean_interval
 
 
 def score_of(outcome: Outcome) -> float | None:
-    """What a run is judged by. One that reports a single score may have called it either."""
+    """Return the score that a run is judged by: its test score, or else its validation score."""
     return None if outcome.status != "ok" else outcome.val if outcome.test is None else outcome.test
 
 
+def higher_loss_than_all(losses: Sequence[float]) -> float:
+    """Return a loss that is clearly higher than all of these."""
+    return max(losses) + (max(3 * (float(np.median(losses)) - min(losses)), abs(max(losses)) / 10) or 1.0)
+
+
 def worse_than_all(scores: Iterable[float], higher_is_better: bool) -> float | None:
-    """What a run with no score counts as, where the untrained model's is not known."""
+    """Return the score of a run that has none, given the others' `scores`, or None if there are no others."""
     sign = 1 if higher_is_better else -1
-    merits = sign * np.fromiter(scores, float)
-    if len(merits) == 0:
+    if not (losses := [-sign * float(score) for score in scores]):
         return None
-    worst = merits.min()
-    floor = worst - (max(3 * (merits.max() - np.median(merits)), abs(worst) / 10) or 1.0)
-    return sign * float(max(floor, 0) if worst > 0 else floor)  # An accuracy cannot be negative.
+    loss = higher_loss_than_all(losses)
+    return 0.0 if max(losses) < 0 < loss else -sign * loss  # An accuracy cannot be negative.
 
 
 def score_interval(scores: list[float], task: TaskFacts, sequential: bool) -> Interval | None:
-    """The mean of independent scores with its 95% interval, or None if they are too few."""
+    """Return the mean of independent scores with its 95% interval, or None if they are too few."""
     if len(scores) < FEWEST_REPEATS:
         return None
     mean, low, high = mean_interval(np.array(scores), sequential)

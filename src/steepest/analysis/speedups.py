@@ -1,4 +1,4 @@
-"""How much sooner than the baseline each optimizer reaches a target: along its curves, or across runs' lengths."""
+"""Finds how much sooner than the baseline each optimizer reaches a target, along its curves or across run lengths."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,23 +6,23 @@ from math import inf
 
 import numpy as np
 
-from steepest.analysis.standing import Standing
+from steepest.analysis.standing import Standing, timed
 from steepest.records import Run, StudyRecord
 from steepest.stats import FEWEST_REPEATS, Interval
 from steepest.stats.speedup import Arrival, arrival, product, ratio, speedup
 
-SeedCurves = tuple[np.ndarray, np.ndarray]  # steps, and merits by seed and step
+SeedCurves = tuple[np.ndarray, np.ndarray]  # The steps, and the merits by seed and step.
 
 
 @dataclass(frozen=True)
 class Speedup:
-    """The baseline's need over the optimizer's. Above 1 is faster."""
+    """What the baseline needs to reach the target, divided by what an optimizer needs. Above 1 is faster."""
 
     own: Arrival
     baseline: Arrival
-    steps: Interval | None  # None if neither gets there, or both do at once
-    seconds: Interval | None  # None too where runs have no time of their own
-    is_paired: bool  # False if the two share too few seeds; the limits are then 0 and infinity
+    steps: Interval | None  # None if neither reaches the target, or both do at once.
+    seconds: Interval | None  # Also None where runs have no time of their own.
+    is_paired: bool  # False if the two share too few seeds. The limits are then 0 and infinity.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Speedups:
     across_lengths: bool
 
     def steps_to_target(self, name: str) -> float | None:
-        """None if the optimizer never gets there."""
+        """Return the steps after which the optimizer `name` reaches the target, or None if it never does."""
         if name == self.baseline:
             steps = next(iter(self.by_name.values())).baseline.time
         else:
@@ -44,86 +44,84 @@ class Speedups:
 
 
 def length_of(study: StudyRecord, standing: Standing) -> int | None:
-    """The steps of one of this optimizer's whole runs."""
+    """Return the steps of one of an optimizer's whole runs."""
     return standing.facts.steps or study.task.steps
 
 
-def run_time_ratio(some: Standing, other: Standing) -> Interval | None:
-    """How many times as long the one's runs take."""
-    return _time_ratio(*({run.repeat: run.outcome.seconds for run in each.timed} for each in (some, other)))
+def run_time_ratio(first: Standing, second: Standing) -> Interval | None:
+    """Return how many times as long the first optimizer's runs take as the second's."""
+    return _time_ratio(_run_seconds(first), _run_seconds(second))
 
 
 def along_curves(study: StudyRecord, ranked: Sequence[Standing], baseline: str) -> Speedups | None:
-    """Speed-ups from the held-out curves of whole runs. None if the baseline has no curves."""
-    curves = {each.name: _curves(study, each) for each in ranked}
-    base = next((each for each in ranked if each.name == baseline), None)
-    if base is None or not curves[baseline]:
+    """Read the speed-ups off the held-out curves of whole runs. There are none if the baseline has no curves."""
+    curves = {standing.name: _curves(study, standing) for standing in ranked}
+    if not curves.get(baseline):
         return None
-    sign = study.task.sign
-    points = (merits.min() for each in curves.values() for _, merits in each.values())
-    floor = min(*points, *(sign * score for each in ranked for score in each.scores))
+    base, sign = next(standing for standing in ranked if standing.name == baseline), study.task.sign
+    points = (merits.min() for by_repeat in curves.values() for _, merits in by_repeat.values())
+    floor = min(*points, *(sign * score for standing in ranked for score in standing.scores))
 
     def seed_curves(standing: Standing, repeats: list[int]) -> SeedCurves:
-        """A seed with no sound run stays at the worst score seen."""
-        own = curves[standing.name]
+        # A seed with no sound run stays at the worst score seen.
+        own, flat = curves[standing.name], (np.zeros(1), np.full(1, floor))
         steps = np.unique(np.concatenate([at for at, _ in (own or curves[baseline]).values()]))
-        flat = np.zeros(1), np.full(1, floor)
-        rows = (own.get(repeat, flat) for repeat in repeats)
+        rows = (own.get(repeat, flat) for repeat in repeats or standing.finding.scores)
         return steps, np.array([np.interp(steps, at, merits, left=floor) for at, merits in rows])
 
-    def ends(merits: np.ndarray) -> np.ndarray:
+    def ends(repeats: list[int]) -> np.ndarray:
+        _, merits = seed_curves(base, repeats)
         return merits.max(axis=1) if study.task.score_at == "best" else merits[:, -1]
 
     found = {}
-    for each in ranked:
-        if each is not base and (curves[each.name] or not each.kept):
-            shared = _shared_repeats([each, base])
-            own, theirs = (seed_curves(one, shared or list(one.finding.scores)) for one in (each, base))
-            cheapness = _time_ratio(_paces(study, base), _paces(study, each))
-            found[each.name] = _speedup(study, own, theirs, ends(theirs[1]), cheapness, is_paired=bool(shared))
-    last = sign * float(ends(seed_curves(base, list(base.finding.scores))[1]).mean())
-    return Speedups(baseline, last if study.target is None else study.target, found, False) if found else None
+    for standing in ranked:
+        if standing is not base and (curves[standing.name] or not standing.kept):
+            shared = _shared_repeats([standing, base])
+            own, theirs = seed_curves(standing, shared), seed_curves(base, shared)
+            pace = _time_ratio(_step_seconds(study, base), _step_seconds(study, standing))
+            found[standing.name] = _speedup(study, own, theirs, ends(shared), pace, bool(shared))
+    target = sign * float(ends([]).mean()) if study.target is None else study.target
+    return Speedups(baseline, target, found, across_lengths=False) if found else None
 
 
 def across_lengths(points: Sequence[tuple[StudyRecord, Sequence[Standing]]]) -> Speedups | None:
-    """Speed-ups from final scores, each of a whole schedule tuned for its length. The points are in rising order."""
-    study = points[-1][0]
-    sign, baseline = study.task.sign, study.baseline or ""
-    ranked = [{each.name: each for each in standings} for _, standings in points]
-    everywhere = {name: [each[name] for each in ranked] for name in ranked[-1] if all(name in each for each in ranked)}
+    """Find the speed-ups from the final scores of studies at rising run lengths, each with its ranked standings."""
+    study, baseline = points[-1][0], points[-1][0].baseline or ""
+    ranked = [{standing.name: standing for standing in standings} for _, standings in points]
+    everywhere = {name: [at[name] for at in ranked] for name in ranked[-1] if all(name in at for at in ranked)}
     if len(points) < 2 or (base := everywhere.pop(baseline, None)) is None:
         return None
 
     def lengths(standings: list[Standing]) -> np.ndarray:
-        return np.array([length_of(at, each) or at.value for (at, _), each in zip(points, standings, strict=True)])
+        return np.array([length_of(at, own) or at.value for (at, _), own in zip(points, standings, strict=True)])
 
     def seed_curves(standings: list[Standing], repeats: list[int]) -> SeedCurves:
-        scores = [[each.finding.scores[repeat] for repeat in repeats] or [each.mean or 0.0] for each in standings]
+        scores = [[own.finding.scores[repeat] for repeat in repeats] or [own.mean or 0.0] for own in standings]
         order = lengths(standings).argsort()
-        return lengths(standings)[order], sign * np.array(scores)[order].T
+        return lengths(standings)[order], study.task.sign * np.array(scores)[order].T
 
-    def paces(standings: list[Standing]) -> dict[int, float | None]:
-        return {run.repeat: (run.outcome.seconds or 0) / lengths(standings)[-1] for run in standings[-1].timed}
+    def step_seconds(standings: list[Standing]) -> dict[int, float]:
+        return {repeat: seconds / lengths(standings)[-1] for repeat, seconds in _run_seconds(standings[-1]).items()}
 
     found = {}
     for name, own in everywhere.items():
         shared = _shared_repeats(own + base)
-        theirs, cheapness = seed_curves(base, shared), _time_ratio(paces(base), paces(own))
-        found[name] = _speedup(study, seed_curves(own, shared), theirs, theirs[1][:, -1], cheapness, bool(shared))
+        theirs, pace = seed_curves(base, shared), _time_ratio(step_seconds(base), step_seconds(own))
+        found[name] = _speedup(study, seed_curves(own, shared), theirs, theirs[1][:, -1], pace, bool(shared))
     target = (base[-1].mean or 0.0) if study.target is None else study.target
-    return Speedups(baseline, target, found, True) if found else None
+    return Speedups(baseline, target, found, across_lengths=True) if found else None
 
 
 def _shared_repeats(standings: list[Standing]) -> list[int]:
-    """The repeats in which all of them have a score, or none if those are too few for an interval."""
-    shared = sorted(set.intersection(*(set(each.finding.scores) for each in standings)))
+    """Return the repeats in which all of these have a score, or none if those are too few for an interval."""
+    shared = sorted(set.intersection(*(set(standing.finding.scores) for standing in standings)))
     return shared if len(shared) >= FEWEST_REPEATS else []
 
 
 def _speedup(
-    study: StudyRecord, own: SeedCurves, base: SeedCurves, ends: np.ndarray, cheap: Interval | None, is_paired: bool
+    study: StudyRecord, own: SeedCurves, base: SeedCurves, ends: np.ndarray, pace: Interval | None, is_paired: bool
 ) -> Speedup:
-    """`ends` are the baseline's last merits, and `cheap` is how many times less time a step takes."""
+    """`ends` are the baseline's last merits, and `pace` is how many times faster the optimizer's steps are."""
     target = ends if study.target is None else study.target * study.task.sign
 
     def arrive(steps: np.ndarray, merits: np.ndarray) -> Arrival:
@@ -137,18 +135,18 @@ def _speedup(
         last = float(base[0][-1])
         theirs = theirs._replace(time=min(theirs.time, last), high=min(theirs.high, last))
     steps = speedup(ours, theirs)
-    return Speedup(ours, theirs, steps, steps and cheap and product(steps, cheap), is_paired)
+    return Speedup(ours, theirs, steps, steps and pace and product(steps, pace), is_paired)
 
 
 def _steps(study: StudyRecord, standing: Standing, run: Run) -> np.ndarray:
-    """A script's points may be merely numbered, which does not do where runs differ in length."""
+    """Return the steps of a run's held-out curve. A script's may be merely numbered, and are then scaled."""
     steps = np.array(run.outcome.curves.held_out_steps, dtype=float)
     is_numbered = study.equal == "time" and len(steps) and (steps == np.arange(len(steps)) + 1).all()
     return steps * (length_of(study, standing) or 1) / len(steps) if is_numbered else steps
 
 
 def _curves(study: StudyRecord, standing: Standing) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """Steps and merits, by repeat."""
+    """Return the steps and merits of an optimizer's held-out curves, by repeat."""
     curves = {}
     for run in standing.kept:
         if len(run.outcome.curves.held_out_metric) > 1:
@@ -159,21 +157,25 @@ def _curves(study: StudyRecord, standing: Standing) -> dict[int, tuple[np.ndarra
     return curves
 
 
-def _paces(study: StudyRecord, standing: Standing) -> dict[int, float | None]:
-    """Seconds for a step, by repeat. From the first point on, which leaves out starting and compiling."""
-    paces: dict[int, float | None] = {}
-    for run in standing.timed:
+def _run_seconds(standing: Standing) -> dict[int, float]:
+    return {run.repeat: run.outcome.seconds for run in timed(standing.kept) if run.outcome.seconds}
+
+
+def _step_seconds(study: StudyRecord, standing: Standing) -> dict[int, float]:
+    """Return a step's time by repeat. It counts from the first point on, which leaves out starting and compiling."""
+    times = {}
+    for run in timed(standing.kept):
         steps, seconds = _steps(study, standing, run), run.outcome.curves.held_out_seconds
         if len(steps) > 1 and steps[-1] > steps[0]:
             whole = (run.outcome.seconds or 0) / steps[-1]
-            paces[run.repeat] = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0]) if seconds else whole
-    return paces
+            times[run.repeat] = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0]) if seconds else whole
+    return {repeat: time for repeat, time in times.items() if time}
 
 
-def _time_ratio(some: Mapping[int, float | None], others: Mapping[int, float | None]) -> Interval | None:
-    """The ratio of two optimizers' times. It has limits only where two repeats or more have a time of both."""
-    pairs = [(one, other) for repeat, one in some.items() if one and (other := others.get(repeat))]
-    if len(pairs) > 1:
+def _time_ratio(first: Mapping[int, float], second: Mapping[int, float]) -> Interval | None:
+    """Return the ratio of two optimizers' times. It has limits only if two repeats or more have a time of both."""
+    if len(pairs := [(time, second[repeat]) for repeat, time in first.items() if repeat in second]) > 1:
         return ratio(*np.array(pairs).T)
-    times, other_times = ([time for time in each.values() if time] for each in (some, others))
-    return Interval(float(np.median(times) / np.median(other_times)), 0.0, inf) if times and other_times else None
+    if first and second:
+        return Interval(float(np.median([*first.values()]) / np.median([*second.values()])), 0.0, inf)
+    return None

@@ -1,4 +1,4 @@
-"""Several studies of the same optimizers, side by side."""
+"""Sets several studies of the same optimizers side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ class Overview:
     """Everything that a report says about a suite."""
 
     analyses: dict[str, Analysis]
-    means: dict[str, dict[str, float | None]]  # by optimizer, best mean rank first, then by task
-    mean_ranks: dict[str, float]  # only for optimizers that have scores on every task
-    repeats: int | None  # that the ranks are taken over; None if they are the ranks of each task's final scores
+    means: dict[str, dict[str, float | None]]  # By optimizer, the best mean rank first, and then by task.
+    mean_ranks: dict[str, float]  # Only the optimizers that have scores on every task have one.
+    repeats: int | None  # How many repeats the ranks are taken over, or None if they rank each task's final scores.
     verdict: Verdict | None
-    pending: list[str]  # tasks that have yet to run; there is no verdict without them
+    pending: list[str]  # The tasks that have yet to run. There is no verdict without them.
 
     @property
     def axis(self) -> str | None:
@@ -49,30 +49,30 @@ class Overview:
     @cached_property
     def speedups(self) -> Speedups | None:
         """The speed-ups across run lengths, if those are what is varied."""
-        points = [(each.study, each.ranked) for each in self.analyses.values()]
+        points = [(analysis.study, analysis.ranked) for analysis in self.analyses.values()]
         return across_lengths(points) if self.axis in LENGTHS else None
 
 
 def survey(analyses: dict[str, Analysis], pending: Sequence[str] = ()) -> Overview:
-    """Rank the optimizers on each task, and judge who ranks best over all the tasks."""
+    """Rank the optimizers on each task, and judge which ranks best over all the tasks."""
     tasks = list(analyses.values())
-    ranked = [{each.name: each for each in task.ranked} for task in tasks]
+    ranked = [{standing.name: standing for standing in task.ranked} for task in tasks]
     names = list(dict.fromkeys(facts.name for task in tasks for facts in task.study.contenders))
-    everywhere = [name for name in names if all(name in each for each in ranked)]
+    everywhere = [name for name in names if all(name in on_task for on_task in ranked)]
     signs = np.array([task.study.task.sign for task in tasks]).reshape(-1, 1, 1)
 
     # Ranks within a repeat cannot allow for headroom, so verdicts that do allow for it are combined as they are.
     repeats = None
-    if all(each.finding.headroom is None for task in tasks for each in task.ranked):
-        counts = [len(each[name].scores) for each in ranked for name in everywhere]
+    if all(standing.finding.headroom is None for task in tasks for standing in task.ranked):
+        counts = [len(on_task[name].scores) for on_task in ranked for name in everywhere]
         repeats = min(counts or (task.repeats for task in tasks), default=0)
         if any(task.summary.budget for task in tasks):  # Under a budget, the scores decided who had later seeds.
             repeats = min(repeats, FEWEST_REPEATS)
 
     ranks, verdict = {}, None
     if everywhere:
-        scores = [[each[n].scores[:repeats] if repeats else [each[n].mean] for n in everywhere] for each in ranked]
-        merits = signs * np.array(scores)
+        rows = [[on_task[name] for name in everywhere] for on_task in ranked]
+        merits = signs * np.array([[own.scores[:repeats] if repeats else [own.mean] for own in row] for row in rows])
         ranks = dict(zip(everywhere, mean_ranks(merits).mean(axis=1).tolist(), strict=True))
         ranks = dict(sorted(ranks.items(), key=lambda pair: pair[1]))
         if repeats is None and not pending:
@@ -81,16 +81,16 @@ def survey(analyses: dict[str, Analysis], pending: Sequence[str] = ()) -> Overvi
             sequential = any(task.study.sequential and not task.summary.budget for task in tasks)
             verdict = judge_ranks(everywhere, merits, sequential)
 
-    found = {task: {each.name: each.mean for each in analysis.standings} for task, analysis in analyses.items()}
+    found = {task: {own.name: own.mean for own in analysis.standings} for task, analysis in analyses.items()}
     names.sort(key=lambda name: ranks.get(name, inf))
-    means = {name: {task: each.get(name) for task, each in found.items()} for name in names}
+    means = {name: {task: found[task].get(name) for task in analyses} for name in names}
     return Overview(analyses, means, ranks, repeats, verdict, list(pending))
 
 
 def _combine_verdicts(names: list[str], tasks: list[Analysis]) -> Verdict | None:
-    """An optimizer is beaten if it is off every task's shortlist. `names` are in the order of their mean ranks.
+    """Combine the tasks' verdicts on the optimizers `names`, which are in the order of their mean ranks.
 
-    So the shortlist holds the best optimizer of any one task with 95% confidence, and a winner won every task.
+    A winner won every task, and an optimizer is beaten if it is off every task's shortlist.
     """
     verdicts = [task.verdict for task in tasks if task.verdict]
     if len(verdicts) < len(tasks):

@@ -1,4 +1,4 @@
-"""Each optimizer's gap to the baseline and its best learning rate, from one of a suite's studies to the next."""
+"""Finds what a suite follows from one study to the next: gaps to the baseline, and best learning rates."""
 
 from math import inf
 
@@ -9,12 +9,12 @@ from steepest.stats import Interval, judge
 
 
 def gaps_to(analysis: Analysis, baseline: str) -> dict[str, Interval]:
-    """Each optimizer's score minus that of `baseline`, with 95% intervals that hold all at once.
+    """Return each optimizer's score minus that of `baseline`, with 95% intervals that hold all at once.
 
     Where seeds are uneven and the study had another baseline, its verdict gives only one limit, and only for the
     pairs that include the leader. The other limits are infinite.
     """
-    study, verdict, scores = analysis.study, analysis.verdict, {each.name: each.scores for each in analysis.ranked}
+    study, verdict, scores = analysis.study, analysis.verdict, {own.name: own.scores for own in analysis.ranked}
     if verdict is None or baseline not in scores or len(scores) == 1:
         return {}
     if study.baseline == baseline:
@@ -34,7 +34,7 @@ def gaps_to(analysis: Analysis, baseline: str) -> dict[str, Interval]:
 
 
 def best_lr(standing: Standing) -> Interval | None:
-    """The recommended learning rate, between the limits of where the best may be. None if it was not searched."""
+    """Return the recommended learning rate, within limits on where the best may lie, or None if it was not tuned."""
     lr = (standing.finding.settings or {}).get("lr")
     if "lr" not in standing.facts.space or not is_number(lr) or lr <= 0:
         return None

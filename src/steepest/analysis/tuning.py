@@ -1,4 +1,4 @@
-"""What one optimizer's trials say about its hyperparameters."""
+"""Finds what one optimizer's trials say about its hyperparameters."""
 
 from collections.abc import Sequence
 from math import floor, log, log10
@@ -14,17 +14,17 @@ _MOST_CANDIDATES = 100  # This keeps the time of a recommendation linear in the 
 
 
 def is_number(value: Any) -> TypeGuard[float]:
-    """Whether a hyperparameter's value can be put on an axis."""
+    """Say whether a hyperparameter's value can be put on an axis."""
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def tuning_score(outcome: Outcome) -> float | None:
-    """The validation score. Only a run that has a single score is tuned by the other."""
+    """Return the score that a run is tuned by: its validation score, or else its only score."""
     return None if outcome.status != "ok" else outcome.test if outcome.val is None else outcome.val
 
 
 def best_so_far(trials: Sequence[Run], sign: int) -> list[Run | None]:
-    """The run that tuning would keep after each trial: the first with the best validation score, if any finished."""
+    """Return the run that tuning would keep after each trial: the first with the best validation score, if any."""
     kept: list[Run | None] = []
     best, best_merit = None, -np.inf
     for run in trials:
@@ -38,7 +38,7 @@ def best_so_far(trials: Sequence[Run], sign: int) -> list[Run | None]:
 def recommend(
     repeats: list[list[Run]], kept: list[Run], space: dict[str, Dimension], sign: int, untrained_val: float | None
 ) -> dict[str, Any]:
-    """The settings, of those that won a repeat, whose nearest trials did best on validation over all the repeats.
+    """Of the settings that won a repeat, return those whose nearest trials did best over all the repeats.
 
     The single best run is mostly the one with the easiest split, and often sits beside settings that diverge.
     """
@@ -63,15 +63,23 @@ def recommend(
     return {name: _rounded(value, space[name]) if name in space else value for name, value in best.items()}
 
 
-def find_edges(kept: list[Run], recommended: dict[str, Any], space: dict[str, Dimension], trials: int) -> list[Edge]:
-    """Where the recommended value is near an end of its range, and most repeats' best are in that quarter."""
-    near = 1 / min(max(trials, 4), 8)  # Few trials seldom get closer to the end than this.
+def edges_of(
+    settings: dict[str, Any], space: dict[str, Dimension], near: float = 0.02, kept: Sequence[Run] = ()
+) -> list[Edge]:
+    """Find the settings that lie at an end of the range that was searched.
+
+    Args:
+        settings: The recommended settings.
+        space: What was searched.
+        near: The share of a range that counts as its end.
+        kept: A grid's best run of each repeat. Most of these must then lie in that quarter of the range too.
+    """
     edges = []
     for name, dimension in space.items():
-        if (bounds := _bounds(dimension)) is None or not is_number(recommended.get(name)):
+        if (bounds := _bounds(dimension)) is None or not is_number(settings.get(name)):
             continue
-        position = _position(recommended[name], dimension, *bounds)
-        typical = median(_position(run.hyperparameters[name], dimension, *bounds) for run in kept)
+        position = _position(settings[name], dimension, *bounds)
+        typical = median([_position(run.hyperparameters[name], dimension, *bounds) for run in kept] or [position])
         if position <= near and typical <= 1 / 4 and bounds[0] != 0:  # There is seldom anything to try below zero.
             edges.append(Edge(name, "low", bounds[0]))
         elif position >= 1 - near and typical >= 3 / 4:
@@ -79,28 +87,15 @@ def find_edges(kept: list[Run], recommended: dict[str, Any], space: dict[str, Di
     return edges
 
 
-def edges_of(settings: dict[str, Any], space: dict[str, Dimension]) -> list[Edge]:
-    """Where a setting is at the very end of what was searched."""
-    edges = []
-    for name, dimension in space.items():
-        if (bounds := _bounds(dimension)) is not None and is_number(value := settings.get(name)):
-            position = _position(value, dimension, *bounds)
-            if position <= 0.02 and bounds[0] != 0:
-                edges.append(Edge(name, "low", bounds[0]))
-            elif position >= 0.98:
-                edges.append(Edge(name, "high", bounds[1]))
-    return edges
-
-
 def _coordinates(values: list[Any], dimension: Dimension) -> np.ndarray:
-    """Numbers as quantiles of those tried, whatever their distribution; choices as whole numbers, all 1 apart."""
+    """Place numbers at their quantiles among those tried, and choices at whole numbers."""
     if dimension.choices is None and all(map(is_number, values)):
         return np.searchsorted(np.sort(values), values) / len(values)
     return np.unique([repr(value) for value in values], return_inverse=True)[1]
 
 
 def _rounded(value: Any, dimension: Dimension) -> Any:
-    """Three significant digits, counted from 1 for a value like 0.9995, unless that leaves the range."""
+    """Round to three significant digits, counted from 1 for a value like 0.9995, unless that leaves the range."""
     if dimension.choices is not None or not isinstance(value, float) or value == 0:
         return value
     rounded = round(value, 2 - floor(log10(1 - value if 0.5 < value < 1 else abs(value))))
@@ -119,7 +114,7 @@ def _bounds(dimension: Dimension) -> tuple[float, float] | None:
 
 
 def _position(value: float, dimension: Dimension, low: float, high: float) -> float:
-    """Where a value lies in its range, from 0 to 1."""
+    """Return where a value lies in its range, from 0 to 1."""
     if dimension.choices is not None:
         return 0.0 if value == low else 1.0 if value == high else 0.5
     return log(value / low) / log(high / low) if dimension.log else (value - low) / (high - low)

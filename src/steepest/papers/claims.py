@@ -20,7 +20,7 @@ class Claim:
     ahead: bool
 
     def finding(self, measured: Measured) -> str | None:
-        """How the claim fares in one column. None unless all the optimizers that it names were run."""
+        """Say how the claim fares in one column, or return None unless all the optimizers that it names were run."""
         names = [self.subject, *self.rivals]
         if not {*measured.values[self.measure], *measured.failed} >= set(names):
             return None
@@ -40,7 +40,7 @@ class Claim:
 
 
 def _tables(*tables: int, but: Sequence[str] = ()) -> list[Column]:
-    """`but` names the columns in which the paper's own figures go against a claim."""
+    """Return the columns of these tables, except those in which the paper's own figures go against the claim."""
     return [column for column in pick_columns(SOYDANER, {"table": tables}) if column.name not in but]
 
 

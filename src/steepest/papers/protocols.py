@@ -15,7 +15,7 @@ from steepest.tasks.catalog import DATA_SETS, MODELS
 class Column:
     """One model on one data set, trained with each of a paper's optimizers."""
 
-    place: str  # where the paper reports it, such as "Table 3"
+    place: str  # Where the paper reports the column, such as "Table 3".
     data_set: str
     model: str
 
@@ -26,10 +26,12 @@ class Column:
 
     @property
     def title(self) -> str:
+        """The column's name in reports."""
         return f"{self.place}: {MODELS[self.model]} on {DATA_SETS[self.data_set]}"
 
     @property
     def kind(self) -> str:
+        """Either "classification", "reconstruction" or "denoising"."""
         if self.model.endswith("denoising"):
             return "denoising"
         return "reconstruction" if self.model.startswith("cae") else "classification"
@@ -44,10 +46,12 @@ class Column:
 
 @dataclass(frozen=True)
 class Paper:
+    """The columns and optimizers of one paper."""
+
     name: str
     citation: str
     columns: Sequence[Column]
-    optimizers: Mapping[str, Mapping[str, Any]]  # built-in names, with their fixed hyperparameters
+    optimizers: Mapping[str, Mapping[str, Any]]  # Built-in names, with their fixed hyperparameters.
 
 
 _KERAS_EPSILON = 1e-7
@@ -68,7 +72,7 @@ SOYDANER = Paper(
         "momentum": {"lr": 0.01, "momentum": 0.9},
         "nesterov": {"lr": 0.01, "momentum": 0.9},
         "adagrad": {"lr": 0.001, "eps": _KERAS_EPSILON},
-        "adadelta": {"lr": 1.0, "rho": 0.95, "eps": _KERAS_EPSILON},  # the paper's equation for it has no rate
+        "adadelta": {"lr": 1.0, "rho": 0.95, "eps": _KERAS_EPSILON},  # The paper gives it no learning rate.
         "rmsprop": {"lr": 0.001, "alpha": 0.9, "eps": _KERAS_EPSILON},
         **dict.fromkeys(["adam", "adamax", "nadam", "amsgrad"], _SOYDANER_ADAM),
     },
@@ -84,7 +88,7 @@ PAPERS = {paper.name: paper for paper in (SOYDANER, TATO)}
 
 @cache
 def published(column: Column, measure: str) -> Mapping[str, float]:
-    """The printed figure of each optimizer that has one. Accuracies are fractions."""
+    """Return the printed figure of each optimizer that has one. Accuracies are fractions."""
     rows = csv.DictReader(files("steepest.papers").joinpath("published.csv").read_text("utf-8").splitlines())
     return {row["optimizer"]: float(row[measure]) for row in rows if row["column"] == column.name and row[measure]}
 
@@ -98,7 +102,7 @@ def _labels(column: Column) -> dict[str, list[str]]:
 
 
 def pick_columns(paper: Paper, wanted: Mapping[str, Sequence[object]]) -> list[Column]:
-    """The columns that match one of the wanted values of "table", "model" and "kind", for each that has any."""
+    """Return the columns that have one of the `wanted` values of "table", "model" and "kind". No values means any."""
     columns = list(paper.columns)
     for what, values in wanted.items():
         known = list(dict.fromkeys(label for column in paper.columns for label in _labels(column)[what]))

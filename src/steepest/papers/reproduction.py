@@ -2,19 +2,19 @@
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from statistics import median
 
-from steepest.analysis.standing import Standing
 from steepest.analysis.words import count, listing
 from steepest.files import safe_name, write_atomically
 from steepest.papers import figures, tables
 from steepest.papers.measured import failed_cells, finished_cells, measure_column
 from steepest.papers.protocols import Column, Paper, published
+from steepest.records import Run
 from steepest.report import answers, html, wording
-from steepest.report.blocks import Answer, Block, Notes, Page, Picture, Section, Table
+from steepest.report.blocks import Answer, Block, Page, Table
 from steepest.report.method import method
 from steepest.report.suite import left_out
 from steepest.results import Results, Suite
@@ -32,7 +32,7 @@ class Reproduction(Suite):
         super().__init__({column.name: results[column.name] for column in self.columns}, folder, unreadable)
 
     @cached_property
-    def _cells(self) -> dict[Column, list[Standing]]:
+    def _cells(self) -> dict[Column, dict[str, list[Run]]]:
         return {column: finished_cells(self[column.name].study, self[column.name].ahead) for column in self.columns}
 
     @cached_property
@@ -47,14 +47,6 @@ class Reproduction(Suite):
     def save(self) -> None:
         """Write what a suite does, with the comparison as report.html, and comparison.csv and figures/ beside it."""
         super().save()
-        folder = self.folder / "figures"
-        saved = [folder / f"{safe_name(figure.name)}.svg" for figure in self._report.figures]
-        for column, grid in self._grids.items():
-            saved.append(folder / f"{column.name}-reconstructions.png")
-            write_atomically(saved[-1], grid.png)
-        for path in {folder / f"{column.name}-{name}" for column in self.paper.columns for name in figures.FILES}:
-            if path not in saved:  # an earlier state of the folder may have had more to show
-                path.unlink(missing_ok=True)
         write_atomically(self.folder / "comparison.csv", self._comparison_csv())
 
     def _comparison_csv(self) -> str:
@@ -70,18 +62,13 @@ class Reproduction(Suite):
                     writer.writerow([column.name, name, measure, theirs.get(name), ours[name], *basis])
         return file.getvalue()
 
-    @cached_property
-    def _grids(self) -> dict[Column, Picture]:
-        return {
-            column: grid
-            for column in self.findings
-            for grid in figures.reconstruction_grid(column, self._cells[column])
-        }
+    def _figure_files(self) -> Iterable[str]:
+        return (f"{column.name}-{name}" for column in self.paper.columns for name in figures.FILES)
 
     def _answer(self) -> Answer:
         cells = len(self.paper.columns) * len(self.paper.optimizers)
         run = tables.cells_run(self.findings)
-        odd = tables.cells_run({column: each for column, each in self.findings.items() if each.odd_data})
+        odd = tables.cells_run({column: measured for column, measured in self.findings.items() if measured.odd_data})
         headline = f"{run} of {cells} cells have been run" + (f", {odd} on partial or altered data." if odd else ".")
         agreements = [
             agreement
@@ -105,46 +92,35 @@ class Reproduction(Suite):
         return Answer(headline, details)
 
     def _summary(self) -> list[Block]:
-        agreement = [self._table()] if self.findings else []
-        return [*agreement, *tables.claims_table(self.findings)]
+        return [self._table() if self.findings else None, *tables.claims_table(self.findings)]
 
     def _column_blocks(self, column: Column) -> list[Block]:
-        """A column's table, its verdict if it has one, and what went wrong in it."""
-        analysis = self[column.name].analysis
-        blocks: list[Block] = []
-        if column in self.findings:
-            blocks.append(tables.column_table(self.paper, column, self.findings[column]))
-        if notes := wording.caveats(analysis):
-            blocks.append(Notes(notes))
-        if analysis.verdict or column not in self.findings:
+        """Return a column's table, what went wrong in it, and its verdict if it has one."""
+        analysis, measured = self[column.name].analysis, self.findings.get(column)
+        table = tables.column_table(self.paper, column, measured) if measured else None
+        blocks: list[Block] = [table, wording.caveats(analysis)]
+        if analysis.verdict or not measured:
             answer = answers.answer(analysis)
             basis = ["By the scores at the end of training:"] if "best accuracy" in column.measures else []
             blocks.append(" ".join([*basis, answer.headline, *answer.details]))
         return blocks
 
-    def _page(self, *sections: Section) -> Page:
-        return Page(f"Reproduction of {self.paper.name}", self.paper.citation, sections)
-
-    def _full_page(self, folders: dict[str, str]) -> Page:
-        return self._report
-
-    @cached_property
-    def _report(self) -> Page:
-        sections = [Section("", [self._answer(), *tables.caveats(self.findings), *self._summary()])]
+    def _full_page(self) -> Page:
+        notes = [f"{column.title}. {note}" for column, measured in self.findings.items() for note in measured.notes]
+        sections: dict[str, list[Block]] = {"": [self._answer(), notes, *self._summary()]}
         for column, cells in self._cells.items():
-            analysis = self[column.name].analysis
-            charts = [*figures.loss_figures(column, cells), *figures.time_figure(column, cells)]
-            grid = [self._grids[column]] if column in self._grids else []
-            sections.append(Section(column.title, [*self._column_blocks(column), *charts, *grid, method(analysis)]))
-        return self._page(*sections)
+            how = method(self[column.name].analysis)
+            sections[column.title] = [*self._column_blocks(column), *figures.column_figures(column, cells), how]
+        return Page(f"Reproduction of {self.paper.name}", self.paper.citation, sections)
 
     def _table(self) -> Table:
         links = {column: f"{safe_name(column.name)}/report.html" for column in self.columns}
         return tables.agreement_table(self.findings, links)
 
     def _terminal_page(self) -> Page:
-        columns = [Section(column.title, self._column_blocks(column)) for column in self.columns]
-        return self._page(*columns, Section("Against the paper", [*self._summary(), self._answer()]))
+        sections = {column.title: self._column_blocks(column) for column in self.columns}
+        sections["Against the paper"] = [*self._summary(), self._answer()]
+        return Page(f"Reproduction of {self.paper.name}", self.paper.citation, sections)
 
     def _repr_html_(self) -> str:
-        return html.to_fragment(self._terminal_page())
+        return html.to_html(self._terminal_page(), is_document=False)

@@ -1,4 +1,4 @@
-"""Our figures beside the published ones, for the report and the manual alike."""
+"""Sets our figures beside the published ones, for the report and the manual alike."""
 
 from collections.abc import Collection, Iterator, Mapping
 from statistics import fmean, stdev
@@ -9,7 +9,7 @@ from steepest.analysis.words import count, listing
 from steepest.papers.claims import CLAIMS
 from steepest.papers.measured import Measured, higher_is_better
 from steepest.papers.protocols import TATO, Column, Paper, published
-from steepest.report.blocks import MISSING, Block, Cell, Notes, Table
+from steepest.report.blocks import MISSING, Cell, Table
 from steepest.tasks.catalog import MODELS
 
 Findings = Mapping[Column, Measured]
@@ -29,7 +29,7 @@ def _best(values: Mapping[str, float], measure: str) -> list[str]:
 
 
 def _our_best(measured: Measured, measure: str) -> list[str]:
-    """By the repeats that the verdict uses, so that the two name the same leader."""
+    """Name our best by the repeats that the verdict uses, so that the table and the verdict name the same leader."""
     return _best({name: fmean(values) for name, values in measured.judged(measure).items()}, measure)
 
 
@@ -42,14 +42,14 @@ def _marked(title: str, measured: Measured) -> str:
 
 
 def _side_by_side(column: Column, measured: Measured) -> tuple[dict[str, float], dict[str, float]]:
-    """The paper's figures and ours by the measure that ranks the column, for the optimizers that have both."""
+    """Return the paper's figures and ours by the measure that ranks the column, for the optimizers that have both."""
     theirs, ours = published(column, column.measures[0]), measured.means(column.measures[0])
     shared = [name for name in theirs if name in ours]
     return {name: theirs[name] for name in shared}, {name: ours[name] for name in shared}
 
 
 def rank_agreement(column: Column, measured: Measured) -> float | None:
-    """Spearman's correlation of the two rankings. None where there is too little to rank."""
+    """Return Spearman's correlation of the paper's ranking and ours, or None if there is too little to rank."""
     theirs, ours = (list(side.values()) for side in _side_by_side(column, measured))
     if len(ours) < 3 or len(set(theirs)) == 1 or len(set(ours)) == 1:
         return None
@@ -57,7 +57,7 @@ def rank_agreement(column: Column, measured: Measured) -> float | None:
 
 
 def column_table(paper: Paper, column: Column, measured: Measured) -> Table:
-    """A row for each optimizer that was run."""
+    """List the paper's figures and ours for each optimizer of a column that was run."""
     names = [name for name in paper.optimizers if name in measured.values[column.measures[0]]]
     parts: dict[str, list[str | Cell]] = {"optimizer": list(names)}
     repeats = _repeats(column, measured)
@@ -74,7 +74,7 @@ def column_table(paper: Paper, column: Column, measured: Measured) -> Table:
                 best = _best(values, measure) if side == "paper" else _our_best(measured, measure)
                 parts[f"{label}, {side}"] = [Cell(_number(values.get(name), measure), name in best) for name in names]
         if measure == column.measures[0] and max(repeats.values()) > 1:
-            spreads = {name: stdev(each) for name, each in measured.values[measure].items() if len(each) > 1}
+            spreads = {name: stdev(own) for name, own in measured.values[measure].items() if len(own) > 1}
             parts["s.d."] = [_number(spreads.get(name), measure) for name in names]
     caption = f"Each of our figures is {_marked(ours, measured)}. {bold}"
     if "best accuracy" in column.measures:
@@ -86,7 +86,7 @@ def column_table(paper: Paper, column: Column, measured: Measured) -> Table:
 
 
 def agreement_table(findings: Findings, links: Mapping[Column, str] | None = None) -> Table:
-    """A row for each column that was run."""
+    """List how well each column that was run agrees with the paper. `links` has the URLs of their reports."""
     rows: list[list[str | Cell]] = []
     for column, measured in findings.items():
         measure, agreement = column.measures[0], rank_agreement(column, measured)
@@ -117,7 +117,7 @@ def agreement_table(findings: Findings, links: Mapping[Column, str] | None = Non
 
 
 def claims_table(findings: Findings) -> Iterator[Table]:
-    """A row for each claim and each column that bears on it, if there are any."""
+    """List how each claim fares in each column that bears on it. There is no table if no column does."""
     rows = [
         [claim.text, _marked(column.place if column in TATO.columns else column.title, findings[column]), finding]
         for claim in CLAIMS
@@ -132,13 +132,8 @@ def claims_table(findings: Findings) -> Iterator[Table]:
         yield Table(["claim", "column", "finding"], rows, "lll", caption)
 
 
-def caveats(findings: Findings) -> Iterator[Block]:
-    """Partial data and diverged runs."""
-    if notes := [f"{column.title}. {note}" for column, measured in findings.items() for note in measured.notes]:
-        yield Notes(notes)
-
-
 def cells_run(findings: Findings) -> int:
+    """Count the cells that have a figure of ours."""
     return sum(len(measured.values[column.measures[0]]) for column, measured in findings.items())
 
 
@@ -150,7 +145,7 @@ def _absent(paper: Paper, column: Column, tried: Collection[str]) -> Iterator[st
 
 
 def not_run(paper: Paper, findings: Findings, failed: Mapping[Column, Collection[str]] | None = None) -> str:
-    """A sentence that names every cell that has no figure of ours, and has not failed."""
+    """Write a sentence that names every cell that has no figure of ours, and has not failed."""
     tried = {column: set((failed or {}).get(column, ())) for column in paper.columns}
     for column, measured in findings.items():
         tried[column].update(measured.values[column.measures[0]])

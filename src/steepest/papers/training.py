@@ -1,4 +1,4 @@
-"""A paper's columns and optimizers as the tasks and contenders of an ordinary suite."""
+"""Makes a paper's columns and optimizers into the tasks and contenders of an ordinary suite."""
 
 import io
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +21,7 @@ PICTURES = 8
 
 
 def _strip(images: Tensor) -> bytes:
-    """Images with values from 0 to 1, side by side in a PNG file."""
+    """Put images with values from 0 to 1 side by side in a PNG file."""
     row = torch.cat(images.float().clamp(0, 1).mul(255).round().byte().unbind(), dim=2)
     file = io.BytesIO()
     Image.fromarray(row.permute(1, 2, 0).squeeze(2).cpu().numpy()).save(file, "PNG")
@@ -30,7 +30,7 @@ def _strip(images: Tensor) -> bytes:
 
 @torch.no_grad()
 def reconstructions(model: nn.Module, batches: Iterable[Pair]) -> dict[str, bytes]:
-    """The first test images: as they are, as the model is given them, and as it draws them."""
+    """Return pictures of the first test images: as they are, as the model is given them, and as it draws them."""
     inputs, originals = (images[:PICTURES] for images in next(iter(batches)))
     return {"originals.png": _strip(originals), "inputs.png": _strip(inputs), "outputs.png": _strip(model(inputs))}
 
@@ -41,7 +41,7 @@ def _task(column: Column, images: ImageSet) -> Task:
 
 
 def tasks(columns: Sequence[Column]) -> dict[str, Callable[[], Task]]:
-    """All data is read now, so that none is found missing hours in. Noisy copies are made when their turn comes."""
+    """Return a function that builds each column's task. All data is read now, so that none is missed hours later."""
     load = cache(load_images)
     return {
         column.name: partial(_task, column, load(column.data_set, labelled=is_classifier(column.model)))
@@ -50,7 +50,7 @@ def tasks(columns: Sequence[Column]) -> dict[str, Callable[[], Task]]:
 
 
 def contenders(paper: Paper, names: Sequence[str]) -> list[Contender]:
-    """The named optimizers, or all of the paper's, with its settings and in its order."""
+    """Return the named optimizers, or all of the paper's, with its settings and in its order."""
     for name in names:
         if name not in paper.optimizers:
             raise unknown(f"optimizer of {paper.name}", name, paper.optimizers)

@@ -1,1 +1,1 @@
-"""An analysis in; terminal text, an offline page, figures and exports out."""
+"""Shows an analysis as terminal text, an offline page, figures and exported files."""

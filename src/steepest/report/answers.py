@@ -1,22 +1,22 @@
-"""A study's verdict in plain words: what to use, what it gains, what is in doubt, and what would settle that."""
+"""Gives a study's verdict in plain words: what to use, what it gains, what is in doubt, and what would settle that."""
 
 from collections.abc import Iterator
 from math import ceil, isfinite
 
 from steepest.analysis import Analysis, Standing
+from steepest.analysis.speedups import length_of, run_time_ratio
 from steepest.analysis.words import count, listing
 from steepest.records import UNTOUCHED
 from steepest.report.blocks import Answer
-from steepest.report.speed import cost_of_the_leader
-from steepest.report.units import Units, setting
+from steepest.report.units import Units, duration, setting
 from steepest.stats import MOST_FORECAST_REPEATS, Verdict
 
 _ALL_DIVERGED = Answer("No optimizer trained the model: every run diverged.", ["Check the data and the loss for NaN."])
 
 
 def answer(analysis: Analysis) -> Answer:
-    """Which optimizer to use, and how sure that is."""
-    ranked, verdict, units = analysis.ranked, analysis.verdict, Units.of(analysis)
+    """Say which optimizer to use, and how sure that is."""
+    ranked, verdict, units = analysis.ranked, analysis.verdict, Units(analysis)
     if not ranked:
         return _nothing_scored(analysis)
     if not any(standing.kept for standing in ranked):
@@ -34,11 +34,14 @@ def answer(analysis: Analysis) -> Answer:
         lack = "No verdict" if analysis.summary.has_ended else "No verdict yet"
         return Answer(f"{lack}: {best.name} leads, but that may be chance.", [f"Its {score}."])
 
-    details = [*_gains(analysis, verdict, units), *_against_baseline(analysis, verdict), *cost_of_the_leader(analysis)]
+    details = [*_gains(analysis, verdict, units), *_cost(analysis)]
     if verdict.winner is not None:
         rivals = "every rival" if len(ranked) == len(analysis.standings) else "every rival that was judged"
         proof = f"Its {score}, and with 95% confidence it beats {rivals}{_even_if_tuned(ranked[1:])}."
-        return Answer(f"{_advice(best)}: it is the winner.", [proof, *details, *_untuned_rivals(ranked[1:])])
+        # A verdict that knows no headroom says nothing of the settings beyond those tried.
+        if names := listing([own.name for own in ranked[1:] if own.finding.edges and own.headroom is None], most=6):
+            details.append(f"But the best settings of {names} lie at an edge of those tried. Tune further.")
+        return Answer(f"{_advice(best)}: it is the winner.", [proof, *details])
     details = [f"Its {score}.", *details, " ".join(_doubt(analysis, verdict, units))]
     if _is_settled(verdict):
         return Answer(f"{_advice(best)}: it leads, and no other can be much better.", details)
@@ -49,7 +52,7 @@ def answer(analysis: Analysis) -> Answer:
 
 
 def _is_own(standing: Standing) -> bool:
-    """Whether this is the optimizer that the user's script builds."""
+    """Say whether this is the optimizer that the user's script builds."""
     return bool((standing.facts.script or {}).get("is_own"))
 
 
@@ -80,15 +83,9 @@ def _even_if_tuned(rivals: list[Standing]) -> str:
     return ", even allowing for more tuning" if any(rival.headroom for rival in rivals) else ""
 
 
-def _untuned_rivals(rivals: list[Standing]) -> Iterator[str]:
-    """A verdict that knows no headroom says nothing of the settings beyond those tried."""
-    if names := [rival.name for rival in rivals if rival.finding.edges and rival.headroom is None]:
-        yield f"But the best settings of {listing(names, most=6)} lie at an edge of those tried. Tune further."
-
-
 def _gains(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
-    """One sentence, with one number, for each rival that matters: the closest, the baseline and the plain script."""
-    (leader, *rivals), baseline = analysis.ranked, analysis.study.baseline
+    """Give one number for each rival that matters: the closest, the baseline and the untouched script."""
+    rivals, baseline = analysis.ranked[1:], analysis.study.baseline
     closest = min(rivals, key=lambda rival: rival.rank or 0)
     for rival in rivals:
         titles = {baseline: f"the baseline, {rival.name}", UNTOUCHED: "your untouched script"}
@@ -98,8 +95,6 @@ def _gains(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
             titles[baseline] = "your own optimizer" + (tuning if rival.facts.space else "")
         if rival.name in titles or rival is closest:
             yield _gain(analysis, verdict, rival, titles.get(rival.name, f"the closest rival, {rival.name}"), units)
-    if leader.name in (baseline, UNTOUCHED) and not _is_own(leader):
-        yield f"No other did better than {'the baseline' if leader.name == baseline else 'your untouched script'}."
     if analysis.summary.untouched is not None:
         yield f"Your script as it stands scored {units.score(analysis.summary.untouched)}, in one run."
 
@@ -121,18 +116,27 @@ def _gain(analysis: Analysis, verdict: Verdict, rival: Standing, title: str, uni
     return f"{text} (with 95% confidence at least {units.difference(least)})." if least > 0 else f"{text}."
 
 
-def _against_baseline(analysis: Analysis, verdict: Verdict) -> Iterator[str]:
-    """What the gaps show about the optimizers other than the leader."""
-    gaps = {name: gap for name, gap in verdict.gaps.items() if name != verdict.leader}
-    above = [name for name, gap in gaps.items() if gap.low > 0]
-    below = [name for name, gap in gaps.items() if gap.high < 0]
-    better = above if analysis.study.task.higher_is_better else below
-    if better and analysis.study.baseline not in verdict.shortlist:
-        yield f"{listing(better, most=6)} also {'beats' if len(better) == 1 else 'beat'} the baseline."
+def _cost(analysis: Analysis) -> Iterator[str]:
+    """Say what the leader costs beyond the baseline, or else beyond its closest rival, if that is much."""
+    study, (leader, *rivals) = analysis.study, analysis.ranked
+    other = min(rivals, key=lambda rival: (rival.name != study.baseline, rival.rank or 0))
+    advice = ' With equal="time", it would get fewer steps.' if study.task.steps else ""
+    own, theirs = leader.facts.step_seconds, other.facts.step_seconds
+    if study.equal == "time":
+        steps, others = length_of(study, leader) or 0, length_of(study, other) or 0
+        yield f"That is at equal time, in which it takes {count(steps, 'step')} and {other.name} takes {others:,}."
+    elif (slower := run_time_ratio(leader, other)) and slower.low > 0:
+        if slower.low > 1 and slower.mean > 1.05:
+            yield f"For the same steps it takes {slower.mean:.3g} times as long as {other.name}.{advice}"
+    elif own and theirs and own > 2 * theirs and study.task.steps:
+        yield (
+            f"It costs more: its step() takes {duration(own)}, against {duration(theirs)} for {other.name}, which adds "
+            f"{duration((own - theirs) * study.task.steps)} to a run of the same steps.{advice}"
+        )
 
 
 def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
-    rivals = [each for each in analysis.ranked[1:] if each.name in verdict.shortlist]
+    rivals = [rival for rival in analysis.ranked[1:] if rival.name in verdict.shortlist]
     if rivals:
         yield f"Still on the shortlist: {listing([rival.name for rival in rivals], most=8)}."
     if analysis.summary.doubt == "tuning":
@@ -146,15 +150,11 @@ def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
         bound = f"With 95% confidence no other beats {verdict.leader} by more than {units.gap(verdict.regret)}"
         bound += _even_if_tuned(rivals)
         yield f"{bound}, so more runs are not worth their cost." if _is_settled(verdict) else f"{bound}."
-        spans = {each.name: max(each.scores) - min(each.scores) for each in analysis.ranked}
-        is_erratic = spans.get(verdict.challenger or "", 0) > 5 * spans[verdict.leader] > 0
-        if is_erratic and not _is_settled(verdict) and analysis.summary.doubt != "tuning":
-            yield f"It is the erratic scores of {verdict.challenger} that make this bound so wide."
     elif analysis.summary.doubt != "tuning":
         yield "The runs are too few to say how much better another may be."
 
     # A reader who compares the scores would otherwise take this for a mistake.
-    beaten = next((each for each in analysis.ranked if each.name not in verdict.shortlist), None)
+    beaten = next((rival for rival in analysis.ranked if rival.name not in verdict.shortlist), None)
     if beaten and (lower := [rival.name for rival in rivals if (rival.rank or 0) > (beaten.rank or 0)]):
         reason = f"varied too much from {analysis.summary.unit} to {analysis.summary.unit} to be ruled out"
         if analysis.summary.doubt is not None:
@@ -171,7 +171,7 @@ def _headroom(analysis: Analysis, rivals: list[Standing], units: Units) -> Itera
 
 
 def _outlook(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
-    """What would settle the doubt."""
+    """Say what would settle the doubt."""
     summary, aim = analysis.summary, "name a winner"
     if analysis.bounds_a_gain(verdict.regret, analysis.ranked[0]) and verdict.negligible:
         aim += f" or bring that bound under {units.gap(verdict.negligible)}"

@@ -1,4 +1,4 @@
-"""The code that builds an optimizer as the study tuned it."""
+"""Writes the code that builds an optimizer as the study tuned it."""
 
 import re
 import shlex
@@ -15,15 +15,15 @@ _MODES = "Call optimizer.train() to train, and optimizer.eval() to evaluate or s
 
 
 def run_command(folder: Path) -> str:
-    """The command that trains the user's script with the advice of the study in `folder`."""
+    """Write the command that trains the user's script with the advice of the study in `folder`."""
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     return f"# Train your script this way, with no edit:\nsteepest run {shlex.quote(folder.as_posix())}"
 
 
 def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], steps: int | None) -> str:
-    """Source that defines `optimizer` and `scheduler` for a `model`."""
+    """Write source that defines `optimizer` and `scheduler` for a `model`, or the changes to the user's script."""
     if facts.script is not None:
-        return script_changes(facts, hyperparameters)
+        return _script_changes(facts, hyperparameters)
     names = [facts.factory, *filter(None, map(_named_object, hyperparameters.values()))]
     modules = [name.rpartition(".")[0] for name in names if "." in name and not name.startswith("steepest.")]
     own = [name for name in names if "." not in name]
@@ -50,8 +50,8 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
     return "\n".join(lines)
 
 
-def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> str:
-    """The lines to change in the user's script, for it to train as the study's runs did."""
+def _script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> str:
+    """Write the lines to change in the user's script, for it to train as the study's runs did."""
     if not (script := facts.script):
         values = {"optimizer": facts.name, **hyperparameters}
         return "\n".join(_comment(f"In your command, let {{{name}}} be {value}") for name, value in values.items())
@@ -60,14 +60,14 @@ def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> st
     factor = hyperparameters.get("lr", script["rate"]) / script["rate"]
     decay, steps = _decay_changes(script, hyperparameters, factor)
     optimizers = script.get("several") or [script]
-    names = [f"{each['factory']} ({each['place']})" if each["place"] else each["factory"] for each in optimizers]
+    names = [f"{one['factory']} ({one['place']})" if one["place"] else one["factory"] for one in optimizers]
     own, scales = " and ".join(names), script.get("scales") or [1] * len(names)
     if len(set(scales)) > 1 and script["decay"] and "weight_decay" not in hyperparameters:
         steps = ["Divide each weight decay by the factor of its optimizer, so that weights shrink as before."]
-    for name, each, scale in reversed(list(zip(names, optimizers, scales, strict=True))):
+    for name, optimizer, scale in reversed(list(zip(names, optimizers, scales, strict=True))):
         if (times := factor * scale) != 1:
             whose = "that the script sets" if len(names) == 1 else f"of {name}"
-            change = f"{each['rate']:g} becomes {each['rate'] * times:g}"
+            change = f"{optimizer['rate']:g} becomes {optimizer['rate'] * times:g}"
             steps.insert(0, f"Multiply each learning rate {whose} by {times:.4g}: {change}.")
     if script["is_own"]:
         steps += [f"Set {_argument(name, value)}." for name, value in hyperparameters.items() if name not in _SCALED]
@@ -93,7 +93,7 @@ def script_changes(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> st
 
 
 def _decay_changes(script: dict[str, Any], settings: dict[str, Any], factor: float) -> tuple[dict[str, Any], list[str]]:
-    """The arguments that give the runs' decay, and what else to do for it."""
+    """Return the arguments that give the runs' decay, and what else to do for it."""
     own, form, switches = script["decay"], script["decay_form"], script.get("decoupling", {})
     if script.get("has_own_decay"):
         return {}, ["Where the script gives a group a weight decay other than 0, drop it."] if own else []
@@ -128,7 +128,7 @@ def _call(facts: ContenderFacts, hyperparameters: dict[str, Any]) -> str:
 
 
 def _named_object(value: Any) -> str | None:
-    """The class, function or dtype that the records hold as "<torch.optim.SGD>"."""
+    """Return the class, function or dtype that the records hold as "<torch.optim.SGD>"."""
     match = re.fullmatch(r"<([A-Za-z_][\w.]*)>", value) if isinstance(value, str) else None
     return match[1] if match else None
 
@@ -147,6 +147,6 @@ def _literal(value: Any) -> str:
             return name
         case str() if value.isidentifier():
             return f'"{value}"'
-        case list() | tuple():  # JSON turns a tuple such as `betas` into a list
+        case list() | tuple():  # JSON turns a tuple such as `betas` into a list.
             return f"({', '.join(map(_literal, value))}{',' if len(value) == 1 else ''})"
     return repr(value)

@@ -18,9 +18,9 @@ from steepest.errors import SteepestError
 _CHILD = """
 import json, sys, vl_convert
 for line in sys.stdin:
-    print(json.dumps(vl_convert.vegalite_to_svg(**json.loads(line), allowed_base_urls=[])), flush=True)
+    print(json.dumps(vl_convert.vegalite_to_svg(json.loads(line), allowed_base_urls=[])), flush=True)
 """
-_children: dict[int, subprocess.Popen[bytes]] = {}  # by the parent's id, as a fork must not use its parent's child
+_children: dict[int, subprocess.Popen[bytes]] = {}  # By the parent's id, as a fork must not use its parent's child.
 _lock = threading.Lock()
 
 
@@ -28,9 +28,9 @@ class DrawingError(SteepestError):
     """The chart library could not draw."""
 
 
-def draw(spec: dict[str, Any], config: dict[str, Any]) -> str:
-    """A Vega-Lite chart as SVG."""
-    request = json.dumps({"vl_spec": spec, "config": config}).encode() + b"\n"
+def draw(spec: dict[str, Any]) -> str:
+    """Draw a Vega-Lite chart as SVG, with no browser and no network."""
+    request = json.dumps(spec).encode() + b"\n"
     with _lock:
         try:
             child = _child()

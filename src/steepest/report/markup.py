@@ -1,4 +1,4 @@
-"""A table as Markdown or LaTeX."""
+"""Renders a table as Markdown or LaTeX."""
 
 import re
 
@@ -15,14 +15,14 @@ _LATEX_ESCAPES = str.maketrans(
 
 
 def to_markdown(table: Table) -> str:
-    """A GitHub-style table, and its caption as a paragraph."""
+    """Render a table in GitHub's Markdown, with its caption as a paragraph."""
     rows = [[_markdown_cell(cell) for cell in row] for row in table.cells]
     rows.insert(1, ["---:" if align == "r" else ":---" for align in table.align])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{_markdown(table.caption)}\n"
 
 
 def to_latex(table: Table) -> str:
-    """A `table` float, which needs the booktabs package."""
+    """Render a table as a LaTeX float, which needs the booktabs package."""
     heading, *rows = (" & ".join(map(_latex_cell, row)) + r" \\" for row in table.cells)
     body = [r"\toprule", heading, r"\midrule", *rows, r"\bottomrule"]
     size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if len(table.align) > 6 else ""  # It must fit a page.

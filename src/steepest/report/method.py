@@ -1,4 +1,4 @@
-"""How a study was run, in a paragraph fit for a paper."""
+"""Describes how a study was run, in a paragraph fit for a paper."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ _SOFTWARE = {"steepest": "steepest", "torch": "PyTorch", "python": "Python"}
 
 
 def method(analysis: Analysis) -> str:
-    """The task, the tuning, the statistics, and what it all ran on."""
+    """Describe the task, the tuning, the statistics, and what it all ran on."""
     study = analysis.study
     sentences = [*_training(analysis), *_schedules(study), analysis.summary.method, *_runs(analysis)]
     return " ".join(filter(None, [*sentences, *_environment(study)]))
@@ -28,7 +28,7 @@ def method(analysis: Analysis) -> str:
 
 def _training(analysis: Analysis) -> Iterator[str]:
     study, task = analysis.study, analysis.study.task
-    scored = Units.of(analysis).split + task.metric
+    scored = Units(analysis).split + task.metric
     yield f"We compared {count(len(study.contenders), 'optimizer')} on {task.name}, by {scored}."
     if task.steps is not None:
         model = "a model" if task.parameters is None else f"a model of {count(task.parameters, 'parameter')}"
@@ -65,7 +65,8 @@ def _schedules(study: StudyRecord) -> Iterator[str]:
 
 def _runs(analysis: Analysis) -> Iterator[str]:
     if analysis.summary.budget is not None:
-        tuning, confirming = count(analysis.spent("tune"), "run"), analysis.spent("confirm")
+        stages = [run.stage for run in analysis.study.runs]
+        tuning, confirming = count(stages.count("tune"), "run"), stages.count("confirm")
         yield f"The study made {tuning} to tune and {confirming:,} to confirm (study seed {analysis.study.seed})."
     if short := [run.length for run in analysis.study.runs if run.length < 1]:
         yield (
@@ -75,7 +76,7 @@ def _runs(analysis: Analysis) -> Iterator[str]:
     if retried := sum(run.outcome.attempts > 1 for run in analysis.study.runs):
         yield f"After a failure, {count(retried, 'run')} had to be started again."
     if analysis.summary.noise:
-        yield f"The standard deviation between seeds was about {Units.of(analysis).gap(analysis.summary.noise)}."
+        yield f"The standard deviation between seeds was about {Units(analysis).gap(analysis.summary.noise)}."
 
 
 def _environment(study: StudyRecord) -> Iterator[str]:

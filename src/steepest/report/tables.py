@@ -1,172 +1,199 @@
-"""A study's tables."""
+"""The tables of a study's report."""
 
-from collections.abc import Iterator
-from math import isclose
+from math import inf, isclose
 from statistics import fmean
 
 from steepest.analysis import Analysis, Standing
-from steepest.analysis.differences import differences
-from steepest.analysis.speedups import length_of
+from steepest.analysis.speedups import Speedup, Speedups, length_of
 from steepest.analysis.words import count, listing
-from steepest.report.blocks import MISSING, Cell, Table
+from steepest.report.blocks import MISSING, Block, Cell, Table
 from steepest.report.units import Units, setting, settings
-from steepest.stats import Verdict
+from steepest.report.wording import differences
+from steepest.stats import FEWEST_REPEATS, Interval
 
-HEADROOM = "Headroom is the most that more tuning could gain an optimizer."
-
-
-def status(name: str, verdict: Verdict | None, rivals: int) -> str:
-    """What the verdict calls one of `rivals` optimizers; empty if that is not on the shortlist."""
-    if verdict is None or (rivals < 2 and name != verdict.winner) or name not in verdict.shortlist:
-        return ""
-    return "winner" if name == verdict.winner else "leader" if name == verdict.leader else "shortlist"
+_WIDEST = 10  # A limit that is further than this factor from its speed-up says nothing, and is left out.
 
 
 def ranking_table(analysis: Analysis, with_gaps: bool = True) -> Table:
-    """The shortlist and then the rest, each best first. Columns with nothing in them are left out."""
-    units, standings, study = Units.of(analysis), analysis.standings, analysis.study
-    verdict, caption = analysis.verdict, [_scores_caption(analysis, units)]
+    """List the shortlist and then the rest, each best first. Columns with nothing in them are left out."""
+    units, standings, study = Units(analysis), analysis.standings, analysis.study
+    caption = [_scores_caption(analysis, units)]
     columns = [  # The verdict comes second, so that a phone shows it.
-        ("optimizer", [each.name for each in standings]),
-        ("verdict", [_verdict_word(analysis, each) for each in standings]),
-        (units.split + units.label, [units.number(each.mean) for each in standings]),
+        ("optimizer", [own.name for own in standings]),
+        ("verdict", [_verdict_word(analysis, own) for own in standings]),
+        (units.split + units.label, [units.number(own.mean) for own in standings]),
     ]
     if leads := _leads_unlike_scores(analysis):
-        columns.append(("vs leader, same seeds", [units.number(leads.get(each.name), "+") for each in standings]))
-        caption.append("Each is compared with the leader on the seeds that both had.")
+        columns.append(("vs leader, same seeds", [units.number(leads.get(own.name), "+") for own in standings]))
+        caption.append("Each optimizer is compared with the leader on the seeds that both had.")
     else:
-        columns.append(("95% interval", [units.limits(each.finding.interval) for each in standings]))
-    if has_headroom(analysis):
-        columns.append(("headroom", [_headroom(analysis, each, units) for each in standings]))
-        caption.append(HEADROOM)
+        columns.append(("95% interval", [units.limits(own.finding.interval) for own in standings]))
+    if explanation := headroom_caption(analysis):
+        columns.append(("headroom", [_headroom(analysis, own, units) for own in standings]))
+        caption.append(explanation)
     if analysis.summary.unit == "seed":
-        columns.append(("seeds", [str(len(each.finding.scores) or MISSING) for each in standings]))
+        columns.append(("seeds", [str(len(own.finding.scores) or MISSING) for own in standings]))
     if study.equal == "time":
-        columns.append(("steps", [f"{length_of(study, each):,}" for each in standings]))
-    columns += [(name, [_further(each.metric(name)) for each in standings]) for name in analysis.metrics]
+        columns.append(("steps", [f"{length_of(study, own):,}" for own in standings]))
+    for name in analysis.metrics:
+        means = [own.metric(name) for own in standings]
+        columns.append((name, [MISSING if mean is None else f"{mean:#.4g}".rstrip(".") for mean in means]))
     if with_gaps and analysis.gaps:
-        columns.append(
-            (f"gap to {study.baseline}", [units.estimate(analysis.gaps.get(each.name)) for each in standings])
-        )
+        columns.append((f"gap to {study.baseline}", [units.estimate(analysis.gaps.get(own.name)) for own in standings]))
         caption.append("The intervals of the gaps hold all at once.")
-    columns.append(("lr", [setting((each.finding.settings or {}).get("lr", MISSING)) for each in standings]))
+    columns.append(("lr", [setting((own.finding.settings or {}).get("lr", MISSING)) for own in standings]))
 
-    rows = []
-    for row, each in enumerate(standings):
-        is_shortlisted = bool(status(each.name, verdict, len(analysis.ranked)))
-        rows.append([Cell(texts[row], is_shortlisted and index < 3) for index, (_, texts) in enumerate(columns)])
+    rows = [
+        [Cell(texts[row], own.name in analysis.shortlist and index < 3) for index, (_, texts) in enumerate(columns)]
+        for row, own in enumerate(standings)
+    ]
     align = "ll".ljust(len(columns), "r")
     return Table([name for name, _ in columns], rows, align, " ".join(caption)).without_empty_columns()
 
 
-def has_headroom(analysis: Analysis) -> bool:
-    """Whether more tuning could gain any optimizer something, as far as the design can tell."""
-    return any(each.headroom for each in analysis.standings) or analysis.summary.doubt in ("tuning", "both")
+def headroom_caption(analysis: Analysis) -> str | None:
+    """Say what headroom is, if more tuning could gain any optimizer something."""
+    has_headroom = any(own.headroom for own in analysis.standings) or analysis.summary.doubt in ("tuning", "both")
+    return "Headroom is the most that more tuning could gain an optimizer." if has_headroom else None
 
 
 def _verdict_word(analysis: Analysis, standing: Standing) -> str:
+    name, verdict = standing.name, analysis.verdict
     if standing.finding.not_judged:
         return "not judged"
-    if analysis.verdict is None or not standing.scores:
+    if not (verdict and analysis.shortlist and standing.scores):
         return ""
-    rivals = len(analysis.ranked)
-    return status(standing.name, analysis.verdict, rivals) or ("beaten" if rivals > 1 else "")
+    if name == verdict.leader:
+        return "winner" if verdict.winner else "leader"
+    return "shortlist" if name in verdict.shortlist else "beaten"
 
 
 def _leads_unlike_scores(analysis: Analysis) -> dict[str, float]:
-    """Each rival's score minus the leader's on shared seeds, but only if the scores themselves give other numbers."""
+    """Return each rival's score minus the leader's on shared seeds, if the scores themselves give other numbers."""
     leads = analysis.verdict.leads if analysis.verdict else {}
     gaps = {name: -analysis.study.task.sign * lead.mean for name, lead in leads.items()}
-    means = {each.name: each.mean or 0.0 for each in analysis.ranked}
+    means = {standing.name: standing.mean or 0.0 for standing in analysis.ranked}
     best = next(iter(means.values()), 0.0)
     return {} if all(isclose(best + gap, means.get(name, best + gap)) for name, gap in gaps.items()) else gaps
 
 
 def _headroom(analysis: Analysis, standing: Standing, units: Units) -> str:
-    if not analysis.bounds_a_gain(standing.headroom, standing):
-        return "unknown" if standing.scores else MISSING
-    return units.number(standing.headroom)
-
-
-def _further(mean: float | None) -> str:
-    return MISSING if mean is None else f"{mean:#.4g}".rstrip(".")
+    if analysis.bounds_a_gain(standing.headroom, standing):
+        return units.number(standing.headroom)
+    return "unknown" if standing.scores else MISSING
 
 
 def _scores_caption(analysis: Analysis, units: Units) -> str:
     task, unit = analysis.study.task, analysis.summary.unit
-    scored = f"The {units.split}{task.metric}"
+    text = f"The {units.split}{task.metric} on {task.name}"
     if unit == "seed":
-        text = f"{scored} on {task.name}, at each optimizer's recommended settings."
+        text += ", at each optimizer's recommended settings."
     else:
-        text = f"{scored} on {task.name}: the mean of {count(analysis.repeats, unit)}."
-    if not all(isclose(each.mean or 0.0, fmean(each.scores)) for each in analysis.ranked):
+        text += f": the mean of {count(analysis.repeats, unit)}."
+    if not all(isclose(standing.mean or 0.0, fmean(standing.scores)) for standing in analysis.ranked):
         text += " These are estimates, which allow for the luck of the seeds that each optimizer had."
-    if analysis.verdict and len(analysis.ranked) > 1:
+    if analysis.shortlist:
         text += " With 95% confidence the best optimizer is among those in bold."
     return text
 
 
-def gaps_table(analysis: Analysis) -> Iterator[Table]:
-    """The gaps to the baseline alone, if there are any."""
+def gap_blocks(analysis: Analysis) -> list[Block]:
+    """List the gaps to the baseline, with a sentence wherever they seem to disagree with the verdict."""
     if not (verdict := analysis.verdict) or not verdict.gaps:
-        return
-    units, baseline = Units.of(analysis), analysis.study.baseline
+        return []
+    units, baseline = Units(analysis), analysis.study.baseline
     rows = [[name, units.number(gap.mean, "+"), units.limits(gap, "+")] for name, gap in analysis.gaps.items()]
-    caption, gap = "", verdict.gaps.get(verdict.leader)
+    table = Table(["optimizer", f"gap to {baseline}", "simultaneous 95% interval"], rows, "lrr")
+    remark, gap = None, verdict.gaps.get(verdict.leader)
     if gap != analysis.gaps.get(verdict.leader):
-        caption = f"The gap of {verdict.leader} has no interval here, as the verdict bounds it more closely."
+        remark = f"The gap of {verdict.leader} has no interval here, as the verdict bounds it more closely."
     elif gap and baseline in verdict.shortlist and not gap.low <= 0 <= gap.high:
-        caption = f"These are the gaps at the settings found. The verdict asks for more, so {baseline} is not beaten."
-    yield Table(
-        ["optimizer", f"gap to {baseline}", "simultaneous 95% interval"], rows, "lrr", caption
-    ).without_empty_columns()
+        remark = f"These are the gaps at the settings found. The verdict asks for more, so {baseline} is not beaten."
+    return [table.without_empty_columns(), remark]
 
 
-def settings_table(analysis: Analysis) -> Iterator[Table]:
-    """What was searched for each optimizer, and what came of it."""
-    if not any(each.facts.space or each.finding.settings for each in analysis.standings):
-        return
-    more = {standing.name for standing in analysis.tuned_more}
-    rows: list[list[str | Cell]] = []
-    for each in analysis.standings:
-        remarks = [f"{edge.name} at the {edge.side} end" for edge in each.finding.edges]
-        if each.name in more:
-            remarks.append("tuned more settings")
-        searched = "; ".join(f"{name}: {dimension.description}" for name, dimension in each.facts.space.items())
-        short = sum(run.length < 1 for run in each.runs)
-        rows.append(
-            [
-                each.name,
-                searched or MISSING,
-                MISSING if each.finding.settings is None else settings(each.finding.settings) or "its defaults",
-                f"{len(each.runs) - short:,} whole, {short:,} short" if short else f"{len(each.runs):,}",
-                f"{each.diverged:,}",
-                Cell("; ".join(remarks), strong=True),
-            ]
+def speedup_blocks(found: Speedups | None, analysis: Analysis) -> list[Block]:
+    """List the speed-ups that were `found` in a study, or in a suite whose longest study has this `analysis`."""
+    if found is None:
+        return []
+    units, baseline = Units(analysis), found.baseline
+    goal = (
+        f"a {units.split if found.across_lengths else units.curve_split}{units.metric} of {units.score(found.target)}"
+    )
+    if analysis.study.target is None:
+        goal += f", where {baseline} ends"
+    columns = ["optimizer", "speed-up in steps", "95% interval", "speed-up in seconds", "95% interval"]
+    rows = []
+    for name, speedup in found.by_name.items():
+        in_steps = _speedup_cells(speedup, speedup.steps) if speedup.steps else (_no_speedup(speedup), MISSING)
+        rows.append([name, *in_steps, *_speedup_cells(speedup, speedup.seconds)])
+    caption = "They are read off the curves, which understates a gain if the learning rate decays."
+    if found.across_lengths:
+        caption = "They are interpolated between whole runs, each tuned for its length."
+    table = Table(columns, rows, "lrrrr", f"A speed-up above 1 is faster than {baseline}. {caption}")
+    blocks: list[Block] = [f"Speed-ups over {baseline}, to {goal}:", table.without_empty_columns()]
+    few = [name for name, own in found.by_name.items() if not own.is_paired and own.steps and 0 < own.steps.mean < inf]
+    if names := listing(few, most=6):
+        blocks.append(
+            f"An interval needs {FEWEST_REPEATS} seeds in common with {baseline}, so there is none for {names}."
         )
-    yield Table(
-        ["optimizer", "searched", "recommended", "runs", "diverged", ""], rows, "lllrrl"
-    ).without_empty_columns()
+    if analysis.is_tuning_in_doubt(baseline):
+        blocks.append(f"More tuning of {baseline} may shrink these speed-ups.")
+    return blocks
 
 
-def needed_table(analysis: Analysis) -> Iterator[str | Table]:
-    """The runs that the user must make for a verdict, if there are any."""
-    if needed := analysis.summary.needed:
-        total = count(sum(len(each.seeds) for each in needed), "more run")
-        yield f"{'To judge these too' if analysis.verdict else 'For a verdict'}, make at least {total} and add them:"
-        rows = [
-            [each.optimizer, settings(each.settings) or MISSING, ", ".join(map(str, each.seeds))] for each in needed
-        ]
-        yield Table(["optimizer", "settings", "seeds"], rows, "lll")
+def _no_speedup(speedup: Speedup) -> str:
+    return "both at once" if speedup.own.is_early else "neither reaches"
 
 
-def differences_table(analysis: Analysis) -> Iterator[Table]:
-    """Every setting in which the contenders were not alike."""
+def _speedup_cells(speedup: Speedup, value: Interval | None) -> tuple[str, str]:
+    """Write a speed-up and its interval. A single limit is given only if it shows which optimizer is faster."""
+    if value is None:
+        return MISSING, MISSING
+    mean, low, high = value
+    bound = "over " if speedup.own.is_early else "under " if speedup.baseline.is_early else ""
+    estimate = {0: "not reached", inf: "only it reaches"}.get(mean, f"{bound}{mean:.2f}x")
+    centre = mean if 0 < mean < inf else 1.0
+    has_low, has_high = low > centre / _WIDEST, high < centre * _WIDEST
+    if has_low and has_high:
+        return estimate, f"{low:.2f} to {high:.2f}"
+    if has_low and low > 1:
+        return estimate, f"over {low:.2f}"
+    return estimate, f"under {high:.2f}" if has_high and high < 1 else MISSING
+
+
+def settings_table(analysis: Analysis) -> Table | None:
+    """List what was searched for each optimizer, and what came of it."""
+    if not any(standing.facts.space or standing.finding.settings for standing in analysis.standings):
+        return None
+    rows = []
+    for standing in analysis.standings:
+        searched = "; ".join(f"{name}: {dimension.description}" for name, dimension in standing.facts.space.items())
+        found, short = standing.finding.settings, sum(run.length < 1 for run in standing.runs)
+        recommended = MISSING if found is None else settings(found) or "its defaults"
+        runs = f"{len(standing.runs) - short:,} whole, {short:,} short" if short else f"{len(standing.runs):,}"
+        rows.append([standing.name, searched or MISSING, recommended, runs, f"{standing.diverged:,}"])
+    return Table(["optimizer", "searched", "recommended", "runs", "diverged"], rows, "lllrr").without_empty_columns()
+
+
+def needed_blocks(analysis: Analysis) -> list[Block]:
+    """List the runs that the user must make for a verdict, if there are any."""
+    if not (needed := analysis.summary.needed):
+        return []
+    total = count(sum(len(runs.seeds) for runs in needed), "more run")
+    rows = [[runs.optimizer, settings(runs.settings) or MISSING, ", ".join(map(str, runs.seeds))] for runs in needed]
+    return [
+        f"{'To judge these too' if analysis.verdict else 'For a verdict'}, make at least {total} and add them:",
+        Table(["optimizer", "settings", "seeds"], rows, "lll"),
+    ]
+
+
+def differences_table(analysis: Analysis) -> Table | None:
+    """List every setting in which the optimizers were not alike."""
     rows = [
         [key if index == 0 else "", setting(value), listing(names)]
-        for key, groups in differences(analysis.study.contenders).items()
+        for key, groups in differences(analysis).items()
         for index, (value, names) in enumerate(groups)
     ]
-    if rows:
-        caption = "What was neither given nor tuned is each class's own default."
-        yield Table(["setting", "value", "optimizers"], rows, "lll", caption)
+    caption = "What was neither given nor tuned is each class's own default."
+    return Table(["setting", "value", "optimizers"], rows, "lll", caption) if rows else None

@@ -1,4 +1,4 @@
-"""A page as text for a terminal. Its own words are ASCII, so that any console or pipe can take them."""
+"""Renders a page for a terminal. The report's own words are ASCII, so that any console or pipe can take them."""
 
 from collections.abc import Iterator
 from io import StringIO
@@ -7,24 +7,24 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from steepest.report.blocks import Answer, Block, Code, Notes, Page, Table, printable, printable_lines
+from steepest.report.blocks import Answer, Block, Code, Page, Table, printable, printable_lines
 
 WIDTH = 80
 
 
 def to_rich(page: Page) -> Group:
-    """The page's words and tables, without its figures."""
+    """Render a page's words and tables, without its figures."""
     parts: list[RenderableType] = [Text(printable(page.title), "bold"), Text(printable(page.subtitle), "dim")]
-    for section in page.sections:
-        if section.title and section.blocks:
-            parts += ["", Text(printable(section.title), "bold")]
-        for block in section.blocks:
+    for heading, blocks in page.sections.items():
+        if heading:
+            parts += ["", Text(printable(heading), "bold")]
+        for block in blocks:
             parts += ["", *_draw(block)]
     return Group(*parts)
 
 
 def to_text(page: Page) -> str:
-    """The same with no colours, 80 columns wide."""
+    """Render a page as text with no colours, 80 columns wide."""
     file = StringIO()
     Console(file=file, width=WIDTH, color_system=None, force_jupyter=False, legacy_windows=False).print(to_rich(page))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
@@ -37,11 +37,11 @@ def _draw(block: Block) -> Iterator[RenderableType]:
         case Answer(headline, details):
             yield Text(printable(headline), "bold cyan")
             yield from (Text(printable(detail)) for detail in details)
-        case Notes(items):
+        case list():
             grid = RichTable.grid(padding=(0, 1))
             grid.add_column(style="yellow")
             grid.add_column(overflow="fold")
-            for item in items:
+            for item in block:
                 grid.add_row("*", Text(printable(item)))
             yield grid
         case Code(text, summary):

@@ -15,21 +15,23 @@ class Search:
     """What is open about one optimizer."""
 
     name: str
-    space: Mapping[str, Any]  # as `contenders.spaces` takes them
+    space: Mapping[str, Any]  # The settings to search, as `contenders.spaces` takes them.
     fixed: Mapping[str, Any]
-    start_rate: float | None  # its default rate, if the design must find one with no range to go by
-    rule: str | None = None  # those with the same one are searched from the same first rate
-    # Set where it starts from a neighbour's settings: their quantiles in `space`. The rate is then `start_rate`.
+    start_rate: float | None  # The first learning rate to try, if the design must find one with no range to go by.
+    rule: str | None = None  # Optimizers with the same rule are searched from the same first learning rate.
+    # After a neighbouring study, the quantiles in `space` of its settings. Its learning rate is then `start_rate`.
     centre: Mapping[str, float] | None = None
 
 
 class Design(Protocol):
+    """Chooses a study's runs, round by round."""
+
     @property
     def expected(self) -> Mapping[str, float]:
         """About how many whole runs each optimizer gets in all, if the study does not end early."""
 
     def next_round(self, history: History) -> list[Planned]:
-        """The runs to train next, or none at the end. The same history always gives the same round."""
+        """Return the runs to train next, or none at the end. The same history always gives the same round."""
 
     def describe(self, record: StudyRecord, history: History) -> StudyRecord:
-        """The record, with what these runs have settled: its `design` and `summary`, and each contender's `space`."""
+        """Return the record with what these runs have settled: its `design`, `summary` and contenders' `space`."""

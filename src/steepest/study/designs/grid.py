@@ -1,8 +1,8 @@
-"""Tune each optimizer over and over, so that the luck of tuning is part of its scores."""
+"""The grid tunes each optimizer over and over, so that the luck of tuning is part of its scores."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from steepest.seeds import derive
 from steepest.study.designs.base import History, Search
 
 PILOT_EXPONENTS = range(-4, 4)
-SEARCH_FACTOR = 10  # the repeats search this far either side of the pilot's best learning rate
+SEARCH_FACTOR = 10  # The repeats search this far on either side of the pilot's best learning rate.
 
 
 @dataclass
@@ -26,51 +26,63 @@ class Grid:
     trials: int
     higher_is_better: bool
     seed: int
-    untrained: bool  # whether each repeat also scores the initial model
-    round_runs: float = math.inf  # a round ends with the repeat that makes it this large
+    untrained: bool  # Whether each repeat also scores the initial model.
+    round_runs: float = math.inf  # A round ends with the repeat that makes it this large.
+    # For a paper's table, the optimizers to train. The history holds the others' runs too, so that cells add up.
+    picks: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        self.tries = {each.name: self.trials if each.space or each.start_rate else 1 for each in self.searches}
+        self._trials = {
+            search.name: self.trials if search.space or search.start_rate else 1 for search in self.searches
+        }
 
     @property
     def expected(self) -> dict[str, int]:
-        pilots = {each.name: len(PILOT_EXPONENTS) if each.start_rate else 0 for each in self.searches}
-        return {name: pilots[name] + self.repeats * tries for name, tries in self.tries.items()}
+        """How many runs each optimizer gets in all."""
+        return {
+            search.name: (len(PILOT_EXPONENTS) if search.start_rate else 0) + self.repeats * self._trials[search.name]
+            for search in self.searches
+            if not self.picks or search.name in self.picks
+        }
 
     def next_round(self, history: History) -> list[Planned]:
+        """Return the pilot, or else the next repeats. There are none if every run of the pilot failed."""
         if not history and (pilot := self._pilot()):
             return pilot
         pilots = [(run, outcome) for run, outcome in history if run.stage == "pilot"]
-        if all(each.start_rate for each in self.searches) and all(outcome.status == "failed" for _, outcome in pilots):
+        if all(search.start_rate for search in self.searches) and all(end.status == "failed" for _, end in pilots):
             return []
+        names = [*self.expected, UNTRAINED] if self.untrained else list(self.expected)
+        ended = {(run.name, run.repeat) for run, _ in history}
         runs: list[Planned] = []
-        for repeat in range(history[-1][0].repeat + 1 if history else 0, self.repeats):
-            runs += self.repeat(repeat, pilots)
+        for repeat in range(self.repeats):
+            if missing := {name for name in names if (name, repeat) not in ended}:
+                runs += [run for run in self.repeat(repeat, pilots) if run.name in missing]
             if len(runs) >= self.round_runs:
                 break
         return runs
 
     def describe(self, record: StudyRecord, history: History) -> StudyRecord:
-        searched = self._spaces(history)
-        contenders = [
-            replace(
-                facts,
-                trials=self.tries[facts.name],
-                space={name: spaces.describe(values) for name, values in searched[facts.name].items()},
-            )
-            for facts in record.contenders
-        ]
-        return replace(record, contenders=contenders, planned_repeats=self.repeats, trials=self.trials)
+        """Return the record with what was searched for each optimizer."""
+        searched, contenders = self._spaces(history), []
+        # A pick joins a paper's table with its first result, so one that is stopped before that changes no verdict.
+        joined = {run.name for run, _ in history if run.repeat == 0} - {UNTRAINED} or self.picks
+        for facts in record.contenders:
+            if not self.picks or facts.name in joined:
+                space = {name: spaces.describe(values) for name, values in searched[facts.name].items()}
+                contenders.append(replace(facts, trials=self._trials[facts.name], space=space))
+        design = {"kind": "cells"} if self.picks else record.design
+        return replace(record, contenders=contenders, planned_repeats=self.repeats, trials=self.trials, design=design)
 
     def repeat(self, repeat: int, history: History) -> list[Planned]:
-        """The runs of one repeat, given a history that holds the pilot."""
+        """Return the runs of one repeat, given a history that holds the pilot."""
         seed, searched = derive(self.seed, "repeat", repeat), self._spaces(history)
         # Neither more trials nor more hyperparameters move the points before.
-        points = _sobol_points(max(self.tries.values()), derive(self.seed, "points", repeat))
+        points = _sobol_points(max(self._trials.values()), derive(self.seed, "points", repeat))
         runs = [
-            Planned(each.name, settings | dict(each.fixed), seed, "grid", repeat, trial)
-            for each in self.searches
-            for trial, settings in enumerate(_trials(searched[each.name], points[: self.tries[each.name]]))
+            Planned(search.name, settings | dict(search.fixed), seed, "grid", repeat, trial)
+            for search in self.searches
+            for trial, settings in enumerate(_settings_at(points[: self._trials[search.name]], searched[search.name]))
         ]
         if self.untrained:
             runs.append(Planned(UNTRAINED, {}, seed, "grid", repeat, 0))
@@ -79,31 +91,29 @@ class Grid:
     def _pilot(self) -> list[Planned]:
         seed = derive(self.seed, "repeat", PILOT)
         return [
-            Planned(each.name, spaces.centre(each.space) | {"lr": rate} | dict(each.fixed), seed, "pilot", PILOT, trial)
-            for each in self.searches
-            if each.start_rate is not None
-            for trial, rate in enumerate(spaces.rounded(each.start_rate * 10.0**power) for power in PILOT_EXPONENTS)
+            Planned(search.name, spaces.centre(search.space) | {"lr": lr, **search.fixed}, seed, "pilot", PILOT, trial)
+            for search in self.searches
+            if search.start_rate is not None
+            for trial, lr in enumerate(spaces.rounded(search.start_rate * 10.0**power) for power in PILOT_EXPONENTS)
         ]
 
     def _spaces(self, history: History) -> dict[str, dict[str, Any]]:
-        """Learning rates lie around the pilot's best. A tie goes to the one nearest the optimizer's default."""
+        """Centre the learning rates on the pilot's best. A tie goes to the one nearest the optimizer's default."""
         sign = -1 if self.higher_is_better else 1
         pilot = [(run, outcome) for run, outcome in history if run.stage == "pilot"]
-        searched = {each.name: dict(each.space) for each in self.searches}
-        for each in self.searches:
-            tried = [(run.settings["lr"], outcome.val) for run, outcome in pilot if run.name == each.name]
-            if (start := each.start_rate) is not None and len(tried) == len(PILOT_EXPONENTS):
-                ranked = sorted(
-                    (sign * val, abs(math.log(rate / start)), rate) for rate, val in tried if val is not None
-                )
+        searched = {search.name: dict(search.space) for search in self.searches}
+        for search in self.searches:
+            tried = [(run.settings["lr"], outcome.val) for run, outcome in pilot if run.name == search.name]
+            if (start := search.start_rate) is not None and len(tried) == len(PILOT_EXPONENTS):
+                ranked = sorted((sign * val, abs(math.log(lr / start)), lr) for lr, val in tried if val is not None)
                 best = ranked[0][2] if ranked else tried[0][0]
                 rates = spaces.RateRange(spaces.rounded(best / SEARCH_FACTOR), spaces.rounded(best * SEARCH_FACTOR))
-                searched[each.name] = {"lr": rates, **each.space}
+                searched[search.name] = {"lr": rates, **search.space}
         return searched
 
 
-def _trials(space: Mapping[str, Any], points: np.ndarray) -> Iterator[dict[str, Any]]:
-    """The settings at each point. No combination of choices comes up again until every one has been tried."""
+def _settings_at(points: np.ndarray, space: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Give the settings at each point. No combination of choices comes up again until every one has been tried."""
     sizes = {name: len(values) for name, values in space.items() if spaces.is_choices(values)}
     tried: set[tuple[int, ...]] = set()
     for point in points:
@@ -112,7 +122,7 @@ def _trials(space: Mapping[str, Any], points: np.ndarray) -> Iterator[dict[str, 
             tried.clear()
         if indices in tried:
             rotated = (itertools.chain(range(at, n), range(at)) for at, n in zip(indices, sizes.values(), strict=True))
-            indices = next(each for each in itertools.product(*rotated) if each not in tried)
+            indices = next(other for other in itertools.product(*rotated) if other not in tried)
         tried.add(indices)
         chosen = {
             name: spaces.value(space[name], (at + 0.5) / sizes[name]) for name, at in zip(sizes, indices, strict=True)

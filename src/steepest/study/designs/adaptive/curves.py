@@ -2,7 +2,8 @@
 
     loss = level + curvature · shape(octave − best octave) + noise
 
-Each group of runs that share a seed and all other settings has its own level.
+Each group of runs that share a seed and all other settings has its own level. A curve's peak is its
+best learning rate, in octaves.
 """
 
 import math
@@ -30,7 +31,7 @@ _SHUFFLES = np.random.default_rng(0).permuted(np.tile(np.arange(DRAWS), (64, 1))
 
 
 def shape(past: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """The height of a curve `past` octaves above its best rate, where its curvature is 1."""
+    """Return the height of a curve `past` octaves above its best rate, where its curvature is 1."""
     past = past.astype(np.float32)
     wall = np.minimum(np.maximum(_WALLS[index] * past, 0), 2 * np.abs(_WALLS[index]))
     return np.exp(_POWERS[index] * np.log(np.abs(past) + 1e-9) + wall)
@@ -49,7 +50,7 @@ class CurveFit:
 
 @lru_cache(maxsize=256)
 def fit_curve(points: Points, unit: float, resolution: float, seed_noise: float) -> CurveFit:
-    """Generalised least squares for the levels, on a grid of everything else."""
+    """Fit a curve's levels by generalised least squares, on a grid of its shape, curvature, noise and peak."""
     assert points.best is not None
     best_octave, best_loss = points.best
     is_sound = np.isfinite(points.losses)
@@ -117,24 +118,24 @@ class RateCurve:
     levels: dict[int, np.ndarray]  # The loss at the bottom, by group.
 
     def heights(self, octaves: np.ndarray | float) -> np.ndarray:
-        """The loss above the bottom, by octave and draw."""
+        """Return the loss above the bottom, by octave and draw."""
         return self.curvatures * shape(np.asarray(octaves)[..., None] - self.peaks, self.shapes)
 
     def lowest(self, octaves: np.ndarray) -> np.ndarray:
-        """The loss above the bottom, with each draw at an octave of its own."""
+        """Return the loss above the bottom, with each draw at an octave of its own."""
         return self.curvatures * shape(octaves - self.peaks, self.shapes)
 
     def most_telling(self, octaves: np.ndarray, group: int) -> tuple[float, float]:
-        """Where one more run of a group would say most about the best rate, and the share of the doubt it removes."""
+        """Return where one more run of a group would say most about the peak, and the share of doubt it removes."""
         shares = self._share_told(octaves, self.levels[group] - self.levels[group].mean(), 1.5)
         return float(octaves[shares.argmax()]), float(shares.max())
 
     def told_by_pair(self, low: float, high: float) -> float:
-        """The share of the doubt about the best rate that two runs on a new seed remove."""
+        """Return the share of the doubt about the peak that two runs on a new seed remove."""
         return float(self._share_told(np.array([high]), -self.heights(low), 2.0)[0])
 
     def _share_told(self, octaves: np.ndarray, level: np.ndarray, noises: float) -> np.ndarray:
-        """The squared correlation between the best rate and what a run at each octave would show."""
+        """Return the squared correlation between the peak and what a run at each octave would show."""
         scale = self.curvatures.mean()
         heights = self.heights(octaves) / scale
         seen = heights + level / scale
@@ -145,7 +146,7 @@ class RateCurve:
 
 
 def draw_curves(fit: CurveFit, weights: np.ndarray, unit: float, best_loss: float, position: int) -> RateCurve:
-    """Systematic sampling, shuffled so that the draws of two curves are independent."""
+    """Draw from a fit by systematic sampling, shuffled by `position` so that two curves' draws are independent."""
     by_peak = weights.transpose(3, 0, 1, 2)
     running = np.cumsum(by_peak)
     cells = running.searchsorted((_SHUFFLES[position % len(_SHUFFLES)] + 0.5) / DRAWS * running[-1])

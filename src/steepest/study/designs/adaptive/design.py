@@ -1,9 +1,9 @@
-"""The design's face to a study: from a history to the next round, and to a summary."""
+"""Turns a study's history into its next round, and into its summary."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 from steepest.contenders import spaces
 from steepest.records import Dimension, Planned, StudyRecord
@@ -13,7 +13,6 @@ from steepest.study.designs.adaptive.policy import Policy
 from steepest.study.designs.adaptive.space import SearchSpace
 from steepest.study.designs.adaptive.verdict import summarise
 from steepest.study.designs.base import History, Search
-from steepest.summary import Summary
 
 RUNS_EACH = 15  # The default budget, for each optimizer.
 # The chance of being wrong at which a rival is beaten when the budget is spent, and the share of it that holds before.
@@ -22,14 +21,16 @@ _LEVEL, _EARLY_SHARE = 0.01, 0.35
 
 
 def default_budget(searches: Sequence[Search]) -> int:
+    """Return the budget of a study that is given none, in whole runs."""
     return RUNS_EACH * len(searches)
 
 
 def smallest_budget(searches: Sequence[Search]) -> int:
-    """Three runs bracket an optimizer's learning rate, and two more show the noise between seeds."""
+    """Return the smallest budget: three runs bracket each learning rate, and two more show the noise between seeds."""
     return 3 * len(searches) + 2 * any(SearchSpace(search).is_tuned for search in searches)
 
 
+@dataclass
 class Adaptive:
     """Spends each run on the largest doubt, until there is a well-tuned winner or the budget is gone.
 
@@ -46,33 +47,30 @@ class Adaptive:
         extensions: How many smaller budgets this study has had. Each was a chance to name a winner by luck.
     """
 
-    def __init__(
-        self,
-        searches: Sequence[Search],
-        budget: int,
-        *,
-        higher_is_better: bool,
-        seed: int,
-        baseline: str | None = None,
-        resolution: float = 0.0,
-        test_examples: int | None = None,
-        short_length: float | None = None,
-        first_run: Planned | None = None,
-        extensions: int = 0,
-    ) -> None:
-        self._spaces = [SearchSpace(search) for search in searches]
-        self._searches, self._budget, self._seed, self._baseline = searches, budget, seed, baseline
-        self._sign, self._resolution, self._test_examples = 1 if higher_is_better else -1, resolution, test_examples
-        self._short_length, self._first_run, self._extensions = short_length, first_run, extensions
+    searches: Sequence[Search]
+    budget: int
+    _: KW_ONLY
+    higher_is_better: bool
+    seed: int
+    baseline: str | None = None
+    resolution: float = 0.0
+    test_examples: int | None = None
+    short_length: float | None = None
+    first_run: Planned | None = None
+    extensions: int = 0
+
+    def __post_init__(self) -> None:
+        self._spaces = [SearchSpace(search) for search in self.searches]
+        self._sign = 1 if self.higher_is_better else -1
 
     @property
     def expected(self) -> dict[str, int]:
         """About how many whole runs each optimizer gets, if the study does not end early."""
-        each, over = divmod(self._budget, len(self._spaces))
-        return {space.name: each + (index < over) for index, space in enumerate(self._spaces)}
+        share, over = divmod(self.budget, len(self._spaces))
+        return {space.name: share + (index < over) for index, space in enumerate(self._spaces)}
 
     def next_round(self, history: History) -> list[Planned]:
-        """The runs to make next, which may all train at once. The study has ended when there are none."""
+        """Return the runs to make next, which may all train at once. The study has ended when there are none."""
         if first := self._missing_first_run(history):
             return [first]
         trials, runs = Counter((run.name, run.stage, run.repeat) for run, _ in history), []
@@ -80,25 +78,14 @@ class Adaptive:
             stage, repeat = wish.seed
             # The first tuning seed is the untouched script's own, and no confirming run has it.
             purpose = "tune" if stage == "tune" and repeat else "repeat"
-            seed, key = derive(self._seed, purpose, repeat), (wish.name, stage, repeat)
+            seed, key = derive(self.seed, purpose, repeat), (wish.name, stage, repeat)
             runs.append(Planned(wish.name, wish.settings, seed, stage, repeat, trials[key], length=wish.length))
             trials[key] += 1
         return runs
 
-    def summarise(self, history: History) -> Summary:
-        """The verdict and the recommended settings, as far as these runs go."""
-        policy = self._policy(history)
-        summary = summarise(policy, self._sign, self._baseline)
-        first = self._first_run
-        untouched = [
-            outcome.val for run, outcome in history if first and (run.name, run.seed) == (first.name, first.seed)
-        ]
-        has_ended = not (self._missing_first_run(history) or policy.next_round())
-        return replace(summary, has_ended=has_ended, untouched=next(iter(untouched), None))
-
     def describe(self, record: StudyRecord, history: History) -> StudyRecord:
-        """The record, with the summary and with what was searched for each optimizer."""
-        searches, contenders = {search.name: search for search in self._searches}, []
+        """Return the record with the summary and with what was searched for each optimizer."""
+        searches, contenders = {search.name: search for search in self.searches}, []
         for facts in record.contenders:
             search = searches[facts.name]
             tuning = [run for run, _ in history if run.name == facts.name and run.stage == "tune"]
@@ -107,7 +94,13 @@ class Adaptive:
                 low, high = min(run.settings["lr"] for run in tuning), max(run.settings["lr"] for run in tuning)
                 described = {"lr": Dimension(f"{low:g} to {high:g}", low, high, log=True)} | described
             contenders.append(replace(facts, space=described, trials=max(len(tuning), 1)))
-        summary = self.summarise(history)
+        policy, first = self._policy(history), self.first_run
+        untouched = (end.val for run, end in history if first and (run.name, run.seed) == (first.name, first.seed))
+        summary = replace(
+            summarise(policy, self._sign, self.baseline),
+            has_ended=not (self._missing_first_run(history) or policy.next_round()),
+            untouched=next(untouched, None),
+        )
         return replace(
             record,
             design={"kind": "adaptive"},
@@ -118,11 +111,11 @@ class Adaptive:
         )
 
     def _missing_first_run(self, history: History) -> Planned | None:
-        first = self._first_run
+        first = self.first_run
         return None if first is None or any(run.name == first.name for run, _ in history) else first
 
     def _policy(self, history: History) -> Policy:
-        evidence = Evidence(self._spaces, history, self._sign, self._resolution, self._test_examples)
-        progress = min(math.ceil(evidence.spent - 1e-9) / self._budget, 1.0)
-        level = _LEVEL * (_EARLY_SHARE + (1 - _EARLY_SHARE) * progress**4) / (1 + self._extensions) ** 2
-        return Policy(evidence, self._budget, self._short_length, level)
+        evidence = Evidence(self._spaces, history, self._sign, self.resolution, self.test_examples)
+        progress = min(math.ceil(evidence.spent - 1e-9) / self.budget, 1.0)
+        level = _LEVEL * (_EARLY_SHARE + (1 - _EARLY_SHARE) * progress**4) / (1 + self.extensions) ** 2
+        return Policy(evidence, self.budget, self.short_length, level)

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations, count
 from statistics import fmean
 
 import numpy as np
+from scipy import special
 
+from steepest.analysis.scores import higher_loss_than_all
 from steepest.records import Outcome, Planned, Stage
 from steepest.stats import resolution_of
-from steepest.study.designs.adaptive.comparison import Comparison
 from steepest.study.designs.adaptive.curves import DRAWS
-from steepest.study.designs.adaptive.ladder import Ladder, Seed, Trial
+from steepest.study.designs.adaptive.ladder import Seed, Trial, ladders
 from steepest.study.designs.adaptive.noise import OWN_REPLICATES, Replicates, SeedNoise
 from steepest.study.designs.adaptive.points import typical_height
 from steepest.study.designs.adaptive.sharing import fit_curves
@@ -21,9 +23,45 @@ from steepest.study.designs.adaptive.tuner import Tuner
 from steepest.study.designs.base import History
 
 FAR_BEHIND = 10  # In shared SDs. A rival that is any closer needs replicates of its own, as it may be noisier.
-_MOVED = 1.2  # If a best rate moves so many octaves with the length, everyone needs a bracket of whole runs.
+_MOVED = 1.2  # If a best learning rate moves so many octaves with the length, all need brackets of whole runs.
 # A difference within so many SDs between seeds, or this share of the gap to the leader, does not close a bracket.
 _FLAT_NOISES, _FLAT_SHARE = 2, 0.05
+_NO_HEADROOM = np.zeros(1)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One optimizer against a rival, on the seeds that both have. Each array holds draws from the posterior."""
+
+    leads: np.ndarray  # The mean of the rival's loss minus its own, at their recommended settings.
+    errors: np.ndarray  # The standard error of that mean.
+    seeds: int
+    far_behind: float  # A lead beyond this needs no replicates of the rival's own.
+    has_own_replicates: bool
+
+    @cached_property
+    def lead(self) -> float:
+        """The expected lead."""
+        return float(self.leads.mean())
+
+    def risk(self, headroom: np.ndarray = _NO_HEADROOM) -> float:
+        """Return the chance that the rival is as good or better, once it has gained this headroom."""
+        if self.lead - headroom.max() > self.far_behind:
+            return 0.0
+        if not (self.has_own_replicates and np.isfinite(headroom).all()):
+            return 0.5
+        margins = self.leads - headroom
+        if not self.errors.all():
+            return float((margins <= 0).mean())
+        return float(special.ndtr(-margins / self.errors).mean())
+
+    def bound(self, level: float, headroom: np.ndarray = _NO_HEADROOM) -> float:
+        """Return the lead that is exceeded but for a chance of `level`. It is above 0 exactly if `risk` is lower."""
+        low, high = self.lead - float(headroom.max()) - self.far_behind, self.lead
+        for _ in range(30 if low > -math.inf else 0):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self.risk(headroom + middle) < level else (low, middle)
+        return low
 
 
 class Evidence:
@@ -38,27 +76,22 @@ class Evidence:
         first_stage: Stage = "tune" if any(space.is_tuned for space in spaces) else "confirm"
         self.first_seed: Seed = (
             first_stage,
-            next(r for r in range(len(history) + 1) if (first_stage, r) not in self.void),
+            next(repeat for repeat in count() if (first_stage, repeat) not in self.void),
         )
         kept = [(run, outcome) for run, outcome in history if (run.stage, run.repeat) not in self.void]
         trials = {space.name: _trials(space, kept, sign) for space in spaces}
-        judged = [loss for each in trials.values() for trial in each if (loss := _judged(trial)) < math.inf]
+        judged = [loss for own in trials.values() for trial in own if (loss := _judged(trial)) < math.inf]
 
         # The curves need the noise, which is first taken from the runs that differ only in their seeds.
         exact = {is_short: _exact_replicates(trials, is_short) for is_short in (True, False)}
         self.resolution = resolution or max(resolution_of(judged, test_examples), _only_step(exact[False]))
         self.measured = measured = SeedNoise(list(exact.values()), self.resolution)
-        ladders = [
-            Ladder(
-                space,
-                [each for each in trials[space.name] if (each.run.length < 1) == is_short],
-                space.centre,
-                self.first_seed,
-            )
+        curves = [
+            ladder.points
             for space in spaces
-            for is_short in (True, False)
+            for ladder in ladders(space, trials[space.name], space.centre, self.first_seed)
         ]
-        scale = typical_height([ladder.points for ladder in ladders], self.resolution)
+        scale = typical_height(curves, self.resolution)
         self.tuners = {
             space.name: Tuner(space, trials[space.name], self.first_seed, scale, measured.shared or scale / 3)
             for space in spaces
@@ -67,7 +100,7 @@ class Evidence:
         self._fit_curves(any(space.is_warm for space in spaces))
         self.losses = self._judged_losses()
         self.means = {
-            name: {seed: float(draws.mean()) for seed, draws in each.items()} for name, each in self.losses.items()
+            name: {seed: float(draws.mean()) for seed, draws in own.items()} for name, own in self.losses.items()
         }
         # Replicates at settings that have since been bettered still show the noise.
         whole = {name: max(means, exact[False][name], key=len) for name, means in self.means.items()}
@@ -76,8 +109,8 @@ class Evidence:
 
     def _set_flat(self) -> None:
         noise = _FLAT_NOISES * self.measured.shared if self.measured.total_freedom else 0.0
-        for ladders in [each.short for each in self.tuners.values()], [each.whole for each in self.tuners.values()]:
-            bests = [(ladder, best[1]) for ladder in ladders if (best := ladder.points.best)]
+        for alike in zip(*((tuner.short, tuner.whole) for tuner in self.tuners.values()), strict=True):
+            bests = [(ladder, best[1]) for ladder in alike if (best := ladder.points.best)]
             for ladder, loss in bests:
                 ladder.flat = max(noise, _FLAT_SHARE * (loss - min(other for _, other in bests)))
 
@@ -92,10 +125,10 @@ class Evidence:
             for name, tuner in tuners.items():
                 tuner.short.curve, tuner.whole.curve = short_curves.get(name), whole_curves.get(name)
             for tuner in tuners.values():
-                tuner.trusts_short_runs = all(each.moved < _MOVED for each in tuners.values())
+                tuner.trusts_short_runs = all(other.moved < _MOVED for other in tuners.values())
 
     def _judged_losses(self) -> dict[str, dict[Seed, np.ndarray]]:
-        """On the test data where a run has a test score. Validation losses are moved to the test data's level."""
+        """Return draws of each optimizer's test loss by seed. Validation losses are moved to the test data's level."""
         tested = {
             (name, trial.seed): trial.test_loss - trial.loss
             for name, tuner in self.tuners.items()
@@ -108,34 +141,35 @@ class Evidence:
             for name, tuner in self.tuners.items()
             if tuner.has_score
         }
-        sound = [mean for each in losses.values() for draws in each.values() if (mean := draws.mean()) < math.inf]
+        sound = [mean for own in losses.values() for draws in own.values() if (mean := draws.mean()) < math.inf]
         if not sound:
             return {}
         # A run that diverged at the recommended settings counts as clearly worse than every other.
-        floor = max(sound) + (max(3 * (float(np.median(sound)) - min(sound)), abs(max(sound)) / 10) or 1.0)
+        floor = higher_loss_than_all(sound)
         return {
-            name: {seed: np.where(np.isfinite(draws), draws, floor) for seed, draws in each.items()}
-            for name, each in losses.items()
-            if self.first_seed in each
+            name: {seed: np.where(np.isfinite(draws), draws, floor) for seed, draws in own.items()}
+            for name, own in losses.items()
+            if self.first_seed in own
         }
 
     @cached_property
     def leader(self) -> str | None:
-        """The one whose smallest lead over any rival is the largest."""
+        """The optimizer whose smallest lead over any rival is the largest."""
 
         def standing(name: str) -> list[float]:
             own = self.means[name]
-            return sorted(fmean(each[seed] - own[seed] for seed in own if seed in each) for each in self.means.values())
+            return sorted(fmean(its[seed] - own[seed] for seed in own if seed in its) for its in self.means.values())
 
         return max(sorted(self.means), key=standing, default=None)
 
     @property
     def rivals(self) -> list[str]:
-        """Those with a score besides the leader, the closest first."""
+        """The optimizers with a score besides the leader, the closest first."""
         rivals = [name for name in sorted(self.losses) if name != self.leader]
         return sorted(rivals, key=lambda name: self.versus(name).lead)
 
     def compare(self, name: str, rival: str) -> Comparison:
+        """Compare the optimizer `name` with a rival."""
         if (name, rival) not in self._comparisons:
             own, other = self.losses[name], self.losses[rival]
             seeds = [seed for seed in own if seed in other]
@@ -147,17 +181,13 @@ class Evidence:
         return self._comparisons[name, rival]
 
     def new_seed(self, stage: Stage, tuners: Sequence[Tuner]) -> Seed:
-        """The first of this stage on which none of these optimizers has a whole run."""
+        """Return the first seed of this stage on which none of these optimizers has a whole run."""
         taken = self.void | {trial.seed for tuner in tuners for trial in tuner.whole.trials}
         return stage, next(repeat for repeat in count(1) if (stage, repeat) not in taken)
 
     def versus(self, rival: str) -> Comparison:
-        """The leader against this rival."""
+        """Compare the leader with this rival."""
         return self.compare(self.leader or "", rival)
-
-    def risk(self, rival: str) -> float:
-        """The chance that this rival, at its best settings, is as good as the leader at its recommended ones."""
-        return self.versus(rival).risk(self.tuners[rival].headroom)
 
 
 def _judged(trial: Trial) -> float:
@@ -176,19 +206,19 @@ def _trials(space: SearchSpace, history: Sequence[tuple[Planned, Outcome]], sign
 
 
 def _only_step(replicates: Replicates) -> float:
-    """The gap between the two values of a score such as pass or fail, whose ties say nothing of its noise."""
-    gaps = {float(f"{abs(a - b):.6g}") for each in replicates.values() for a, b in combinations(each.values(), 2)}
+    """Return the gap between the two values of a score such as pass or fail, whose ties say nothing of its noise."""
+    gaps = {float(f"{abs(a - b):.6g}") for own in replicates.values() for a, b in combinations(own.values(), 2)}
     return max(gaps) if len(gaps) == 2 and 0 in gaps else 0.0
 
 
 def _void_seeds(history: History) -> set[Seed]:
-    """Those on which the metric was undefined for everyone, as when a split holds one class."""
+    """Return the seeds on which the metric was undefined for everyone, as when a split holds one class."""
     undefined = {(run.stage, run.repeat) for run, outcome in history if outcome.status == "undefined"}
     return undefined - {(run.stage, run.repeat) for run, outcome in history if outcome.status == "ok"}
 
 
 def _exact_replicates(trials: Mapping[str, Sequence[Trial]], is_short: bool) -> Replicates:
-    """For each optimizer, the validation losses at the settings that have had the most seeds."""
+    """Return each optimizer's validation losses at the settings that have had the most seeds."""
     replicates = {}
     for name, own in trials.items():
         by_settings: dict[Hashable, dict[Seed, float]] = {}

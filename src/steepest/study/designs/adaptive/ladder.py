@@ -36,6 +36,7 @@ class Trial:
 
     @property
     def seed(self) -> Seed:
+        """The run's stage and repeat. Runs that share them are paired."""
         return self.run.stage, self.run.repeat
 
 
@@ -81,18 +82,15 @@ class Ladder:
             any(octave < best for octave in clearly_worse),
             bool(clearly_worse) and self.points.bracket[1] is not None,
         )
-        ends = self.points.main[0][0], self.points.main[-1][0]
-        flat_for = min(best, 0) - ends[0], ends[1] - best
-        return [
-            side
-            for side, closed, end, limit, width in zip(
-                (-1, 1), is_closed, ends, self.space.limits, flat_for, strict=True
-            )
-            if not closed and side * (limit - end) > 0.01 and width < _PLATEAU
-        ]
+        lowest, highest = self.points.main[0][0], self.points.main[-1][0]
+        has_room = lowest - self.space.limits[0] > 0.01, self.space.limits[1] - highest > 0.01
+        flat_for = min(best, 0) - lowest, highest - best
+        sides = zip((-1, 1), is_closed, has_room, flat_for, strict=True)
+        return [side for side, closed, room, width in sides if room and not closed and width < _PLATEAU]
 
     @property
     def is_bracketed(self) -> bool:
+        """Whether the search for the best learning rate is closed on both sides."""
         return self.points.best is not None and not self.open_sides
 
     @property
@@ -103,7 +101,7 @@ class Ladder:
 
     @cached_property
     def hidden_depths(self) -> dict[float, float]:
-        """By the end of each side of the bracket that is too long to trust the curve over."""
+        """How far the loss may dip on each side of the bracket that is too long to trust the curve, by its end."""
         depths, (best, _) = {}, self.points.best or (0.0, 0.0)
         for end in self.points.bracket:
             if (
@@ -115,7 +113,7 @@ class Ladder:
         return depths
 
     def headroom(self, octave: float) -> np.ndarray:
-        """Draws of what the best allowed learning rate would gain over this one."""
+        """Return draws of what the best allowed learning rate would gain over this one."""
         if self.curve is None:
             return np.zeros(DRAWS)
         return np.maximum(self.curve.heights(octave) - self.curve.lowest(self.space.allowed(self.curve.peaks)), 0)
@@ -134,7 +132,7 @@ class Ladder:
         return self.space.octave({"lr": self.space.rate(octave)})
 
     def step_outward(self, shortest: float = _SHORTEST_STEP) -> float | None:
-        """An untried octave on an open side. Steps grow, and follow where the other optimizers' curves point."""
+        """Return an untried octave on an open side. Steps grow, and follow where the other optimizers' curves point."""
         tried = [octave for octave, _ in self.points.main]
         if self.points.best is None or self.curve is None:  # Every run diverged, which a lower rate usually mends.
             octaves = [tried[0] - 0.8 * _LONGEST_STEP] if tried else []
@@ -151,7 +149,7 @@ class Ladder:
         return next(iter(self._untried(np.array(octaves), tried, 0.01)), None)
 
     def next_runs(self) -> Proposal | None:
-        """The tuning runs that would tell most about the best learning rate."""
+        """Propose the tuning runs that would tell most about the best learning rate."""
         if not self.is_bracketed and (octave := self.step_outward()) is not None:
             gain = float(self.headroom(self.best_octave).mean()) / 2
             return Proposal([(octave, self.others)], self.first_seed[1], gain)
@@ -178,7 +176,7 @@ class Ladder:
         return Proposal([(inner[0], self.others)], self.first_seed[1], gain)
 
     def _most_telling(self, curve: RateCurve) -> Proposal | None:
-        """One more run on a seed that has few, or else two on a new seed."""
+        """Propose one more run on a seed that has few, or else two on a new seed."""
         centre = self.best_octave
         last = max(trial.run.repeat for trial in self.trials if trial.run.stage == "tune")
         headroom, width = float(self.headroom(centre).mean()), max(3 * float(curve.peaks.std()), 1.0)
@@ -198,4 +196,10 @@ class Ladder:
 
     def _untried(self, octaves: np.ndarray, tried: Sequence[float], closest: float) -> list[float]:
         allowed = dict.fromkeys(self.space.allowed(octaves).tolist())
-        return [octave for octave in allowed if all(abs(octave - each) >= closest for each in tried)]
+        return [octave for octave in allowed if all(abs(octave - other) >= closest for other in tried)]
+
+
+def ladders(space: SearchSpace, trials: Sequence[Trial], others: Others, first_seed: Seed) -> list[Ladder]:
+    """Return an optimizer's ladder of short runs and its ladder of whole runs, at these other settings."""
+    by_length = ([trial for trial in trials if (trial.run.length < 1) == is_short] for is_short in (True, False))
+    return [Ladder(space, alike, others, first_seed) for alike in by_length]

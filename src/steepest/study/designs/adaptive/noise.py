@@ -19,7 +19,7 @@ _CORRELATION_ODDS = np.array([0.3, 0.2, 0.12, 0.08, 0.05, 0.03, 0.02])
 _APART = np.log(_SDS[:, None] / _SDS)
 # An optimizer is as likely to be about as noisy as the rest as to be several times noisier or steadier.
 _LIKE = np.exp(-((_APART / 0.25) ** 2) / 2) / 0.25 + np.exp(-((_APART / 1.8) ** 2) / 2) / 1.8
-_FIRST, _SECOND, _RHO = (each.ravel() for each in np.meshgrid(_SDS, _SDS, _CORRELATIONS, indexing="ij"))
+_FIRST, _SECOND, _RHO = (grid.ravel() for grid in np.meshgrid(_SDS, _SDS, _CORRELATIONS, indexing="ij"))
 _OF_DIFFERENCE = np.sqrt(_FIRST**2 + _SECOND**2 - 2 * _RHO * _FIRST * _SECOND)
 _ORDER = _OF_DIFFERENCE.argsort(kind="stable")
 _TERMS = np.array([1 / _FIRST**2, -2 * _RHO / (_FIRST * _SECOND), 1 / _SECOND**2]) / (1 - _RHO**2) / 2
@@ -33,7 +33,7 @@ class SeedNoise:
     def __init__(self, sets: Sequence[Replicates], resolution: float) -> None:
         self._sets, self._resolution = sets, resolution
         names = sorted({name for replicates in sets for name in replicates})
-        own = {name: [list(each[name].values()) for each in sets if each.get(name)] for name in names}
+        own = {name: [list(alike[name].values()) for alike in sets if alike.get(name)] for name in names}
         self.freedom = {name: sum(len(losses) - 1 for losses in own[name]) for name in names}
         # Hypot neither overflows nor vanishes, whatever the scale of the scores.
         roots = {name: math.hypot(*(x for losses in own[name] for x in _centred(losses))) for name in names}
@@ -53,20 +53,20 @@ class SeedNoise:
         self.shared = max(self.shared, resolution / 2)
 
     def at_most(self, first: str, second: str) -> float:
-        """A cautious SD for two optimizers: the shared one, or either's own if that is larger."""
+        """Return a cautious SD for two optimizers: the shared one, or either's own if that is larger."""
         if max(self.freedom[first], self.freedom[second]) < OWN_REPLICATES:
             return math.inf
         largest = max(self.shared, self._own.get(first, 0.0), self._own.get(second, 0.0))
         return largest * (1 + 1 / self.total_freedom)
 
     def of_difference(self, first: str, second: str) -> np.ndarray:
-        """Draws of the SD of the difference between two optimizers' losses on one seed."""
+        """Return draws of the SD of the difference between two optimizers' losses on one seed."""
         if not self._unit:
             return np.full(DRAWS, self._resolution if self.total_freedom else math.inf)
         scatter, paired = np.zeros((2, 2)), 0
-        for each in self._sets:
-            if seeds := [seed for seed in each.get(first, ()) if seed in each.get(second, ())]:
-                rows = np.array([_centred([each[name][seed] for seed in seeds]) for name in (first, second)])
+        for alike in self._sets:
+            if seeds := [seed for seed in alike.get(first, ()) if seed in alike.get(second, ())]:
+                rows = np.array([_centred([alike[name][seed] for seed in seeds]) for name in (first, second)])
                 rows = np.clip(rows / self._unit, -_SDS[-1], _SDS[-1])
                 scatter, paired = scatter + rows @ rows.T, paired + len(seeds) - 1
         unpaired = [

@@ -23,13 +23,15 @@ class OtherSettings:
     losses: np.ndarray  # By point and draw.
 
     def mean(self, point: Others) -> float:
+        """Return the expected loss at a point."""
         return float(self.losses[self.points.index(point)].mean())
 
     def headroom(self, point: Others) -> np.ndarray:
+        """Return draws of what the best settings would gain over this point."""
         return self.losses[self.points.index(point)] - self.losses.min(axis=0)
 
     def most_promising(self, best: Others, tried: set[Others], count: int) -> list[tuple[Others, float]]:
-        """Untried settings with their expected improvement on `best`, each given the ones before it."""
+        """Return untried settings with their expected improvement on `best`, each given the ones before it."""
         reached = self.losses[self.points.index(best)]
         chosen: list[tuple[Others, float]] = []
         untried = [index for index, point in enumerate(self.points) if point not in tried]
@@ -44,7 +46,7 @@ class OtherSettings:
 def fit_other_settings(
     space: SearchSpace, losses: Mapping[tuple[Others, bool], float], scale: float, noise: float
 ) -> OtherSettings:
-    """`losses` has the best loss for each point and for whether the run was short. `scale` is a likely effect."""
+    """Fit the best `losses`, by point and by whether the run was short. `scale` is a setting's likely effect."""
     tried, is_short = np.array([point for point, _ in losses]), np.array([short for _, short in losses])
     values = np.array(list(losses.values()))
     for length in is_short, ~is_short:
@@ -59,7 +61,7 @@ def fit_other_settings(
     changed = random.random((_CANDIDATES, tried.shape[1])) < max(1.5 / tried.shape[1], 0.3)
     near_best = np.where(changed, random.uniform(0.02, 0.98, changed.shape), tried[values.argmin()])
     points = list(dict.fromkeys([*(point for point, _ in losses), *map(space.snapped, near_best)]))
-    is_unordered = np.array([spaces.is_unordered(each) for each in space.others.values()])
+    is_unordered = np.array([spaces.is_unordered(choices) for choices in space.others.values()])
 
     def likeness(some: np.ndarray, others: np.ndarray) -> np.ndarray:
         apart = np.abs(some[:, None] - others)

@@ -46,7 +46,7 @@ class Points:
         return min((x for x, y in pairs if y == math.inf and x > sound), default=math.inf)
 
     def hidden_depth(self, end: float) -> float:
-        """How far the loss may dip between the best run and its neighbour at `end`, going by the slopes outside them.
+        """Return how far the loss may dip between the best run and its neighbour at `end`, by the slopes outside them.
 
         It assumes no shape but a bowl, and so guards a wide gap against a fitted curve that is too flat.
         """
@@ -58,15 +58,11 @@ class Points:
             for octave, loss in self.main
             if (octave - inner) * math.copysign(1, side) >= _SLOPE_OVER and loss < math.inf
         ]
-        return (
-            max(min(slopes, default=0.0) * abs(end - best) / 4 - (at_end - least) / 2, 0.0)
-            if at_end < math.inf
-            else 0.0
-        )
+        return max(min(slopes, default=0.0) * abs(end - best) / 4 - (at_end - least) / 2, 0.0)
 
 
 def typical_height(curves: Sequence[Points], resolution: float) -> float:
-    """The scale of the grids: about what one octave costs, as a power of two so that fits can be reused."""
+    """Return about what one octave costs, which scales the grids, as a power of two so that fits can be reused."""
     heights = [
         (y - best[1]) / abs(x - best[0]) ** 1.5
         for points in curves

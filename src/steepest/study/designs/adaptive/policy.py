@@ -10,9 +10,17 @@ from steepest.stats.verdict import too_small_to_matter
 from steepest.study.designs.adaptive.evidence import FAR_BEHIND, Evidence
 from steepest.study.designs.adaptive.ladder import Proposal
 from steepest.study.designs.adaptive.noise import OWN_REPLICATES
-from steepest.study.designs.adaptive.search import bracketing_runs, first_whole_runs, short_search
+from steepest.study.designs.adaptive.search import (
+    Wish,
+    bracketing_runs,
+    first_whole_runs,
+    in_turn,
+    replicate,
+    short_search,
+    tuning_runs,
+    within,
+)
 from steepest.study.designs.adaptive.tuner import Tuner
-from steepest.study.designs.adaptive.wishes import Wish, in_turn, replicate, tuning_runs, within
 
 # What a whole tuning run must be expected to gain the advice, in SDs between seeds.
 _WORTH_A_RUN = 0.05  # This holds once no rival is in doubt.
@@ -40,19 +48,22 @@ class Policy:
 
     @property
     def strict_level(self) -> float:
-        """The true best may fall to any of the others by chance, so a rival leaves the shortlist only at this level."""
+        """The level at which a rival leaves the shortlist. It is stricter, as any rival may beat the best by chance."""
         return self.level / max(len(self.tuners) - 1, 1)
 
     @cached_property
     def risks(self) -> dict[str, float]:
-        return {name: self.evidence.risk(name) for name in self.evidence.rivals}
+        """For each rival, the chance that at its best settings it is as good as the leader at its recommended ones."""
+        return {name: self.evidence.versus(name).risk(self.tuners[name].headroom) for name in self.evidence.rivals}
 
     @property
     def has_winner(self) -> bool:
+        """Whether the leader has beaten every rival."""
         return all(risk < self.level for risk in self.risks.values())
 
     @cached_property
     def leader(self) -> Tuner:
+        """The optimizer that leads."""
         return self.tuners[self.evidence.leader or ""]
 
     @cached_property
@@ -63,14 +74,16 @@ class Policy:
         curves = [curve for tuner in self.tuners.values() if (curve := tuner.whole.curve)]
         estimates = [self.evidence.noise.shared] if self.evidence.noise.total_freedom else []
         estimates += [float(np.median([curve.noises for curve in curves]))] if curves else []
-        return math.prod(each ** (1 / len(estimates)) for each in estimates) if estimates else 0.0
+        return math.prod(sd ** (1 / len(estimates)) for sd in estimates) if estimates else 0.0
 
     @cached_property
     def negligible(self) -> float:
+        """The largest gap that does not matter."""
         best = fmean(self.evidence.means[self.leader.space.name].values())
         return too_small_to_matter(best, [self.evidence.noise.shared], self.evidence.resolution)
 
     def next_round(self) -> list[Wish]:
+        """Return the runs to make next, or none if the study has ended."""
         evidence = self.evidence
         if len(evidence.void) >= _MOST_VOID_SEEDS and not evidence.losses:
             return []
@@ -97,7 +110,7 @@ class Policy:
         leader = self.leader
         is_due = not leader.whole.is_bracketed and not self._other_settings_first()
         if is_due and (proposal := leader.step_outward(leader.whole)):
-            # The leader's whole runs also show how far all the best rates have moved from the short runs'.
+            # The leader's whole runs also show how far all the best learning rates have moved with the length.
             return within([*tuning_runs(leader, proposal), *self._short_seeds(self.evidence.rivals[:1])], self.left)
 
         doubted, tuning = self._doubted(), []
@@ -125,12 +138,12 @@ class Policy:
         return within(last, self.left)
 
     def _doubted(self) -> list[str]:
-        """The rivals that are worth more runs. There are none once no rival can be better by enough to matter."""
+        """Return the rivals that are worth more runs: none once no rival can be better by enough to matter."""
         # A winner needs only the usual level. Late in a study with none, the runs also shorten the shortlist.
         level = self.level if self.has_winner or self.left > self.budget / 3 else self.strict_level
         doubted = {name: self.evidence.versus(name) for name, risk in self.risks.items() if risk >= level}
-        is_tie = any(each.lead <= np.median(each.errors) for each in doubted.values())
-        risks = (each.risk(self.tuners[name].headroom - self.negligible) for name, each in doubted.items())
+        is_tie = any(versus.lead <= np.median(versus.errors) for versus in doubted.values())
+        risks = (versus.risk(self.tuners[name].headroom - self.negligible) for name, versus in doubted.items())
         return [] if is_tie and all(risk < self.strict_level for risk in risks) else list(doubted)
 
     @property
@@ -151,7 +164,7 @@ class Policy:
         return proposal.gain > price * self.noise
 
     def _pays_for_verdict(self, name: str, proposal: Proposal) -> bool:
-        """Whether tuning a rival takes more off the doubt than the same number of runs on new seeds."""
+        """Say whether tuning a rival takes more off the doubt than the same number of runs on new seeds."""
         comparison = self.evidence.versus(name)
         error = self.noise * math.sqrt(2 / comparison.seeds)
         if self.evidence.noise.total_freedom:

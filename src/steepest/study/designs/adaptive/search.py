@@ -1,9 +1,13 @@
-"""The first rounds of a study, which find roughly where each optimizer's best settings lie."""
+"""The runs that the design may wish for, and the first rounds, which find roughly where the best settings lie."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
 
 from steepest.study.designs.adaptive.evidence import Evidence
-from steepest.study.designs.adaptive.ladder import Proposal
+from steepest.study.designs.adaptive.ladder import Proposal, Seed
 from steepest.study.designs.adaptive.tuner import Tuner
-from steepest.study.designs.adaptive.wishes import Wish, in_turn, replicate, tuning_runs, within
 
 _FIRST_STEP = 1.3  # The octaves between the first learning rates.
 _WARM_STEP = 0.8  # The same, where a neighbouring study has found the first one.
@@ -13,8 +17,44 @@ _SHORT_RUNS_FOR_A_SETTING = 5
 _SHORT_RUNS_FOR_THE_RATE = 8
 
 
+@dataclass(frozen=True)
+class Wish:
+    """A run that the design would like to make, before it has its numbers."""
+
+    name: str
+    settings: dict[str, Any]
+    seed: Seed
+    length: float = 1.0
+
+
+def tuning_runs(tuner: Tuner, proposal: Proposal, length: float = 1.0) -> list[Wish]:
+    """Return the runs of a proposal."""
+    seed = tuner.first_seed[0], proposal.repeat
+    return [Wish(tuner.space.name, tuner.space.settings(*point), seed, length) for point in proposal.settings]
+
+
+def replicate(tuner: Tuner, seed: Seed) -> Wish:
+    """Return a whole run at the recommended settings."""
+    return Wish(tuner.space.name, tuner.space.settings(tuner.octave, tuner.others), seed)
+
+
+def in_turn(queues: Iterable[list[Wish]]) -> Iterator[Wish]:
+    """Give every queue's first wish, and then its second, so that a budget that runs out is shared fairly."""
+    return (wish for turn in zip_longest(*queues) for wish in turn if wish is not None)
+
+
+def within(wishes: Iterable[Wish], budget: float) -> list[Wish]:
+    """Return the first wishes that the budget pays for."""
+    kept = []
+    for wish in wishes:
+        if wish.length <= budget + 1e-9:
+            kept.append(wish)
+            budget -= wish.length
+    return kept
+
+
 def short_search(evidence: Evidence, length: float, budget: int) -> list[Wish]:
-    """Short runs find each optimizer's settings before its first whole run."""
+    """Return the next short runs, which find each optimizer's settings before its first whole run."""
     tuners = evidence.tuners.values()
     wanted = [
         tuning_runs(tuner, proposal, length)
@@ -48,7 +88,7 @@ def _first_step(tuner: Tuner) -> float:
 
 
 def first_whole_runs(evidence: Evidence) -> list[Wish]:
-    """Every optimizer needs a whole run with a score."""
+    """Return whole runs for the optimizers that have no score yet."""
     wanted = []
     for name, tuner in evidence.tuners.items():
         if tuner.is_hopeless:
@@ -67,7 +107,7 @@ def first_whole_runs(evidence: Evidence) -> list[Wish]:
 
 
 def bracketing_runs(evidence: Evidence) -> list[Wish]:
-    """One step outward for each optimizer whose best learning rate no runs have bracketed, the best first."""
+    """Return a step outward for each optimizer whose best learning rate is not bracketed, the best optimizer first."""
     if evidence.leader is None:
         return []
     leader, wishes = evidence.tuners[evidence.leader], []

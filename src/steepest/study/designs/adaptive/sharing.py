@@ -22,13 +22,13 @@ from steepest.study.designs.adaptive.points import Points, typical_height
 
 
 def _bell(apart: np.ndarray, *parts: tuple[float, float, float]) -> np.ndarray:
-    """A mixture of normal densities, each given by its weight, mean and standard deviation."""
+    """Evaluate a mixture of normal densities, each given by its weight, mean and standard deviation."""
     densities = [weight / sd * np.exp(-(((apart - mean) / sd) ** 2) / 2) for weight, mean, sd in parts]
     return np.sum(densities, axis=0) + 1e-9
 
 
 def _likeness(grid: np.ndarray, sd: float) -> np.ndarray:
-    """The chance of each own value, by shared value. `sd` is on the log scale."""
+    """Return the chance of each own value, by shared value. `sd` is on the log scale."""
     matrix = _bell(np.log(grid[:, None] / grid), (0.95, 0, sd), (0.05, 0, 3 * sd))
     return matrix / matrix.sum(axis=1, keepdims=True)
 
@@ -47,13 +47,13 @@ _APART_FROM_SHORT = (0.97, 0, 0.33), (0.03, 0, 1.3)
 
 
 def _spread(table: np.ndarray, is_downward: bool) -> np.ndarray:
-    """From the shared shape, curvature and noise to one optimizer's own, or back."""
+    """Carry odds from the shared shape, curvature and noise to one optimizer's own, or back."""
     first, second, third = (m.T if is_downward else m for m in (_LIKE_SHAPE, _LIKE_CURVATURE, _LIKE_NOISE))
     return np.tensordot(first, second @ table @ third.T, 1)
 
 
 def _leaving_each_out(prior: np.ndarray, messages: list[np.ndarray]) -> list[np.ndarray]:
-    """For each curve, what the prior and all the other curves say about the values that they share."""
+    """Return for each curve what the prior and all the other curves say about the values that they share."""
     logs = [np.log(message + 1e-300) for message in messages]
     total = np.log(prior) + sum(logs)
     return [np.exp(rest - rest.max()) for rest in (total - own for own in logs)]

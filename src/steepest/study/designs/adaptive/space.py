@@ -37,23 +37,27 @@ class SearchSpace:
 
     @property
     def tunes_rate(self) -> bool:
+        """Whether there is more than one learning rate to try."""
         return self.limits[0] < self.limits[1]
 
     @property
     def is_tuned(self) -> bool:
+        """Whether there is anything to search."""
         return self.tunes_rate or spaces.size(self.others) > 1
 
     def octave(self, settings: Mapping[str, Any]) -> float:
+        """Return the octave of the learning rate in these settings."""
         return math.log2(settings["lr"] / self.start) if self.start else 0.0
 
     def allowed(self, octaves: np.ndarray) -> np.ndarray:
-        """The nearest octaves at which a run can be made."""
+        """Return the nearest octaves at which a run can be made."""
         if not self._listed:
             return np.clip(octaves, *self.limits)
         listed = np.array([self.octave({"lr": rate}) for rate in self._listed])
         return listed[np.abs(octaves[..., None] - listed).argmin(axis=-1)]
 
     def rate(self, octave: float) -> float:
+        """Return the allowed learning rate that is nearest to an octave."""
         assert self.start
         if self._listed:
             return min(self._listed, key=lambda rate: abs(self.octave({"lr": rate}) - octave))
@@ -61,30 +65,32 @@ class SearchSpace:
         return min(max(rate, self._bounds[0]), self._bounds[1]) if self._bounds else rate
 
     def settings(self, octave: float, others: Others) -> dict[str, Any]:
+        """Return the settings at these coordinates, with the fixed ones."""
         rate = {"lr": self.rate(octave)} if self.start else {}
-        values = {name: spaces.value(each, at) for (name, each), at in zip(self.others.items(), others, strict=True)}
+        values = {name: spaces.value(self.others[name], at) for name, at in zip(self.others, others, strict=True)}
         return rate | values | self.fixed
 
     def others_of(self, settings: Mapping[str, Any]) -> Others | None:
-        """None for a run outside the space, such as the untouched script when its weight decay is being tuned."""
+        """Return the quantiles of a run's other settings, or None if it lacks some, as the untouched script may."""
         if not settings.keys() >= self.others.keys():
             return None
-        return self.snapped(np.array([_quantile(each, settings[name]) for name, each in self.others.items()]))
+        return self.snapped(np.array([quantile_of(values, settings[name]) for name, values in self.others.items()]))
 
     def snapped(self, quantiles: np.ndarray) -> Others:
-        """The one coordinate that stands for each value, so that equal settings have equal coordinates."""
+        """Return the one coordinate that stands for each value, so that equal settings have equal coordinates."""
         pairs = zip(self.others.values(), quantiles, strict=True)
-        return tuple(_quantile(each, spaces.value(each, float(at))) for each, at in pairs)
+        return tuple(quantile_of(values, spaces.value(values, float(at))) for values, at in pairs)
 
 
 def _listed_rates(values: Any) -> list[float]:
-    if not spaces.is_choices(values) or not all(isinstance(each, Real) and float(each) > 0 for each in values):
+    if not spaces.is_choices(values) or not all(isinstance(lr, Real) and float(lr) > 0 for lr in values):
         return []
     return sorted(map(float, values))
 
 
-def _quantile(values: Any, setting: Any) -> float:
+def quantile_of(values: Any, setting: Any) -> float:
+    """Return where a setting lies in a list of choices or in a distribution, from 0 to 1."""
     if spaces.is_choices(values):
-        return ([spaces.as_json(each) for each in values].index(spaces.as_json(setting)) + 0.5) / len(values)
+        return ([spaces.as_json(choice) for choice in values].index(spaces.as_json(setting)) + 0.5) / len(values)
     mass = values.pmf(setting) if hasattr(values.dist, "pmf") else 0.0
     return round(float(values.cdf(setting) - mass / 2), 6)

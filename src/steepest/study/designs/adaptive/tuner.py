@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from steepest.study.designs.adaptive.curves import DRAWS
-from steepest.study.designs.adaptive.ladder import Ladder, Proposal, Seed, Trial
+from steepest.study.designs.adaptive.ladder import Ladder, Proposal, Seed, Trial, ladders
 from steepest.study.designs.adaptive.other_settings import OtherSettings, fit_other_settings
 from steepest.study.designs.adaptive.space import Others, SearchSpace
 
@@ -21,7 +21,7 @@ _HALF_NORMAL = np.abs(np.random.default_rng(2).standard_normal(DRAWS))
 
 
 class Tuner:
-    """All of one optimizer's runs. `noise` is the SD between seeds, or a guess at it."""
+    """Tunes one optimizer. `scale` is about what an octave costs, and `noise` the SD between seeds or a guess at it."""
 
     trusts_short_runs = True  # Until whole runs show that the best learning rates move with the length.
 
@@ -32,10 +32,7 @@ class Tuner:
         confirming = [trial for trial in trials if trial.run.stage == "confirm"]
         self._confirmed = confirming[-1] if confirming else None
         self.other_settings, self.others = self._choose_others(scale)
-        self.short, self.whole = (
-            Ladder(space, [trial for trial in trials if (trial.run.length < 1) == is_short], self.others, first_seed)
-            for is_short in (True, False)
-        )
+        self.short, self.whole = ladders(space, trials, self.others, first_seed)
 
     def _choose_others(self, scale: float) -> tuple[OtherSettings | None, Others]:
         losses: dict[tuple[Others, bool], float] = {}
@@ -56,6 +53,7 @@ class Tuner:
 
     @property
     def has_score(self) -> bool:
+        """Whether a whole run at the best other settings has a score."""
         return any(trial.loss < math.inf for trial in self.whole.trials if trial.others == self.others)
 
     @property
@@ -71,10 +69,10 @@ class Tuner:
         """Whether any runs have bracketed its best learning rate. Until then its headroom has no bound."""
         groups = {(trial.run.length, trial.others) for trial in self.trials if trial.others != self.others}
         elsewhere = (
-            Ladder(self.space, [each for each in self.trials if each.run.length == length], others, self.first_seed)
+            Ladder(self.space, [own for own in self.trials if own.run.length == length], others, self.first_seed)
             for length, others in groups
         )
-        if self.whole.is_bracketed or any(each.is_bracketed for each in elsewhere):
+        if self.whole.is_bracketed or any(ladder.is_bracketed for ladder in elsewhere):
             return True
         return self.short.is_bracketed and self.trusts_short_runs and not self._is_worse_than_short
 
@@ -92,7 +90,7 @@ class Tuner:
 
     @cached_property
     def octave(self) -> float:
-        """Of the recommended learning rate."""
+        """The octave of the recommended learning rate."""
         ladder, confirmed = self.whole if self.has_score else self.short, self._confirmed
         if confirmed is None or confirmed.others != self.others or confirmed.octave >= ladder.points.cliff:
             return ladder.best_octave
@@ -120,7 +118,7 @@ class Tuner:
     def confirming(self) -> list[Trial]:
         """Its confirming runs at the recommended settings."""
         at = self.octave, self.others
-        return [each for each in self.whole.trials if each.run.stage == "confirm" and (each.octave, each.others) == at]
+        return [own for own in self.whole.trials if own.run.stage == "confirm" and (own.octave, own.others) == at]
 
     @cached_property
     def _unproven(self) -> float:
@@ -149,6 +147,7 @@ class Tuner:
         return losses
 
     def try_other_settings(self, is_short: bool, count: int) -> Proposal | None:
+        """Propose up to `count` runs at the most promising settings besides the learning rate."""
         if self.other_settings is None:
             return None
         tried = {trial.others for trial in (self.short if is_short else self.whole).trials}
@@ -157,19 +156,20 @@ class Tuner:
         return Proposal([(self.octave, others) for others, _ in promising], self.first_seed[1], promising[0][1])
 
     def step_outward(self, ladder: Ladder) -> Proposal | None:
+        """Propose a run beyond those of this ladder, to bracket its best learning rate."""
         is_far_off = ladder is self.whole and self._is_worse_than_short
         octave = ladder.step_outward(_FAR_STEP) if is_far_off else ladder.step_outward()
         return None if octave is None else self.at(octave)
 
     def at(self, *octaves: float) -> Proposal:
-        """Runs that are needed whatever they gain, on the first seed and at the best other settings."""
+        """Propose runs that are needed whatever they gain, on the first seed and at the best other settings."""
         allowed = dict.fromkeys(self.space.allowed(np.array(octaves)).tolist())
         return Proposal([(octave, self.others) for octave in allowed], self.first_seed[1], math.inf)
 
     @cached_property
     def best_tuning(self) -> Proposal | None:
         """The whole runs that are expected to gain most, along the learning rate or at other settings."""
-        proposals = [each for each in (self.whole.next_runs(), self.try_other_settings(False, 1)) if each]
+        proposals = filter(None, [self.whole.next_runs(), self.try_other_settings(False, 1)])
         return max(proposals, key=lambda proposal: proposal.gain, default=None)
 
     @property

@@ -1,4 +1,4 @@
-"""From the evidence to the summary that reports read. Every figure in it comes from the same comparisons."""
+"""Turns the evidence into the summary that reports read. Every figure in it comes from the same comparisons."""
 
 import math
 from dataclasses import replace
@@ -12,8 +12,7 @@ from steepest.analysis.tuning import edges_of
 from steepest.contenders import spaces
 from steepest.stats import Interval, Verdict
 from steepest.stats.verdict import MOST_FORECAST_REPEATS, Lead
-from steepest.study.designs.adaptive.comparison import Comparison
-from steepest.study.designs.adaptive.evidence import Evidence
+from steepest.study.designs.adaptive.evidence import Comparison, Evidence
 from steepest.study.designs.adaptive.policy import Policy
 from steepest.study.designs.adaptive.tuner import Tuner
 from steepest.summary import Edge, Finding, Summary
@@ -27,7 +26,7 @@ _METHOD = (
 
 
 def summarise(policy: Policy, sign: int, baseline: str | None) -> Summary:
-    """`sign` is 1 if higher scores are better, and otherwise -1."""
+    """Summarise a policy's evidence. `sign` is 1 if higher scores are better, and otherwise -1."""
     evidence = policy.evidence
     findings, is_complete = {}, evidence.leader is not None
     for name, tuner in evidence.tuners.items():
@@ -56,9 +55,7 @@ def _finding(evidence: Evidence, tuner: Tuner, sign: int) -> Finding:
     scores = {trial.run.repeat: -sign * evidence.means[name][trial.seed] for trial in tuner.confirming}
     interval = None
     if len(scores) >= 3:
-        half = (
-            float(np.std(list(scores.values()), ddof=1) * special.stdtrit(len(scores) - 1, 0.975)) / len(scores) ** 0.5
-        )
+        half = float(np.std([*scores.values()], ddof=1) * special.stdtrit(len(scores) - 1, 0.975)) / len(scores) ** 0.5
         interval = Interval(score, score - half, score + half)
     if not scores and (best := tuner.whole.points.best):
         scores = {evidence.first_seed[1]: -sign * best[1]}
@@ -87,12 +84,12 @@ def _verdict(
     evidence, leader = policy.evidence, policy.evidence.leader or ""
     level = policy.level if policy.has_winner else policy.strict_level
     comparisons = {name: evidence.compare(leader, name) for name in evidence.rivals}
-    least = {name: each.bound(level, evidence.tuners[name].headroom) for name, each in comparisons.items()}
+    least = {name: versus.bound(level, evidence.tuners[name].headroom) for name, versus in comparisons.items()}
     doubted = [name for name in comparisons if policy.risks[name] >= level]
     by_seeds = [name for name in doubted if comparisons[name].risk() >= level]
-    # One that scores better than a rival whom the seeds leave in doubt stays on the shortlist with it.
+    # An optimizer that scores better than a rival whom the seeds leave in doubt stays on the shortlist with it.
     reach = max((comparisons[name].lead for name in by_seeds), default=-math.inf)
-    doubted = [name for name, each in comparisons.items() if name in doubted or each.lead <= reach]
+    doubted = [name for name, versus in comparisons.items() if name in doubted or versus.lead <= reach]
     least = {name: min(bound, 0.0) if name in doubted else bound for name, bound in least.items()}
     challenger = min(doubted, key=least.__getitem__, default=None)
     regret = 0.0 if challenger is None else -least[challenger]
@@ -102,17 +99,17 @@ def _verdict(
         if name != baseline and baseline is not None:
             ahead, behind = evidence.compare(name, baseline), evidence.compare(baseline, name)
             # The middle is the difference of the two scores that the table shows.
-            lead = sum(way * comparisons[each].lead for way, each in ((1, baseline), (-1, name)) if each != leader)
+            lead = sum(way * comparisons[who].lead for way, who in ((1, baseline), (-1, name)) if who != leader)
             low = min(ahead.bound(policy.strict_level), lead)
             high = max(-behind.bound(policy.strict_level), lead)
             low = max(low, least[baseline]) if name == leader else low
             gaps[name] = Interval(sign * lead, *sorted((sign * low, sign * high)))
 
     more = [_more_seeds(comparisons[name], evidence.tuners[name], policy) for name in doubted]
-    more_seeds = 0 if regret <= policy.negligible else None if None in more else max(each or 1 for each in more)
-    # One that diverges at every learning rate is beaten, but a crash says nothing.
+    more_seeds = 0 if regret <= policy.negligible else None if None in more else max(seeds or 1 for seeds in more)
+    # A rival that diverges at every learning rate is beaten, but a crash says nothing.
     has_rival = any(
-        name != leader and not all(t.has_failed for t in each.trials) for name, each in evidence.tuners.items()
+        not trial.has_failed for name in evidence.tuners if name != leader for trial in evidence.tuners[name].trials
     )
     verdict = Verdict(
         leader=leader,
@@ -127,8 +124,8 @@ def _verdict(
         sequential=True,
         more_runs=None if more_seeds is None else more_seeds * (1 + len(doubted)),
         leads={
-            name: Lead(each.lead, least[name], float(np.median(each.errors)) * math.sqrt(each.seeds))
-            for name, each in comparisons.items()
+            name: Lead(versus.lead, least[name], float(np.median(versus.errors)) * math.sqrt(versus.seeds))
+            for name, versus in comparisons.items()
         },
     )
     if not doubted or not by_seeds:
@@ -138,7 +135,7 @@ def _verdict(
 
 
 def _more_seeds(comparison: Comparison, rival: Tuner, policy: Policy) -> int | None:
-    """About how many more runs of each would settle this rival, if the lead stays and the headroom shrinks."""
+    """Estimate how many more seeds would settle this rival, if the lead stays and the headroom shrinks."""
     error = float(np.median(comparison.errors)) if policy.evidence.noise.total_freedom else policy.noise
     headroom = float(rival.headroom.mean()) if rival.is_located else 0.0
     margin = -float(special.ndtri(policy.level / 4)) * error + 2 * headroom
