@@ -7,6 +7,7 @@ import struct
 import time
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,8 +22,10 @@ from steepest.errors import SteepestError
 from steepest.papers import tables, training
 from steepest.papers.protocols import SOYDANER
 from steepest.records import Outcome
+from steepest.results import Suite
 from steepest.study.state import StudyState
 from steepest.tasks.builtin import datasets
+from steepest.tasks.builtin.vision import image_task
 from steepest.tasks.catalog import builtin_task
 
 HERE = {"workers": 0, "device": "cpu", "progress": False}
@@ -44,12 +47,21 @@ def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def with_a_tiny_model(images, model, name, **changes):
+    def tiny():
+        return nn.Conv2d(1, 1, 1) if model.startswith("cae") else nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+    return replace(image_task(images, model, name), model=tiny, **changes)
+
+
 def comparison(folder):
     with (folder / "comparison.csv").open(newline="") as file:
         return {(row["column"], row["optimizer"], row["measure"]): row for row in csv.DictReader(file)}
 
 
-def test_columns_add_up_in_one_report(tmp_path):
+def test_columns_add_up_in_one_report(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "image_task", with_a_tiny_model)
+    monkeypatch.setattr("steepest.results.Results.save", lambda self: None)
     first = papers.reproduce("soydaner2020", tables=[3], models=["cnn1"], optimizers=["adam"], **HERE)
     assert first.folder.resolve() == (tmp_path / "steepest-runs" / "soydaner2020").resolve()
     both = papers.reproduce("soydaner2020", tables=[7], models=["cae1-denoising"], optimizers=["adam", "sgd"], **HERE)
@@ -71,13 +83,13 @@ def test_columns_add_up_in_one_report(tmp_path):
     }
     (both.folder / "report.html").unlink()
     steepest.load(both.folder).save()
-    assert str(papers.load(both.folder)) == str(both)
+    assert str(steepest.load(both.folder)) == str(both)
     assert (both.folder / "report.html").read_text("utf-8") == page
 
 
 def test_tato_with_repeats_has_a_verdict_and_test_curves(monkeypatch):
-    whole = training.image_task
-    monkeypatch.setattr(training, "image_task", lambda *arguments: replace(whole(*arguments), steps=4))
+    monkeypatch.setattr(training, "image_task", partial(with_a_tiny_model, steps=4))
+    monkeypatch.setattr("steepest.results.Results.save", lambda self: None)
     results = papers.reproduce("tato2018", repeats=3, **HERE)
     [(column, measured)] = results.findings.items()
     runs = [run for run in results[column.name].study.runs if run.optimizer == "aadam"]
@@ -91,8 +103,8 @@ def test_tato_with_repeats_has_a_verdict_and_test_curves(monkeypatch):
 @pytest.fixture
 def pick(monkeypatch):
     """Reproduce cells of Table 3's first column in two steps each, with no charts, noting who was trained."""
-    whole, add = training.image_task, StudyState.tell
-    monkeypatch.setattr(training, "image_task", lambda *given: replace(whole(*given), epochs=2))
+    add = StudyState.tell
+    monkeypatch.setattr(training, "image_task", partial(with_a_tiny_model, epochs=2))
     monkeypatch.setattr("steepest.results.Results.save", lambda self: None)
     monkeypatch.setattr("steepest.report.blocks.draw", lambda spec: '<svg width="1"></svg>')
 
@@ -313,11 +325,9 @@ def test_a_request_outside_the_papers_is_refused(paper, options, message):
         papers.reproduce(paper, **options)
 
 
-def test_other_studies_are_no_reproductions():
-    task = replace(builtin_task("digits"), epochs=1)
-    for folder, tasks in ("one", task), ("suite", {"digits": task}):
-        steepest.compare(tasks, ["sgd"], repeats=1, trials=0, out=folder, **HERE)
-        assert papers.load(folder) is None
+def test_other_studies_are_no_reproductions(study, small_task):
+    study({"blobs": small_task()}, ["sgd"], repeats=1, trials=0, out="suite")
+    assert type(steepest.load("suite")) is Suite
     with pytest.raises(SteepestError, match="not of tato2018"):
         papers.reproduce("tato2018", out="suite", **HERE)
 
@@ -348,6 +358,7 @@ def test_a_column_ends_where_a_plain_pytorch_loop_does(monkeypatch):
         return network
 
     monkeypatch.setattr(training, "image_task", lambda *_: replace(task, model=model))
+    monkeypatch.setattr("steepest.report.blocks.draw", lambda spec: '<svg width="1"></svg>')
     results = papers.reproduce("soydaner2020", tables=[7], models=["cae1"], kinds=["reconstruction"], **HERE)
     [measured] = results.findings.values()
     train, test = task.train[0] / 255, task.test[0] / 255

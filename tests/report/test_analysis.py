@@ -27,7 +27,7 @@ TRIALS = [[(0.7, 0.9), (0.8, 0.6), (0.8, 0.99)], [None, (0.5, 0.4), (0.6, 0.7)],
 def test_a_score_is_the_test_result_of_the_first_best_trial_on_validation(make_study):
     (adam,) = analyse(by_hand(make_study, TRIALS)).standings
     assert adam.scores == [0.6, 0.7, 0.13]
-    assert (adam.diverged, adam.lost_repeats) == (4, 1)
+    assert (adam.diverged, len(adam.kept)) == (4, 2)
 
 
 def test_a_loss_is_tuned_downwards(make_study):

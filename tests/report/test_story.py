@@ -191,7 +191,7 @@ def test_a_script_whose_own_optimizer_wins_is_told_to_keep_it(saved, results_of)
 def test_shared_files_hold_none_of_a_scripts_output(saved):
     results = saved("script")
     texts = [results._repr_html_(), *(path.read_text() for path in results.folder.rglob("*.*"))]
-    assert sum("exited with status 1" in text for text in texts) == 2
+    assert sum("exited with status 1" in text for text in texts) == 3
     assert not any("hf_MADEUP123" in text for text in texts)
 
 
