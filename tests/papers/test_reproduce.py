@@ -49,7 +49,8 @@ def data(tmp_path, monkeypatch):
 
 def with_a_tiny_model(images, model, name, **changes):
     def tiny():
-        return nn.Conv2d(1, 1, 1) if model.startswith("cae") else nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+        head = [] if model.startswith("cae") else [nn.Flatten(), nn.Linear(64, 10)]
+        return nn.Sequential(nn.Conv2d(1, 1, 1), *head)
 
     return replace(image_task(images, model, name), model=tiny, **changes)
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from statistics import fmean
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -19,7 +20,9 @@ _LABEL_WIDTH, _ROW_GAP, _LEAST_ROW_HEIGHT = 110, 4, 56
 
 def column_figures(column: Column, cells: Mapping[str, list[Run]]) -> list[Block]:
     """Draw a column's figures from each optimizer's runs. Only Tato and Nkambou draw the test loss."""
-    kept = {name: [run for run in runs if run.outcome.status == "ok"] for name, runs in cells.items()}
+    means = {name: fmean(run.outcome.test or 0.0 for run in runs) for name, runs in cells.items()}
+    best_first = sorted(cells, key=means.__getitem__, reverse=column.kind == "classification")
+    kept = {name: [run for run in cells[name] if run.outcome.status == "ok"] for name in best_first}
 
     def loss(split: str, curve: str) -> Block:
         curves = {name: mean_curve(runs, curve) for name, runs in kept.items()}

@@ -71,7 +71,7 @@ class Measured:
 
 
 def finished_cells(study: StudyRecord, ahead: Sequence[Run]) -> dict[str, list[Run]]:
-    """Return each optimizer's runs, the best optimizer first, in as many repeats as that optimizer has finished.
+    """Return each optimizer's runs, in as many repeats as that optimizer has finished.
 
     As in any study, a diverged run has the scores of the untrained model, and a failed run has none.
     """
@@ -87,8 +87,7 @@ def finished_cells(study: StudyRecord, ahead: Sequence[Run]) -> dict[str, list[R
                 counted[run.repeat] = replace(run, outcome=replace(scored, status=status))
         if 0 in counted:  # The repeats after a gap are left out, as they would undo the pairing.
             cells[facts.name] = [counted[repeat] for repeat in takewhile(counted.__contains__, count())]
-    means = {name: fmean(run.outcome.test or 0.0 for run in own) for name, own in cells.items()}
-    return dict(sorted(cells.items(), key=lambda cell: -study.task.sign * means[cell[0]]))
+    return cells
 
 
 def failed_cells(analysis: Analysis) -> list[str]:
