@@ -13,10 +13,9 @@ import torch
 
 from steepest import Contender
 from steepest.contenders.tuning import Tuning
-from steepest.runners.command.inside.describing import ScriptOptimizer
-from steepest.runners.command.inside.probing import Probe
-from steepest.runners.command.inside.swapping import build_rule
-from steepest.runners.command.optimizers import replacing_entrants
+from steepest.runners.command.inside.probe import Probe
+from steepest.runners.command.inside.steps import build_step
+from steepest.runners.command.optimizers import resolve_replacement
 from steepest.runners.command.replacement import make_swap
 
 SET_UP, LOOP = (Path(__file__).parents[1] / "examples" / "gpt.py").read_text("utf-8").split("best = math.inf")
@@ -33,13 +32,13 @@ def first_rate(contender: Contender, settings: dict) -> float:
     script = set_up()
     script["model"](script["train"][torch.randint(len(script["train"]), (16,))]).backward()
     torch.nn.utils.clip_grad_norm_(script["model"].parameters(), 1.0)
-    probe = Probe(ScriptOptimizer(script["optimizer"], "", "", OWN_RATE))
-    return settings["lr"] * probe.try_out(make_swap(contender, settings, OWN_RATE), ())["multiplier"] * OWN_RATE
+    probe = Probe(script["optimizer"], OWN_RATE)
+    return settings["lr"] * probe.try_out(make_swap(contender, settings, OWN_RATE))["multiplier"] * OWN_RATE
 
 
 def final_loss(contender: Contender, settings: dict) -> float:
     script = set_up()
-    script["optimizer"].step = build_rule(make_swap(contender, settings, OWN_RATE), script["optimizer"])
+    script["optimizer"].step = build_step(make_swap(contender, settings, OWN_RATE), script["optimizer"])
     with contextlib.redirect_stdout(io.StringIO()):
         exec(LOOP, script)
     return script["val_loss"]
@@ -51,7 +50,7 @@ def main() -> None:
     print("|---" * (2 + len(MULTIPLES)) + "|")
     for name in names:
         contender = Contender(name, name)
-        settings = replacing_entrants([contender], Tuning(), None)[name].usual_settings
+        settings = resolve_replacement(contender, Tuning()).usual_settings
         rate = first_rate(contender, settings)
         losses = [final_loss(contender, settings | {"lr": rate * multiple}) for multiple in MULTIPLES]
         print(f"| {name} | {rate:.2g} |", " | ".join(f"{loss:.3f}" for loss in losses), "|", flush=True)

@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.optim.lr_scheduler import LambdaLR
 
 CONTEXT, WIDTH = 8, 64
 
@@ -41,15 +42,13 @@ def loss_on(batch):
 groups = [{"params": embedding.parameters(), "lr": 0.7}, {"params": head.parameters(), "lr": 0.004}]
 adam = torch.optim.Adam(groups, betas=(0.8, 0.95))
 muon = torch.optim.Muon(blocks.parameters(), lr=0.025, weight_decay=0)
-schedulers = [
-    torch.optim.lr_scheduler.LambdaLR(each, lambda step: min(1, 2 - 2 * step / args.iters)) for each in (adam, muon)
-]
+schedulers = [LambdaLR(optimizer, lambda step: min(1, 2 - 2 * step / args.iters)) for optimizer in (adam, muon)]
 
 for step in range(1, args.iters + 1):
     loss_on(train[torch.randint(len(train), (128,))]).backward()
     muon.param_groups[0]["momentum"] = 0.85 + 0.1 * min(1, 10 * step / args.iters)
-    for each in adam, muon, *schedulers:
-        each.step()
+    for stepped in adam, muon, *schedulers:
+        stepped.step()
     model.zero_grad()
     if step % max(1, args.iters // 10) == 0:
         with torch.no_grad():

@@ -27,7 +27,7 @@ class ScheduleFree(Callback):
     on_test_start = on_predict_start = on_train_end = on_exception = on_validation_start
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Lightning has filled the checkpoint by now, perhaps in mid-epoch."""
+        """Put the averaged weights in the checkpoint, which Lightning has already filled, perhaps in mid-epoch."""
         if _switch(trainer, training=False):
             checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
             if "optimizer_states" in checkpoint:
@@ -35,7 +35,7 @@ class ScheduleFree(Callback):
 
 
 def _switch(trainer: Trainer, training: bool) -> bool:
-    """Whether any optimizer has modes."""
+    """Set the mode of each schedule-free optimizer, and return whether there is one."""
     optimizers: list[Any] = [optimizer for optimizer in trainer.optimizers if has_modes(optimizer)]
     for optimizer in optimizers:
         optimizer.train() if training else optimizer.eval()

@@ -11,7 +11,8 @@ _LIBRARY_ROOTS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).r
 
 
 def is_library_file(file: str) -> bool:
-    if file.startswith("<"):  # typed at a prompt, or generated
+    """Tell whether a source file belongs to Python, to steepest or to an installed package."""
+    if file.startswith("<"):  # The code was typed at a prompt, or generated.
         return file.startswith("<frozen")
     folder, name = os.path.split(file)
     return _is_library_folder(folder) or name in _installed_in(folder)
@@ -24,12 +25,12 @@ def _is_library_folder(folder: str) -> bool:
         return True
     if any(map(path.is_relative_to, _LIBRARY_ROOTS)):
         return True
-    return any(each.name in _installed_in(str(each.parent)) for each in (path, *path.parents))
+    return any(part.name in _installed_in(str(part.parent)) for part in (path, *path.parents))
 
 
 @cache
 def _installed_in(folder: str) -> set[str]:
-    """What pip has put there, as with `--target`. The user's own files may lie beside it."""
+    """Return the names that pip has put in a folder, as with `--target`. The user's own files may lie beside it."""
     if folder not in map(os.path.realpath, sys.path):
         return set()
     records = (record.read_text("utf-8") for record in Path(folder).glob("*.dist-info/RECORD"))
@@ -37,20 +38,17 @@ def _installed_in(folder: str) -> set[str]:
 
 
 def is_users(module: ModuleType | None) -> bool:
-    """None stands for a module that was never registered, which no library does."""
+    """Tell whether a module is the user's own. None stands for one that was never registered, as no library is."""
     if module is None or module.__name__ == "__main__":
         return True
-    # Through `vars`: some modules make up an answer to any attribute.
-    places = [
-        vars(module).get("__file__"),
-        *(getattr(vars(module).get("__spec__"), "submodule_search_locations", None) or ()),
-    ]
-    place = next((place for place in places if isinstance(place, str)), "")
-    return os.path.isabs(place) and not is_library_file(place)
+    # Some modules make up an answer to any attribute, so `vars` is asked.
+    folders = getattr(vars(module).get("__spec__"), "submodule_search_locations", None) or ()
+    path = next((path for path in (vars(module).get("__file__"), *folders) if isinstance(path, str)), "")
+    return os.path.isabs(path) and not is_library_file(path)
 
 
 def code_name(value: object) -> str | None:
-    """How a program would refer to a class or function: by its library's module, or by its bare name."""
+    """Return how a program would refer to a class or function: by its library's module, or by its bare name."""
     name = getattr(value, "__name__", "")
     home = getattr(value, "__module__", None) or ""
     for module in "steepest.optim", "torch.optim", "torch.nn", home.partition(".")[0], home:

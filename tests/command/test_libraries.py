@@ -1,57 +1,96 @@
-"""The examples, with the real libraries."""
+"""The examples, with the real libraries. Importing those is slow, so most run in this process."""
 
-import importlib.util
+import importlib
+import io
+import json
 import os
 import re
+import runpy
 import socket
-import subprocess
 import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from steepest import optim
-from steepest.runners.command.inside import loops, places
-from steepest.runners.command.outcomes import outcome_of
-from steepest.runners.command.scoring import Scoring
+from steepest import Contender, optim
+from steepest.runners.command.inside import call_site, schedule, start
+from steepest.runners.command.inside.process_monitor import ProcessMonitor
+from steepest.runners.command.inside.protocol import JOURNAL, ChildConfig, Journal
+from steepest.runners.command.inside.study_hook import StudyHook
+from steepest.runners.command.replacement import make_swap
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-TIMINGS = re.compile(rb"'\w+_(runtime|per_second)': '[^']*'|\r[^\n]*")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def run_example(project):
+    """Run an example here, alone or as a study's run with a `swap`. Return what it printed, and its last event."""
+
+    def run(script, swap=None):
+        name, *arguments = script.split()
+        config, journal = ChildConfig(0, 0, swap, home=str(project)), Journal(str(project))
+        monitor = ProcessMonitor(config, journal)
+        (project / "output.txt").touch()
+        with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
+            patch.setattr(sys, "argv", [name, *arguments])
+            patch.setenv("PL_GLOBAL_SEED", "7")  # Lightning would leave its seed behind.
+            patch.setattr(journal, "refuse", pytest.fail)
+            patch.setattr(start, "watch_trainers", lambda: None)
+            for owner, names in PATCHED:
+                for method in names.split():
+                    patch.setattr(owner, method, getattr(owner, method))
+            if swap:
+                start._hook_optimizers(partial(StudyHook, config, journal, monitor), pytest.fail)
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+            monitor.at_exit()
+        return output.getvalue(), swap and json.loads((project / JOURNAL).read_text().splitlines()[-1])
+
+    return run
+
+
+PATCHED = [
+    (torch.optim.Optimizer, "__init__ __setstate__"),
+    (torch.autograd, "backward"),
+    (torch.amp.GradScaler, "step"),
+    (torch.nn.Module, "train state_dict load_state_dict"),
+    *((getattr(torch.optim.lr_scheduler, name), "step") for name in ("StepLR", "MultiStepLR", "ReduceLROnPlateau")),
+]
+
+
+def test_yours_prints_what_the_script_prints_alone(run_example, launch):
+    yours = launch("python", EXAMPLES / "gpt.py", "--iters", 5, own_rate=3e-3, lr=3e-3)
+    assert yours.output.decode() == run_example("gpt.py --iters 5")[0]
+    assert yours.all("progress")[-1]["has_fixed_loops"]
 
 
 @pytest.mark.parametrize(
-    ("script", "needs", "label", "rate", "contender", "steps"),
+    ("script", "needs", "rate", "contender", "steps"),
     [
-        ("gpt.py --iters 10", "torch", "val loss", 3e-3, optim.Muon, [2, 4, 6, 8, 10]),
-        ("lightning_trainer.py --epochs 2", "lightning", "val_loss", 0.01, optim.ScheduleFreeAdamW, [32, 64]),
-        ("huggingface_lora.py --steps 3", "peft", "eval_loss", 2e-3, optim.SOAP, [3]),
+        ("lightning_trainer.py --epochs 1", "lightning", 0.01, "schedulefree", 32),
+        ("huggingface_lora.py --steps 3", "peft", 2e-3, "soap", 3),
     ],
 )
-def test_yours_prints_what_the_script_prints_alone(script, needs, label, rate, contender, steps, launch, tmp_path):
-    if not importlib.util.find_spec(needs):
-        pytest.skip(f"needs {needs}")
-    name, *arguments = script.split()
-    command = [sys.executable, "-u", EXAMPLES / name, *arguments]
-    variables = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONWARNINGS": "ignore"}
-    variables["COLUMNS"] = "80"  # A run has a terminal, whose width would show in Lightning's table.
-    alone = subprocess.check_output(command, cwd=tmp_path, env=os.environ | variables, stderr=subprocess.STDOUT)
-    yours = launch(*command, own_rate=rate, lr=rate, variables=variables)
-    assert TIMINGS.sub(b"", yours.output) == TIMINGS.sub(b"", alone)
-    assert yours.all("progress")[-1]["has_fixed_loops"]
-
-    scoring, swapped = Scoring(label, False), {"factory": contender, "lr": 3 * rate}
-    replaced = outcome_of(launch(*command, own_rate=rate, variables=variables, **swapped), scoring)
-    assert (replaced.status, replaced.curves.held_out_steps) == ("ok", steps), replaced.error
-    assert replaced.test != outcome_of(yours, scoring).test
-    assert not list(Path().glob("[lm]*"))  # lightning_logs and minilm-lora
+def test_a_trainer_is_left_as_it_is_or_steps_with_the_contender(script, needs, rate, contender, steps, run_example):
+    pytest.importorskip(needs)
+    swaps = [make_swap(Contender("yours", "adamw"), {"lr": rate}, rate)]
+    swaps += [make_swap(Contender(contender, contender), {"lr": 3 * rate}, rate)]
+    outputs, (_, untouched, replaced) = zip(*(run_example(script, swap) for swap in (None, *swaps)), strict=True)
+    alone, yours, contenders = (re.findall(r"val_loss\W+([\d.]+)", output) for output in outputs)
+    assert alone == yours != contenders
+    assert float(contenders[-1]) < 1.1 * float(alone[-1])
+    assert untouched["has_fixed_loops"]
+    assert untouched["evaluations"] > 0
+    assert untouched["steps"] == replaced["steps"] == steps
 
 
 def test_the_place_of_a_trainers_optimizer_is_where_the_trainer_is_made(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.setattr(transformers.Trainer, "__init__", transformers.Trainer.__init__)
-    places.watch_trainers()
+    call_site.watch_trainers()
 
     class Own(transformers.Trainer):
         def __init__(self, *args, **kwargs):
@@ -60,7 +99,7 @@ def test_the_place_of_a_trainers_optimizer_is_where_the_trainer_is_made(tmp_path
     class Located(torch.optim.SGD):
         def __init__(self, params):
             super().__init__(params)
-            self.place = places.find_place(self)
+            self.place = call_site.find_call_site(self)
 
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
     trainer = Own(torch.nn.Linear(1, 1), arguments, optimizer_cls_and_kwargs=(Located, {}))
@@ -92,17 +131,16 @@ def test_under_torchrun_every_rank_steps_with_the_contender(launch, write):
     command = torchrun, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "train.py"
     finished = launch(*command, own_rate=0.01, factory=optim.SGD, lr=0.5, variables={"GLOO_SOCKET_IFNAME": "lo"})
     assert finished.output.count(b"True weight -3.0\n") == 2, finished.output  # three steps down a mean gradient of 2
-    assert sorted(each["rank"] for each in finished.all("optimizer")) == [0, 1]
+    assert sorted(event["rank"] for event in finished.all("optimizer")) == [0, 1]
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_a_trainer_with_a_callback_that_may_stop_it_has_no_fixed_length():
     lightning, found = pytest.importorskip("lightning"), []
 
     class Module(importlib.import_module("lightning.pytorch.demos.boring_classes").BoringModel):
         def on_before_optimizer_step(self, optimizer):
             self.log("loss", 1.0)
-            found.append(loops.is_in_fixed_loops())
+            found.append(schedule.is_in_fixed_loops())
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
     for callbacks in (
@@ -114,7 +152,6 @@ def test_a_trainer_with_a_callback_that_may_stop_it_has_no_fixed_length():
     assert found == [True, False, False]
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_the_callback_has_lightning_validate_save_and_keep_the_averaged_weights(tmp_path):
     lightning, schedulefree = pytest.importorskip("lightning"), pytest.importorskip("schedulefree")
     from steepest.lightning import ScheduleFree

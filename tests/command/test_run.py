@@ -1,9 +1,9 @@
 """A study and then `steepest run`, of a script whose environment has only torch and NumPy."""
 
 import importlib.util
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import venv
 from pathlib import Path
@@ -11,13 +11,12 @@ from pathlib import Path
 import pytest
 
 import steepest
-from steepest import Command, SteepestError, cli
-from steepest.runners.command import advising
+from steepest import Command, cli
 
 BARE = "torch torchgen functorch numpy sympy mpmath networkx jinja2 markupsafe filelock fsspec typing_extensions nvidia"
 # Its optimizer is steepest's only because torch's take another second to import.
 SCRIPT = """
-import importlib.util, os, signal, sys, torch
+import importlib.util, os, signal, steepest, torch
 from steepest.optim import AdamW
 assert not any(map(importlib.util.find_spec, ["llvmlite", "scipy", "cloudpickle"]))
 torch.manual_seed(0)
@@ -31,6 +30,11 @@ for step in range(6):
 print("val loss", loss.item(), flush=True)
 open("model.txt", "w").close()
 if "DIE" in os.environ:
+    for build in steepest.optim.SOAP, steepest.decoupled(steepest.optim.LAMB):  # These do without llvmlite too.
+        weight = torch.ones(2, 2)
+        other, weight.grad = build([weight], weight_decay=0.1), torch.ones(2, 2)
+        type(other).step(other), type(other).step(other)
+        assert (weight < 1).all()
     os.kill(os.getpid(), signal.SIGTERM)
 """
 RIVAL = """
@@ -46,12 +50,31 @@ def bare_python(tmp_path):
     (site,) = home.glob("lib/python*/site-packages")
     for spec in filter(None, map(importlib.util.find_spec, BARE.split())):
         path = Path(next(iter(spec.submodule_search_locations or ()), spec.origin))
-        for each in filter(Path.exists, [path, path.with_suffix(".libs")]):
-            (site / each.name).symlink_to(each)
+        for entry in filter(Path.exists, [path, path.with_suffix(".libs")]):
+            (site / entry.name).symlink_to(entry)
     return home / "bin" / "python"
 
 
-def test_the_advice_is_applied_with_the_scripts_own_files_and_ending(bare_python, write, project, study):
+@pytest.fixture
+def steepest_run(capfd):
+    """Call `steepest run` in a fork, which need not import torch again. Return its exit status, output and errors."""
+
+    def become(words, variables):
+        os.environ.update(variables)
+        os.chdir("..")  # The study knows its script's folder.
+        sys.argv = ["steepest", "run", *map(str, words)]
+        cli.main()
+
+    def run(*words, **variables):
+        capfd.readouterr()
+        (process := multiprocessing.get_context("fork").Process(target=become, args=(words, variables))).start()
+        process.join()
+        return process.exitcode, *capfd.readouterr()
+
+    return run
+
+
+def test_the_advice_is_applied_with_the_scripts_own_files_and_ending(bare_python, write, project, study, steepest_run):
     write("train.py", SCRIPT)
     write("rival.py", RIVAL)
     command = Command([bare_python, "train.py"], score="val loss", higher_is_better=False)
@@ -60,28 +83,21 @@ def test_the_advice_is_applied_with_the_scripts_own_files_and_ending(bare_python
     assert scores["heavy_ball"] < scores["yours"]
     assert not (project / "model.txt").exists()
 
-    words = [sys.executable, "-m", "steepest", "run", results.folder]
-    done = subprocess.run(words, cwd=project.parent, env=os.environ | {"DIE": ""}, capture_output=True, text=True)
-    assert (done.stdout, done.returncode) == (f"val loss {scores['heavy_ball']}\n", -signal.SIGTERM), done.stderr
-    assert "heavy_ball steps in place of AdamW (train.py, line 7), at lr=0.1 where the script has 0.001" in done.stderr
+    status, output, errors = steepest_run(results.folder, DIE="")
+    assert (output, status) == (f"val loss {scores['heavy_ball']}\n", -signal.SIGTERM), errors
+    assert "heavy_ball steps in place of AdamW (train.py, line 7), at lr=0.1 where the script has 0.001" in errors
     assert (project / "model.txt").exists()
 
-    longer = advising.with_advice(
-        results.folder, results.study, results.recommended, "yours", ["python long.py {seed}"]
-    )
-    assert (longer.advice.name, longer.advice.swap.factory) == ("yours", None)
-    assert longer.command.with_values(longer.values)[2].isdigit()
-    with pytest.raises(SteepestError, match="Unknown optimizer of this study"):
-        advising.with_advice(results.folder, results.study, results.recommended, "muon", [])
+    assert steepest_run(results.folder, "-o", "yours", "--", "echo {seed}")[1].strip().isdigit()
+    assert "Unknown optimizer of this study" in steepest_run(results.folder, "-o", "muon")[2]
 
 
-def test_a_script_that_is_told_its_optimizer_is_told_the_best(write, study):
+def test_a_script_that_is_told_its_optimizer_is_told_the_best(write, study, steepest_run):
     write("train.py", "import sys; print('loss', len(sys.argv[1]) + float(sys.argv[2]) + int(sys.argv[3]) / 2**40)")
     command = Command("python train.py {optimizer} {lr} {seed}", score="loss", higher_is_better=False)
     results = study(command, ["adamw", "sgd"], trials=0)
-    advised = advising.with_advice(results.folder, results.study, results.recommended, None, [])
     best = min(run.outcome.test for run in results.study.runs)
-    assert subprocess.check_output(advised.command.filled(advised.values)[0], text=True) == f"loss {best}\n"
+    assert steepest_run(results.folder)[:2] == (0, f"loss {best}\n")
 
 
 @pytest.mark.parametrize(

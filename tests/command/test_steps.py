@@ -11,10 +11,9 @@ from steepest import Contender, optim
 from steepest.contenders.catalog import OPTIMIZERS
 from steepest.contenders.tuning import Tuning
 from steepest.report.code import recommended_code
-from steepest.runners.command.inside.modes import Modes
-from steepest.runners.command.inside.own import Rescaled
-from steepest.runners.command.inside.standin import StandIn
-from steepest.runners.command.optimizers import ScriptFacts, replacing_entrants, with_yours
+from steepest.runners.command.inside.eval_mode import EvalMode
+from steepest.runners.command.inside.steps import ContenderStep, RescaledStep
+from steepest.runners.command.optimizers import USUAL_SCRIPT, resolve_replacement, with_yours
 
 INPUTS = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 STEPS = 8
@@ -38,12 +37,12 @@ def backward(model, scale=1.0):
     return loss
 
 
-def divert(optimizer, rule):
+def divert(optimizer, take_step):
     def step(_, *args, **kwargs):
-        return rule.step(*args, **kwargs)
+        return take_step(*args, **kwargs)
 
     optimizer.step = step.__get__(optimizer)
-    return rule
+    return take_step
 
 
 def train(model, optimizer, schedule=None, steps=STEPS, scale=1.0):
@@ -76,7 +75,9 @@ def one_cycle(rate):
 def test_groups_schedule_momentum_and_decay_carry_over(factory, oracle):
     model, expected = network(), network()
     own = torch.optim.AdamW(groups(model, 0.01, 0.3))
-    divert(own, StandIn(own, factory, {"lr": 0.03}, 0.01) if factory else Rescaled(own, {"lr": 0.03}, 0.01))
+    divert(
+        own, ContenderStep(own, factory, {"lr": 0.03}, 0.01) if factory else RescaledStep(own, {"lr": 0.03}, 0.01).step
+    )
     train(model, own, one_cycle(0.01))
     train(expected, oracle(groups(expected, 0.03, 0.1)), one_cycle(0.03))
     assert_same(model, expected)
@@ -91,7 +92,9 @@ def test_a_rate_that_the_closure_writes_is_scaled_too(factory):
 
     model, expected = network(), network()
     own, oracle = torch.optim.Adam(model.parameters(), 0.01), torch.optim.Adam(expected.parameters())
-    divert(own, StandIn(own, factory, {"lr": 0.03}, 0.01) if factory else Rescaled(own, {"lr": 0.03}, 0.01))
+    divert(
+        own, ContenderStep(own, factory, {"lr": 0.03}, 0.01) if factory else RescaledStep(own, {"lr": 0.03}, 0.01).step
+    )
     for step in range(1, 5):
         loss = own.step(closure=partial(closure, model, own, 0.01 / step))
         torch.testing.assert_close(loss, oracle.step(partial(closure, expected, oracle, 0.03 / step)))
@@ -103,7 +106,7 @@ def test_a_rate_that_the_closure_writes_is_scaled_too(factory):
 def test_every_rule_shrinks_the_weights_as_the_scripts_decay_does(name):
     builtin, model, expected = OPTIMIZERS[name], network(), network()
     own = torch.optim.AdamW(groups(model, 0.01, 0.3))
-    divert(own, StandIn(own, getattr(optim, builtin.class_name), {"lr": 0.04, **builtin.preset}, 0.01))
+    divert(own, ContenderStep(own, getattr(optim, builtin.class_name), {"lr": 0.04, **builtin.preset}, 0.01))
     expected.load_state_dict(train(model, own, steps=1, scale=0).state_dict())  # SOAP's first step moves nothing
     train(model, own, steps=3, scale=0)
     train(expected, torch.optim.AdamW(groups(expected, 0.01, 0.3)), steps=3, scale=0)
@@ -115,7 +118,7 @@ def test_sgds_decay_counts_with_its_momentum(nesterov):
     model, expected = network(), network()
     script = partial(torch.optim.SGD, momentum=0.9, nesterov=nesterov)
     own = script(groups(model, 0.1, 1e-3))
-    divert(own, StandIn(own, optim.Adam, {"lr": 0.001}, 0.1))
+    divert(own, ContenderStep(own, optim.Adam, {"lr": 0.001}, 0.1))
     train(model, own, steps=20, scale=0)
     train(expected, script(groups(expected, 0.1, 1e-3)), steps=20, scale=0)
     assert_same(model, expected, rtol=1e-4, atol=0)
@@ -125,7 +128,7 @@ def test_sgds_decay_counts_with_its_momentum(nesterov):
 def test_adams_penalty_stays_part_of_the_loss():
     model, expected = network(), network()
     own = torch.optim.Adam(groups(model, 0.01, 0.3))
-    divert(own, StandIn(own, optim.RMSprop, {"lr": 0.003}, 0.01))
+    divert(own, ContenderStep(own, optim.RMSprop, {"lr": 0.003}, 0.01))
     assert_same(train(model, own), train(expected, torch.optim.RMSprop(groups(expected, 0.003, 0.3))))
 
 
@@ -133,7 +136,7 @@ def test_adams_penalty_stays_part_of_the_loss():
 def test_a_decay_that_the_study_sets_is_decoupled_and_spares_what_the_script_spares(factory):
     model, expected, settings = network(), network(), {"lr": 0.03, "weight_decay": 0.5}
     own = torch.optim.Adam(groups(model, 0.01, 0.3))
-    divert(own, StandIn(own, factory, settings, 0.01) if factory else Rescaled(own, settings, 0.01))
+    divert(own, ContenderStep(own, factory, settings, 0.01) if factory else RescaledStep(own, settings, 0.01).step)
     train(expected, torch.optim.AdamW(groups(expected, 0.03, 0.5)))
     assert_same(train(model, own), expected)
 
@@ -142,7 +145,7 @@ def test_a_decay_that_the_study_sets_is_decoupled_and_spares_what_the_script_spa
 def test_loss_scaling_unscales_and_skips(fused):
     model, expected = network(), network()
     own = torch.optim.Adam(model.parameters(), 0.01, fused=fused)
-    divert(own, StandIn(own, optim.SGD, {"lr": 0.1}, 0.01))
+    divert(own, ContenderStep(own, optim.SGD, {"lr": 0.1}, 0.01))
     scaler = torch.amp.GradScaler("cpu")
     for step in range(4):
         own.zero_grad()
@@ -156,7 +159,7 @@ def test_the_script_can_roll_back_to_its_own_checkpoint():
     model = network()
     own = torch.optim.AdamW(model.parameters(), 0.01)
     fresh = copy.deepcopy((model.state_dict(), own.state_dict()))
-    divert(own, StandIn(own, optim.SGD, {"lr": 0.1, "momentum": 0.9}, 0.01))
+    divert(own, ContenderStep(own, optim.SGD, {"lr": 0.1, "momentum": 0.9}, 0.01))
     saved = copy.deepcopy((train(model, own, steps=3).state_dict(), own.state_dict()))
     expected = copy.deepcopy(train(model, own, steps=3))
     for (weights, state), steps in (saved, 3), (fresh, 6):
@@ -169,11 +172,11 @@ def test_a_layer_that_is_thawed_later_is_trained_and_hooks_are_called():
     model, expected, calls = network(), network(), []
     own, oracle = torch.optim.Adam(model[4].parameters(), 0.01), torch.optim.SGD(expected[4].parameters(), 0.1)
     own.register_step_post_hook(lambda optimizer, *_: calls.append(optimizer))
-    divert(own, StandIn(own, optim.SGD, {"lr": 0.1}, 0.01))
-    for each, optimizer, rate in (model, own, 0.001), (expected, oracle, 0.01):
-        train(each, optimizer)
-        optimizer.add_param_group({"params": each[0].parameters(), "lr": rate})
-        train(each, optimizer)
+    divert(own, ContenderStep(own, optim.SGD, {"lr": 0.1}, 0.01))
+    for net, optimizer, rate in (model, own, 0.001), (expected, oracle, 0.01):
+        train(net, optimizer)
+        optimizer.add_param_group({"params": net[0].parameters(), "lr": rate})
+        train(net, optimizer)
     assert_same(model, expected)
     assert calls == [own] * 2 * STEPS
 
@@ -190,8 +193,8 @@ def test_the_averaged_weights_are_what_is_evaluated_saved_and_loaded(monkeypatch
         monkeypatch.setattr(nn.Module, method, getattr(nn.Module, method))
     model = network()
     own = torch.optim.AdamW(groups(model, 0.01, 0.3))
-    contender = divert(own, StandIn(own, optim.ScheduleFreeAdamW, {"lr": 0.03}, 0.01)).contender
-    Modes([own], lambda mode: contender.train() if mode else contender.eval())
+    contender = divert(own, ContenderStep(own, optim.ScheduleFreeAdamW, {"lr": 0.03}, 0.01)).contender
+    EvalMode([own], swaps_weights=True).contenders.append(contender)
     train(model, own)
     model[0].eval()  # as for a frozen layer
     copy.deepcopy(model).eval()
@@ -207,18 +210,18 @@ def test_the_averaged_weights_are_what_is_evaluated_saved_and_loaded(monkeypatch
 def test_a_contenders_own_decay_stays():
     model, expected = network(), network()
     own = torch.optim.AdamW(groups(model, 0.01, 0.3))
-    divert(own, StandIn(own, optim.Adam, {"lr": 0.03, "weight_decay": 0.5}, 0.01, has_own_decay=True))
+    divert(own, ContenderStep(own, optim.Adam, {"lr": 0.03, "weight_decay": 0.5}, 0.01, has_own_decay=True))
     assert_same(train(model, own), train(expected, torch.optim.Adam(groups(expected, 0.03, 0.5))))
 
 
 @pytest.mark.parametrize("name", ["nesterov", "nadam", "prodigy", "lamb", "muon", "schedulefree"])
 def test_the_reports_lines_train_as_the_study_did(name):
-    script = ScriptFacts("torch.optim.AdamW", "train.py, line 1", 0.01, 0.3, "decoupled", {"betas": [0.9, 0.999]})
-    entrant = replacing_entrants([Contender(name, name)], Tuning(), script)[name]
-    model, expected, settings = network(), network(), entrant.fixed | {"lr": 0.04}
+    script = USUAL_SCRIPT | {"factory": "torch.optim.AdamW", "place": "train.py, line 1", "rate": 0.01, "decay": 0.3}
+    resolved = resolve_replacement(Contender(name, name), Tuning(), script)
+    model, expected, settings = network(), network(), resolved.fixed | {"lr": 0.04}
     own = torch.optim.AdamW(groups(model, 0.01, 0.3))
-    divert(own, StandIn(own, entrant.recipe.factory, settings, 0.01))
-    lines = recommended_code(entrant.facts, settings, None)
+    divert(own, ContenderStep(own, resolved.recipe.factory, settings, 0.01))
+    lines = recommended_code(resolved.facts, settings, None)
     assert "by 4: 0.01 becomes 0.04" in lines
     assert "by 0.25: 0.3 becomes 0.075" in lines
     exec(lines, edited := {"groups": groups(expected, 0.04, 0.075)})
@@ -227,10 +230,10 @@ def test_the_reports_lines_train_as_the_study_did(name):
 
 @pytest.mark.parametrize("momenta", [{"betas": [0.9, 0.95]}, {"momentum": 0.9}])
 def test_yours_gets_the_same_knobs_and_untouched_none(momenta):
-    script = ScriptFacts("Own", "", 0.02, 0.1, "decoupled", momenta)
-    entrants = replacing_entrants(with_yours(["untouched"]), Tuning(tune=["lr", "momentum", "weight_decay"]), script)
-    assert (entrants["yours"].start_rate, set(entrants["yours"].space)) == (0.02, {"weight_decay", *momenta})
-    assert (entrants["untouched"].is_tuned, entrants["untouched"].fixed) == (False, {"lr": 0.02})
+    script, tuning = USUAL_SCRIPT | {"rate": 0.02, "momenta": momenta}, Tuning(tune=["lr", "momentum", "weight_decay"])
+    yours, untouched = (resolve_replacement(contender, tuning, script) for contender in with_yours(["untouched"]))
+    assert (yours.start_rate, set(yours.space)) == (0.02, {"weight_decay", *momenta})
+    assert (untouched.start_rate, untouched.space, untouched.fixed) == (None, {}, {"lr": 0.02})
 
 
 def test_untouched_takes_part_only_if_it_is_named():

@@ -163,7 +163,7 @@ def test_the_loggers_of_lightning_and_the_trainer_are_reached(launch, write):
 def test_a_users_own_run_keeps_its_name_and_gains_the_real_optimizer(project):
     script = """if True:
         from steepest.runners.command.inside.trackers import RunLabel, Trackers
-        trackers = Trackers(RunLabel("muon"))
+        (trackers := Trackers(RunLabel("muon"))).install()
         import wandb
         wandb.init(name="mine", id="precious", config={"optimizer": "adamw", "lr": 0.5})
         trackers.relabel(RunLabel("muon", {"lr": 0.02}, replaces_optimizer=True))

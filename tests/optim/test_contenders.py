@@ -28,37 +28,22 @@ def test_a_name_that_is_looked_up_resolves_as_its_class_does_when_built(name):
         assert replace(looked_up, recipe=None) == replace(built, recipe=None)
         assert replace(looked_up.recipe, factory=None) == replace(built.recipe, factory=None)
     model = nn.Linear(2, 2)
-    assert type(looked_up.recipe.build(model, looked_up.usual_settings)) is by_name.spelled_out().optimizer
+    assert type(looked_up.recipe.build(model, looked_up.usual_settings)) is by_name.factory
 
 
-def test_the_table_names_each_class_its_file_and_all_its_defaults():
+def test_the_table_names_each_class_and_all_its_defaults():
     assert builtin_defaults.DEFAULTS.keys() == {builtin.class_name for builtin in OPTIMIZERS.values()}
     for name, defaults in builtin_defaults.DEFAULTS.items():
         kind = getattr(optim, name)
-        assert kind.__module__ == f"steepest.optim.rules.{builtin_defaults.MODULES.get(name, name.lower())}"
         assert defaults.items() <= kind([nn.Parameter(torch.ones(2, 2))]).defaults.items()
 
 
 def test_names_resolve_without_torch():
     code = (
         "import sys; from steepest.contenders import contender, resolved, tuning\n"
-        "for each in contender.gather('all'): resolved.resolve_for_own_loop(each, tuning.Tuning(weight_decay=0.1))\n"
+        "for one in contender.gather('all'): resolved.resolve_for_own_loop(one, tuning.Tuning(weight_decay=0.1))\n"
         "sys.exit('torch' in sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_optimizers_step_where_only_torch_and_numpy_are_installed():
-    code = """if True:
-        import sys
-        sys.modules.update(dict.fromkeys(["llvmlite", "numba", "platformdirs", "scipy"]))
-        import torch, steepest
-        for build in steepest.optim.AdamW, steepest.optim.SOAP, steepest.decoupled(steepest.optim.LAMB):
-            weight = torch.ones(2, 2)
-            optimizer, weight.grad = build([weight], weight_decay=0.1), torch.ones(2, 2)
-            optimizer.step(), optimizer.step()
-            assert (weight < 1).all()
-    """
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -42,8 +42,8 @@ def run(
     from steepest.runners.command import advising
 
     if folder is None:
-        advising.with_optimizer(optimizer or "", context.obj).execute()
+        advising.run_with_optimizer(optimizer or "", context.obj)
     results = reopen.load(folder)
     if not isinstance(results, Results):
         raise SteepestError(f"{folder} holds several studies. Give the folder of one of them.")
-    advising.with_advice(folder.expanduser(), results.study, results.recommended, optimizer, context.obj).execute()
+    advising.run_with_advice(folder.expanduser(), results.study, results.recommended, optimizer, context.obj)

@@ -64,15 +64,3 @@ DEFAULTS: dict[str, dict[str, Any]] = MATRIX_DEFAULTS | {
     | {"lr": 1.0, "beta3": None, "use_bias_correction": False, "safeguard_warmup": False}
     | {"d0": 1e-6, "d_coef": 1.0, "growth_rate": math.inf},
 }
-
-# Their decoupled decay is not known to shrink by exactly lr × weight_decay.
-INEXACT_DECAY = {"Adafactor", "LAMB", "Prodigy", "MARS"}
-
-# The classes whose file in optim/rules is not their own name in lower case.
-MODULES = {
-    "AdamW": "adam",
-    "NAdamW": "nadam",
-    "SCAdagrad": "strongly_convex",
-    "SCRMSprop": "strongly_convex",
-    "ScheduleFreeAdamW": "schedulefree",
-}

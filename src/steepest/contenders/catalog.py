@@ -1,17 +1,15 @@
 """The optimizers that a study knows by name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Builtin:
-    """A built-in name: the class that it stands for, and the settings that it gives that class."""
+class Builtin(NamedTuple):
+    """A built-in name: the class in steepest.optim that it stands for, and the settings that it gives that class."""
 
-    class_name: str  # in steepest.optim
+    class_name: str
     description: str
-    preset: Mapping[str, Any] = field(default_factory=dict)
+    preset: Mapping[str, Any] = {}
 
 
 OPTIMIZERS = {

@@ -1,14 +1,19 @@
 """An optimizer's entry in a study."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+from steepest.contenders.builtin_defaults import DEFAULTS
 from steepest.contenders.catalog import GROUPS, OPTIMIZERS
 from steepest.contenders.schedules import Schedule, check_schedule
 from steepest.contenders.spaces import check_space
 from steepest.errors import SteepestError, unknown
+from steepest.origins import code_name
 from steepest.user_files import is_reference, load_reference
 
 
@@ -68,19 +73,24 @@ class Contender:
         preset = OPTIMIZERS[self.optimizer.lower()].preset if isinstance(self.optimizer, str) else {}
         return {key: value for key, value in preset.items() if key not in (self.space or ())} | dict(self.fixed or {})
 
-    def spelled_out(self) -> "Contender":
-        """Give the same contender with a built-in name replaced by its class and settings. This imports torch."""
-        if not isinstance(self.optimizer, str):
-            return self
-        kind = optimizer_class(OPTIMIZERS[self.optimizer.lower()].class_name)
-        return replace(self, optimizer=kind, fixed=self.fixed_settings)
+    @property
+    def has_own_decay(self) -> bool:
+        """Whether the user gave it a weight decay, which then stays in place of the study's or the script's."""
+        return "weight_decay" in self.user_settings
+
+    @property
+    def factory(self) -> Callable[..., Any]:
+        """The callable that builds the optimizer. For a built-in name, this imports torch."""
+        if isinstance(self.optimizer, str):
+            return optimizer_class(OPTIMIZERS[self.optimizer.lower()].class_name)
+        return self.optimizer
 
 
 def gather(optimizers: Any) -> list[Contender]:
     """Make contenders from names, groups of names, `file.py:name`, classes and contenders."""
     contenders: list[Contender] = []
     for contender in _expand("default" if optimizers is None else optimizers):
-        if contender not in contenders:  # as in `-o papers -o adam`
+        if contender not in contenders:  # One may come twice, as in `-o papers -o adam`.
             contenders.append(contender)
     if not contenders:
         raise SteepestError("There are no optimizers to compare.")
@@ -115,3 +125,24 @@ def optimizer_class(class_name: str) -> type:
     from steepest import optim
 
     return getattr(optim, class_name)
+
+
+def code_digest(contender: Contender) -> str:
+    """Hash the code that builds a contender's optimizer and its parameter groups."""
+    if isinstance(contender.optimizer, str):
+        class_name = OPTIMIZERS[contender.optimizer.lower()].class_name
+    else:
+        class_name = (code_name(contender.optimizer) or "").partition("steepest.optim.")[2]
+    if class_name in DEFAULTS and contender.groups is None:
+        return _builtin_digest(class_name)
+    from steepest.identity.fingerprint import fingerprint
+
+    return fingerprint((contender.factory, contender.groups))
+
+
+@cache
+def _builtin_digest(class_name: str) -> str:
+    """Hash the file that defines a built-in class, without importing it."""
+    sources = (file.read_bytes() for file in (Path(__file__).parents[1] / "optim" / "rules").glob("*.py"))
+    (source,) = (source for source in sources if f"\nclass {class_name}(".encode() in source)
+    return hashlib.sha256(class_name.encode() + source).hexdigest()

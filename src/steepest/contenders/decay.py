@@ -15,8 +15,6 @@ from steepest.errors import SteepestError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from steepest.contenders.contender import Contender
-
 # What libraries call the argument that turns an L2 penalty into decoupled decay.
 SWITCHES = "decoupled_weight_decay", "weight_decouple", "decoupled_decay", "decouple", "adam_w_mode"
 
@@ -45,11 +43,6 @@ def decay_form(optimizer: Any, group: Mapping[str, Any]) -> DecayForm:
     if any("SGD" in name for name in names):
         return "momentum"
     return "penalty" if switch is not None or any(map(_PENALISING.search, names)) else "decoupled"
-
-
-def has_own_decay(contender: "Contender") -> bool:
-    """Tell whether the user gave this contender a decay, which then stays in place of the study's or the script's."""
-    return "weight_decay" in contender.user_settings
 
 
 def decoupling_switches(
@@ -146,7 +139,7 @@ def _shrink_groups(optimizer: Any, *_: Any) -> None:
 
 
 def _upgrade_checkpoint(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.2 kept the amount under a name that timm uses for a switch."""
+    """Read a checkpoint of release 0.2, which kept the amount under a name that timm uses for a switch."""
     groups = [dict(group) for group in saved["param_groups"]]
     for group, own in zip(groups, optimizer.param_groups, strict=False):
         if not isinstance(group.get(_RELEASE_0_2_GROUP_KEY), bool | None):

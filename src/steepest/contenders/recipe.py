@@ -9,6 +9,8 @@ from steepest.contenders.schedules import WARM_UP_SHARE, Schedule, rate_factor
 if TYPE_CHECKING:
     from torch.nn import Module
 
+USUAL_RATE = 1e-3  # The learning rate of an optimizer that has no default.
+
 # What an optimizer can be given as its first argument, spelled as the code that reports print.
 PLAIN = "model.parameters()"
 SPARED = "steepest.optim.parameter_groups(model)"  # Biases and norms are spared from weight decay.
@@ -21,10 +23,10 @@ class Recipe:
     """All that a worker needs to build an optimizer and its schedule, apart from the run's hyperparameters."""
 
     factory: Callable[..., Any]
-    parameters: "str | Callable[[Module], Any]"  # one of PARAMETERS, or the user's `groups`
+    parameters: "str | Callable[[Module], Any]"  # One of PARAMETERS, or the user's `groups`.
     schedule: Schedule
-    keeps_graph: bool = False  # whether gradients must be differentiable
-    tunes_warmup: bool = False  # whether the setting `warmup` belongs to the schedule
+    keeps_graph: bool = False  # Whether gradients must be differentiable.
+    tunes_warmup: bool = False  # Whether the setting `warmup` belongs to the schedule.
 
     def build(self, model: "Module", hyperparameters: dict[str, Any]) -> Any:
         """Make the optimizer for this model."""

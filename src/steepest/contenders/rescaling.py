@@ -39,13 +39,13 @@ class ScaledSchedule:
 
         def unscaled_closure() -> Any:  # Lightning's `training_step` runs in here, and may set the learning rate.
             assert closure is not None
-            self._take_back()
+            self._restore_values()
             loss = closure()
-            self._put_in()
+            self._apply_values()
             self.before_update()
             return loss
 
-        self._put_in()
+        self._apply_values()
         try:
             if not callable(closure):
                 self.before_update()
@@ -53,15 +53,15 @@ class ScaledSchedule:
                 args = (unscaled_closure if callable(closure) else closure, *args)
             return self._step(*args, **kwargs)
         finally:
-            self._take_back()
+            self._restore_values()
 
-    def _put_in(self) -> None:
+    def _apply_values(self) -> None:
         for index, group in enumerate(self.optimizer.param_groups):
             values = self.values(index, group)
             self._changes.append((group, {name: group[name] for name in values}, values))
             group.update(values)
 
-    def _take_back(self) -> None:
+    def _restore_values(self) -> None:
         while self._changes:
             group, own, values = self._changes.pop()
             if "lr" in values and group["lr"] is not values["lr"]:  # The optimizer sets its own learning rate.

@@ -1,33 +1,29 @@
 """Settles all that takes no training about a contender: what is searched in it, and how it is built."""
 
 import hashlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from steepest.contenders import spaces
-from steepest.contenders.contender import Contender
+from steepest.contenders.builtin_defaults import DEFAULTS, MATRIX_DEFAULTS
+from steepest.contenders.catalog import OPTIMIZERS
+from steepest.contenders.contender import Contender, code_digest, optimizer_class
 from steepest.contenders.decay import SWITCHES, Decoupled, decoupling_switches, read_switch
-from steepest.contenders.recipe import PLAIN, SPARED, WHOLE, Recipe
-from steepest.contenders.schedules import Schedule
-from steepest.contenders.traits import (
-    Traits,
-    code_digest,
-    find_traits,
-    look_up_traits,
-    open_arguments,
-    stand_in_model,
-    takes_model,
-)
+from steepest.contenders.recipe import PLAIN, SPARED, USUAL_RATE, WHOLE, Recipe, has_modes, is_only_adamw
 from steepest.contenders.tuning import DECAYS, WARM_UPS, Tuning, momentum_space
 from steepest.errors import SteepestError, blame
+from steepest.origins import code_name
 from steepest.records import OWN_SCHEDULE, USERS_SCHEDULE, ContenderFacts
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-USUAL_RATE = 1e-3  # the learning rate of an optimizer that has no default
-_ADAMW_BETAS = {"betas": (0.9, 0.999), "adamw_betas": (0.9, 0.999)}
+# These options say how an optimizer runs, and not what it computes.
+_IMPLEMENTATION = {"params", "foreach", "fused", "capturable", "differentiable", "maximize", "use_muon", "seed"}
 
 
 @dataclass(frozen=True)
@@ -42,8 +38,6 @@ class ResolvedOptimizer:
         key: A hash of all that decides its runs, apart from their hyperparameters.
         facts: What is stored and reported of it.
         rule: A name shared by optimizers that compute the same, so that their searches start alike.
-        exact_decay: The arguments with which its `weight_decay` shrinks weights by exactly lr × weight_decay, or None
-            if only `steepest.decoupled` can make it do so.
     """
 
     recipe: Recipe
@@ -53,12 +47,6 @@ class ResolvedOptimizer:
     key: str
     facts: ContenderFacts
     rule: str | None = None
-    exact_decay: dict[str, bool] | None = None
-
-    @property
-    def is_tuned(self) -> bool:
-        """Whether anything is searched."""
-        return bool(self.space) or self.start_rate is not None
 
     @property
     def usual_settings(self) -> dict[str, Any]:
@@ -73,20 +61,48 @@ def is_tuned(contender: Contender, tuning: Tuning) -> bool:
 
 
 def resolve(contender: Contender, tuning: Tuning, new_model: "Callable[[], Module] | None" = None) -> ResolvedOptimizer:
-    """Build the optimizer on the user's model, or else on a stand-in, to find its defaults and its mistakes."""
-    model, spelled = (new_model or stand_in_model)(), contender.spelled_out()
-    factory: Any = spelled.optimizer
-    own = dict(spelled.fixed or {}) | spaces.centre((spelled.space or {}) if tuning.searches else {})
+    """Build the optimizer, to find its defaults and its mistakes.
+
+    Args:
+        contender: The optimizer as the user gave it.
+        tuning: What the study searches and sets.
+        new_model: Makes the user's model. Without it, a tiny one stands in.
+    """
+    model, factory = (new_model or tiny_model)(), contender.factory
+    takes_model = isinstance(kind := _unwrap(factory), type) and getattr(kind, "takes_model", False)
+    recipe = Recipe(factory, contender.groups or (WHOLE if takes_model else PLAIN), "constant")
+    own = contender.fixed_settings | spaces.centre((contender.space or {}) if tuning.searches else {})
 
     def build(recipe: Recipe, settings: dict[str, Any]) -> Any:
-        if new_model is None and contender.groups is not None:  # The user's groups may not fit the stand-in.
+        if new_model is None and contender.groups is not None:  # The user's groups may not fit the tiny model.
             recipe = replace(recipe, parameters=PLAIN)
-        return _build(recipe, model, settings, may_add_rate=_tunes_rate(contender, tuning))
+        try:
+            optimizer = recipe.build(model, settings)
+        except TypeError:
+            if not _tunes_rate(contender, tuning):
+                raise
+            optimizer = recipe.build(model, {"lr": USUAL_RATE} | settings)
+        if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
+            name = type(optimizer).__name__
+            raise SteepestError(f"An optimizer needs step() and param_groups, which a {name} lacks.")
+        return optimizer
 
     with blame(f"Building {contender.name}"):
-        untuned = Recipe(factory, contender.groups or (WHOLE if takes_model(factory) else PLAIN), "constant")
-        traits = find_traits(contender, lambda **settings: build(untuned, own | settings))
-        resolved = _settle(contender, tuning, traits)
+        optimizer = build(recipe, own)
+        sets_decay = contender.has_own_decay or _sets_decay_inside(
+            factory, optimizer, lambda: build(recipe, own | {"weight_decay": 0.0})
+        )
+        resolved = _settle(
+            contender,
+            tuning,
+            recipe,
+            class_name=type(optimizer).__name__,
+            defaults=_defaults_of(optimizer),
+            arguments=open_arguments(factory, ["lr", *optimizer.param_groups[0], *getattr(optimizer, "defaults", ())]),
+            is_schedule_free=has_modes(optimizer),
+            is_adamw_here=is_only_adamw(optimizer),
+            has_own_decay=sets_decay,
+        )
         for extreme in [{}, *spaces.extremes(resolved.space)]:  # SciPy's uniform(0.9, 0.99), for one, reaches 1.89.
             build(resolved.recipe, resolved.fixed | spaces.centre(resolved.space) | extreme)
     return resolved
@@ -98,7 +114,10 @@ def resolve_for_own_loop(contender: Contender, tuning: Tuning) -> ResolvedOptimi
         raise SteepestError(f"{contender.name}: a schedule is for a Task. Your own loop keeps its own, so give none.")
     tuning = replace(tuning, schedule="constant")
     if isinstance(contender.optimizer, str) and not contender.user_settings and contender.groups is None:
-        resolved = _settle(contender, tuning, look_up_traits(contender.optimizer))
+        name, _, preset = OPTIMIZERS[contender.optimizer.lower()]
+        recipe = Recipe(partial(_build_builtin, name), WHOLE if name in MATRIX_DEFAULTS else PLAIN, "constant")
+        defaults = {**DEFAULTS[name], **preset}
+        resolved = _settle(contender, tuning, recipe, name, defaults, set(defaults), name == "ScheduleFreeAdamW")
     else:
         resolved = resolve(contender, tuning)
     # The loop may choose its optimizer by the name alone, so the name is part of the key.
@@ -106,98 +125,89 @@ def resolve_for_own_loop(contender: Contender, tuning: Tuning) -> ResolvedOptimi
     return replace(resolved, key=_digest(resolved.key, contender.name), facts=facts)
 
 
-def _settle(contender: Contender, tuning: Tuning, traits: Traits) -> ResolvedOptimizer:
-    """Decide what is searched and what is fixed. Whatever the user has set is left as it is."""
+def _settle(
+    contender: Contender,
+    tuning: Tuning,
+    recipe: Recipe,
+    class_name: str,
+    defaults: dict[str, Any],
+    arguments: set[str],
+    is_schedule_free: bool,
+    is_adamw_here: bool = False,
+    has_own_decay: bool = False,
+) -> ResolvedOptimizer:
+    """Decide what is searched and what is fixed, among the factory's `arguments`. What the user has set is left."""
     space, fixed = dict(contender.space or {}) if tuning.searches else {}, contender.fixed_settings
     own = contender.user_settings - (set() if tuning.searches else set(contender.space or ()))
-    defaults, arguments = traits.defaults, traits.arguments - own
-    parameters = contender.groups or (WHOLE if traits.takes_model else PLAIN)
-    recipe = Recipe(traits.factory, parameters, _schedule(contender, tuning, traits))
+    arguments, is_builtin = arguments - own, isinstance(contender.optimizer, str)
+    schedule = contender.schedule or tuning.schedule
+    if contender.schedule is None and schedule != "constant" and "ScheduleFree" in class_name:
+        schedule = "warmup"  # Its averaging takes the place of the decay.
 
     # The learning rate is searched in the study's range, or from a usual value.
-    start_rate = _usual_rate(traits) if _tunes_rate(contender, tuning) else None
-    if start_rate is not None and tuning.lr is not None:
-        space["lr"], start_rate = spaces.RateRange(*map(float, tuning.lr)), None
-    if "lr" not in (*tuning.knobs, *space) and traits.declared_lr is not None:
-        fixed.setdefault("lr", traits.declared_lr)  # Reports can then show it.
+    start_rate = None
+    if _tunes_rate(contender, tuning) and tuning.lr is not None:
+        space["lr"] = spaces.RateRange(*map(float, tuning.lr))
+    elif _tunes_rate(contender, tuning):
+        start_rate = USUAL_RATE if is_adamw_here else _usual_rate(class_name, defaults)
+    declared_lr = defaults["lr"] if is_builtin else _declared_default(recipe.factory, "lr")
+    if "lr" not in (*tuning.knobs, *space) and isinstance(declared_lr, Real):
+        fixed.setdefault("lr", float(declared_lr))  # Reports can then show it.
 
     # A matrix optimizer with no matrix to work on must differ from AdamW in nothing but its name.
-    if traits.is_only_adamw:
-        betas = {name: value for name, value in _ADAMW_BETAS.items() if name in arguments}
+    if is_adamw_here:
+        betas = {name: (0.9, 0.999) for name in ("betas", "adamw_betas") if name in arguments}
         fixed, defaults, arguments = fixed | betas, defaults | betas, arguments - {"momentum"}
 
     if "momentum" in tuning.knobs and not own & (momenta := momentum_space(defaults, arguments | own)).keys():
         space, fixed = space | momenta, {name: value for name, value in fixed.items() if name not in momenta}
-    if "warmup" in tuning.knobs and "warmup" not in own and contender.schedule != "constant":
-        if callable(recipe.schedule):
+    if tunes_warmup := "warmup" in tuning.knobs and "warmup" not in own and contender.schedule != "constant":
+        if callable(schedule):
             raise SteepestError("A schedule of your own has its own warm-up, so that cannot be tuned.")
-        space["warmup"] = WARM_UPS
-        recipe = replace(recipe, schedule=recipe.schedule.replace("constant", "warmup"), tunes_warmup=True)
+        space["warmup"], schedule = WARM_UPS, schedule.replace("constant", "warmup")
 
     # Every optimizer gets the study's decay, or none, and gets it decoupled.
-    switches = decoupling_switches(defaults, arguments, traits.has_modes)
     decays = needs_wrapper = False
-    if traits.has_own_decay:
+    if has_own_decay:
         decays = bool(read_switch(defaults) and (defaults.get("weight_decay") or "weight_decay" in space))
     elif "weight_decay" in tuning.knobs or tuning.weight_decay:
         if tuning.weight_decay:
             fixed["weight_decay"] = float(tuning.weight_decay)
         else:
             space["weight_decay"] = DECAYS
+        switches = decoupling_switches(defaults, arguments, is_schedule_free)
         fixed, decays, needs_wrapper = fixed | (switches or {}), True, switches is None
     elif defaults.get("weight_decay"):
         fixed["weight_decay"], needs_wrapper = 0.0, "weight_decay" not in arguments
-    if needs_wrapper:
-        recipe = replace(recipe, factory=Decoupled(traits.factory))
-    if decays and recipe.parameters == PLAIN:
-        recipe = replace(recipe, parameters=SPARED)
 
+    parameters = SPARED if decays and recipe.parameters == PLAIN else recipe.parameters
     chosen = {"lr", *SWITCHES, *fixed, *space}
     facts = ContenderFacts(
         name=contender.name,
-        factory=traits.code_name,
-        parameters=recipe.parameters if isinstance(recipe.parameters, str) else "groups(model)",
-        schedule=USERS_SCHEDULE if callable(recipe.schedule) else recipe.schedule,
+        factory=f"steepest.optim.{class_name}" if is_builtin else code_name(recipe.factory) or "your_optimizer",
+        parameters=parameters if isinstance(parameters, str) else "groups(model)",
+        schedule=USERS_SCHEDULE if callable(schedule) else schedule,
         trials=1,
         space={name: spaces.describe(values) for name, values in space.items()},
         fixed=spaces.as_json(fixed),
-        has_modes=traits.has_modes,
+        has_modes=is_schedule_free,
         defaults=spaces.as_json({name: value for name, value in sorted(defaults.items()) if name not in chosen}),
-        same_rule_as="AdamW" if traits.is_only_adamw else None,
+        same_rule_as="AdamW" if is_adamw_here else None,
         decoupled=needs_wrapper,
-        tunes_warmup=recipe.tunes_warmup,
+        tunes_warmup=tunes_warmup,
     )
-    key = _digest(code_digest(contender), facts.parameters, _schedule_digest(recipe.schedule), needs_wrapper)
-    rule, exact_decay = "adamw" if facts.is_adamw else None, switches if traits.decays_exactly else None
-    return ResolvedOptimizer(recipe, space, fixed, start_rate, key, facts, rule, exact_decay)
+    factory = Decoupled(recipe.factory) if needs_wrapper else recipe.factory
+    recipe = Recipe(factory, parameters, schedule, tunes_warmup=tunes_warmup)
+    key = _digest(code_digest(contender), facts.parameters, schedule, needs_wrapper)
+    return ResolvedOptimizer(recipe, space, fixed, start_rate, key, facts, "adamw" if facts.is_adamw else None)
 
 
-def _schedule(contender: Contender, tuning: Tuning, traits: Traits) -> Schedule:
-    if contender.schedule is not None or tuning.schedule == "constant":
-        return contender.schedule or tuning.schedule
-    return "warmup" if "ScheduleFree" in traits.class_name else tuning.schedule  # Its averaging replaces the decay.
+def _digest(*parts: Any) -> str:
+    if any(map(callable, parts)):  # Hashing code imports torch, which a `Study` otherwise does without.
+        from steepest.identity.fingerprint import fingerprint
 
-
-def _schedule_digest(schedule: Schedule) -> str:
-    if isinstance(schedule, str):
-        return schedule
-    from steepest.identity.fingerprint import fingerprint
-
-    return fingerprint(schedule)
-
-
-def _digest(*parts: str | bool) -> str:
+        parts = tuple(fingerprint(part) if callable(part) else part for part in parts)
     return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def _usual_rate(traits: Traits) -> float:
-    """Give the default learning rate, but for two of PyTorch's that are far from those in use."""
-    default = float(traits.defaults.get("lr") or USUAL_RATE)
-    if traits.class_name == "SGD" and default == 1e-3:
-        return 0.01 if traits.defaults.get("momentum") else 0.1
-    if traits.is_only_adamw or (traits.class_name == "RMSprop" and default == 1e-2):
-        return USUAL_RATE
-    return default
 
 
 def _tunes_rate(contender: Contender, tuning: Tuning) -> bool:
@@ -207,13 +217,62 @@ def _tunes_rate(contender: Contender, tuning: Tuning) -> bool:
     return isinstance(contender.optimizer, str) or "lr" in open_arguments(contender.optimizer, ["lr"])
 
 
-def _build(recipe: Recipe, model: "Module", settings: dict[str, Any], may_add_rate: bool) -> Any:
+def _usual_rate(class_name: str, defaults: dict[str, Any]) -> float:
+    """Return the default learning rate, but for two of PyTorch's that are far from those in use."""
+    default = float(defaults.get("lr") or USUAL_RATE)
+    if class_name == "SGD" and default == 1e-3:
+        return 0.01 if defaults.get("momentum") else 0.1
+    return USUAL_RATE if class_name == "RMSprop" and default == 1e-2 else default
+
+
+def _build_builtin(class_name: str, params: Any, **settings: Any) -> Any:
+    return optimizer_class(class_name)(params, **settings)
+
+
+def _defaults_of(optimizer: Any) -> dict[str, Any]:
+    """Return an optimizer's hyperparameters. Some of ours keep running state among their defaults too."""
+    defaults = getattr(optimizer, "defaults", None) or optimizer.param_groups[0]
+    names = defaults.keys() - _IMPLEMENTATION
+    if type(optimizer).__module__.startswith("steepest.optim.rules."):
+        names &= {*inspect.signature(type(optimizer)).parameters, "cautious", *SWITCHES}
+    plain = Real | str | tuple | list | None
+    return {name: defaults[name] for name in names if isinstance(defaults[name], plain) or name == "lr"}
+
+
+def _sets_decay_inside(factory: Any, optimizer: Any, build_without_decay: Callable[[], Any]) -> bool:
+    """Tell whether the factory is a function that sets a decay, and does not merely leave one to the class."""
+    decay = getattr(optimizer, "defaults", {}).get("weight_decay")
+    if not decay or isinstance(_unwrap(factory), type):
+        return False
     try:
-        optimizer = recipe.build(model, settings)
+        return bool(build_without_decay().defaults["weight_decay"])
     except TypeError:
-        if not may_add_rate:
-            raise
-        optimizer = recipe.build(model, {"lr": USUAL_RATE} | settings)
-    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
-        raise SteepestError(f"An optimizer needs step() and param_groups, which a {type(optimizer).__name__} lacks.")
-    return optimizer
+        is_the_default = decay == _declared_default(type(optimizer), "weight_decay")
+        code = getattr(_unwrap(factory), "__code__", None)
+        return not is_the_default or code is None or "weight_decay" in repr(code.co_consts)
+
+
+def open_arguments(factory: Any, passed_on: Iterable[str]) -> set[str]:
+    """Return the keywords that a factory takes. One with `**kwargs` is trusted with those in `passed_on` too."""
+    arguments = inspect.signature(factory).parameters
+    named = {name for name, argument in arguments.items() if argument.kind is not argument.VAR_KEYWORD}
+    return named if len(named) == len(arguments) else {*named, *passed_on}
+
+
+def _declared_default(factory: Any, name: str) -> Any:
+    return getattr(inspect.signature(factory).parameters.get(name), "default", None)
+
+
+def _unwrap(factory: Any) -> Any:
+    return getattr(factory, "func", factory)  # This sees through functools.partial and `decoupled`.
+
+
+def tiny_model() -> "Module":
+    """Make a model of nothing but matrices, which every optimizer takes. It draws no random number."""
+    import torch
+    from torch import nn
+
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False, device="meta") for _ in range(3)))
+    for layer in model:
+        layer.weight = nn.Parameter(torch.ones(2, 2))
+    return model

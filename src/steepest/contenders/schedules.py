@@ -13,11 +13,12 @@ if TYPE_CHECKING:
 
 SCHEDULES = ("cosine", "linear", "wsd", "warmup", "constant")
 Schedule = str | Callable[[int, int], float]
-DECAY_SHARE = 0.2  # of "wsd"
+DECAY_SHARE = 0.2  # The share of the steps over which "wsd" decays.
 WARM_UP_SHARE = 0.05
 
 
 def check_schedule(name: Schedule) -> None:
+    """Refuse a schedule that is neither a known name nor a function with sound values."""
     if callable(name):
         with blame("A schedule is a function (step, steps) that gives the learning rate's factor. Calling this one"):
             factors = [float(name(step, 100)) for step in range(100)]

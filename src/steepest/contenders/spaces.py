@@ -25,6 +25,7 @@ class RateRange:
 
 
 def check_space(owner: str, space: Mapping[str, Any]) -> None:
+    """Refuse a search space that is not made of choices and distributions. `owner` is the contender's name."""
     if len(space) >= MAX_DIMENSIONS:
         raise SteepestError(f"{owner}: a space has at most {MAX_DIMENSIONS - 1} hyperparameters.")
     for name, values in space.items():
@@ -39,6 +40,7 @@ def check_space(owner: str, space: Mapping[str, Any]) -> None:
 
 
 def is_choices(values: Any) -> bool:
+    """Tell whether the values are a list of choices, and not a range of learning rates or a distribution."""
     return isinstance(values, list | range | np.ndarray)
 
 
@@ -46,10 +48,8 @@ def is_unordered(values: Any) -> bool:
     """Tell whether the values are choices whose neighbours in the list need not be alike."""
     if not is_choices(values):
         return False
-    return not all(isinstance(each, Real) for each in values) or sorted(values) not in (
-        list(values),
-        list(values)[::-1],
-    )
+    choices = list(values)
+    return not all(isinstance(choice, Real) for choice in choices) or sorted(choices) not in (choices, choices[::-1])
 
 
 def size(space: Mapping[str, Any]) -> float:
@@ -58,7 +58,7 @@ def size(space: Mapping[str, Any]) -> float:
 
 
 def rate_bounds(values: Any) -> tuple[float, float] | None:
-    """Give the ends of a continuous range of learning rates, short of any tails, or None for other values."""
+    """Return the ends of a continuous range of learning rates, short of any tails, or None for other values."""
     if isinstance(values, RateRange):
         return values.low, values.high
     if is_choices(values) or hasattr(values.dist, "pmf"):
@@ -75,7 +75,7 @@ def point(space: Mapping[str, Any], unit: np.ndarray) -> dict[str, Any]:
 
 
 def centre(space: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the median of each distribution, and the middle of each list of choices."""
+    """Return the median of each distribution, and the middle of each list of choices."""
     return point(space, np.full(MAX_DIMENSIONS, 0.4999999))
 
 
@@ -90,7 +90,7 @@ def extremes(space: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def value(values: Any, unit: float) -> Any:
-    """Give the value at the quantile `unit` of a range, distribution or list."""
+    """Return the value at the quantile `unit` of a range, distribution or list."""
     if isinstance(values, RateRange):
         return rounded(values.low * (values.high / values.low) ** unit)
     if hasattr(values, "ppf"):
@@ -106,18 +106,20 @@ def rounded(rate: float) -> float:
 
 
 def describe(values: Any) -> Dimension:
+    """Describe a range, distribution or list for storing."""
     if isinstance(values, RateRange):
         return Dimension(f"loguniform({values.low:g}, {values.high:g})", values.low, values.high, log=True)
     if hasattr(values, "ppf"):
-        arguments = [f"{each:g}" for each in values.args] + [f"{key}={each:g}" for key, each in values.kwds.items()]
+        arguments = [f"{arg:g}" for arg in values.args] + [f"{key}={arg:g}" for key, arg in values.kwds.items()]
         low, high = (float(end) if math.isfinite(end) else None for end in values.support())
         logarithmic = values.dist.name in ("loguniform", "reciprocal", "lognorm")
         return Dimension(f"{values.dist.name}({', '.join(arguments)})", low, high, logarithmic)
-    choices = [as_json(each) for each in values]
+    choices = [as_json(choice) for choice in values]
     return Dimension(str(choices), choices=choices)
 
 
 def descriptions(space: Mapping[str, Any]) -> dict[str, str]:
+    """Describe each hyperparameter of a space in a few words, such as "loguniform(0.001, 0.1)"."""
     return {name: describe(values).description for name, values in space.items()}
 
 

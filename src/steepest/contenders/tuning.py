@@ -12,7 +12,7 @@ from steepest.errors import SteepestError, unknown
 KNOBS = ("lr", "weight_decay", "momentum", "warmup")
 # A search starts from the middle of a list, or from the entry before it.
 DECAYS = [0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
-WARM_UPS = [0.0, 0.02, 0.05, 0.1, 0.2]  # shares of the run
+WARM_UPS = [0.0, 0.02, 0.05, 0.1, 0.2]  # These are shares of the run.
 _SECOND_BETAS = (0.95, 0.99, 0.999)
 
 
@@ -20,7 +20,7 @@ _SECOND_BETAS = (0.95, 0.99, 0.999)
 class Tuning:
     """The options of `compare` that say what is searched and set in every optimizer. It checks them when it is made."""
 
-    searches: bool = True  # False with `trials=0`
+    searches: bool = True  # It is False with `trials=0`.
     lr: tuple[float, float] | None = None
     schedule: Schedule = "cosine"
     tune: Sequence[str] | None = None

@@ -1,10 +1,10 @@
-"""Who takes part in the study of a script, and at what settings."""
+"""The optimizers that take part in the study of a script, and what is searched in them."""
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -12,37 +12,27 @@ from steepest import optim
 from steepest.contenders import spaces
 from steepest.contenders.catalog import GROUPS, OPTIMIZERS
 from steepest.contenders.contender import Contender, gather
-from steepest.contenders.decay import has_own_decay
-from steepest.contenders.resolved import USUAL_RATE, ResolvedOptimizer, resolve
+from steepest.contenders.decay import decays_exactly, decoupling_switches
+from steepest.contenders.recipe import USUAL_RATE
+from steepest.contenders.resolved import ResolvedOptimizer, open_arguments, resolve, tiny_model
 from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
-from steepest.records import OWN_SCHEDULE, UNTOUCHED
+from steepest.records import OWN_SCHEDULE, UNTOUCHED, ContenderFacts
 
 YOURS = "yours"
 
-
-@dataclass(frozen=True)
-class ScriptFacts:
-    """The optimizer that the script builds. Of several, it is the one with the highest learning rate."""
-
-    factory: str
-    place: str  # such as "train.py, line 80"
-    rate: float  # at its peak, in the fastest group
-    decay: float  # the largest
-    decay_form: str  # see `contenders.decay`
-    momenta: dict[str, Any]  # its `betas` or `momentum`
-    builder: str = ""  # the library that builds it, if the script itself does not
-    several: tuple[dict[str, Any], ...] = ()  # the "factory", "place" and "rate" of each, if several step together
-    built_rate: float = 0.0  # what it was built with, which is not its peak under a schedule such as Noam's
-
-
-@dataclass(frozen=True)
-class ProbeFindings:
-    """What a probe found out about one contender on the script's model."""
-
-    is_only_adamw: bool = False  # whether it is a matrix optimizer that finds no hidden matrix
-    rate: float | None = None  # the learning rate that gives updates of the size of the script's own
-    scales: tuple[float, ...] = ()  # a further factor for each of several optimizers, to the same end
+# `ContenderFacts.script` describes the script's optimizer by these keys. The values stand in until the script has run.
+USUAL_SCRIPT: Mapping[str, Any] = {
+    "factory": "",  # Its class. Of several optimizers, this is the one with the highest learning rate.
+    "place": "",  # The line that makes it, such as "train.py, line 80".
+    "builder": "",  # The library that builds it, if the script itself does not.
+    "rate": USUAL_RATE,  # The peak of its highest learning rate.
+    "built_rate": 0.0,  # What it was built with, which is not the peak under a schedule such as Noam's.
+    "decay": 0.0,  # The largest weight decay.
+    "decay_form": "decoupled",
+    "momenta": {"betas": [0.9, 0.999]},  # Its `betas` or `momentum`.
+    "several": (),  # The "factory", "place" and "rate" of each optimizer, if several step together.
+}
 
 
 def with_yours(optimizers: Any) -> list[Contender]:
@@ -50,142 +40,132 @@ def with_yours(optimizers: Any) -> list[Contender]:
     listed = [optimizers] if isinstance(optimizers, str) else optimizers
     untouched = []
     if isinstance(listed, list | tuple):
-        untouched = [Contender(UNTOUCHED, optim.AdamW)] if UNTOUCHED in listed else []
-        listed = [each for each in listed if each not in (YOURS, UNTOUCHED)]
+        untouched = [Contender(UNTOUCHED, "adamw")] if UNTOUCHED in listed else []
+        listed = [entry for entry in listed if entry not in (YOURS, UNTOUCHED)]
     rivals = [] if listed == [] else gather(listed)
     if taken := {YOURS, UNTOUCHED} & {contender.name for contender in rivals}:
         raise SteepestError(f"{min(taken)!r} stands for the script's own optimizer. Give the contender another name.")
-    return [Contender(YOURS, optim.AdamW), *rivals, *untouched]
+    return [Contender(YOURS, "adamw"), *rivals, *untouched]
 
 
 def as_named(optimizers: Any) -> list[Contender]:
     """Return the contenders for `{optimizer}`. Any name will do, as the script knows what it means."""
     if optimizers is None:
         raise SteepestError("Name the optimizers that the script knows, to fill {optimizer} with.")
-    listed = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
-    entries = [
-        Contender(each, each if each.lower() in OPTIMIZERS else "adam")
-        if isinstance(each, str) and each not in GROUPS
-        else each
-        for each in listed
-    ]
-    contenders = gather(entries)
+    contenders = gather(
+        Contender(entry, entry if entry.lower() in OPTIMIZERS else "adam")
+        if isinstance(entry, str) and entry not in GROUPS
+        else entry
+        for entry in (optimizers if isinstance(optimizers, list | tuple) else [optimizers])
+    )
     if built := [contender.name for contender in contenders if not isinstance(contender.optimizer, str)]:
         raise SteepestError(f"With {{optimizer}}, the script builds each optimizer itself, so give {built[0]} by name.")
     return contenders
 
 
-def named_entrants(
-    contenders: Sequence[Contender], tuning: Tuning, placeholders: Collection[str]
-) -> dict[str, ResolvedOptimizer]:
-    """Resolve contenders that the script builds itself. They have only the settings that the command takes."""
-    entrants: dict[str, ResolvedOptimizer] = {}
-    for contender in contenders:
-        entrant = _resolve(contender, tuning)
-        asked = {*entrant.space, *(contender.fixed or ()), *(entrant.fixed.keys() & {"weight_decay"})}
-        if missing := asked - set(placeholders):
-            raise SteepestError(f"The command has no {{{min(missing)}}}, so {contender.name} cannot be given that.")
-        start_rate = entrant.start_rate if "lr" in placeholders else None
-        if start_rate is not None and start_rate < 1:
-            start_rate = USUAL_RATE
-        fixed = {name: value for name, value in entrant.fixed.items() if name in placeholders}
-        # All start from the same learning rate, so that their first runs show whether the name has an effect.
-        entrants[contender.name] = replace(_built_by_script(entrant, contender.name, fixed, start_rate), rule="named")
-    return entrants
+def resolve_named(contender: Contender, tuning: Tuning, placeholders: Collection[str]) -> ResolvedOptimizer:
+    """Resolve a contender that the script builds itself. It has only the settings that the command takes."""
+    resolved = _resolve(contender, tuning)
+    asked = {*resolved.space, *(contender.fixed or ()), *(resolved.fixed.keys() & {"weight_decay"})}
+    if missing := asked - set(placeholders):
+        raise SteepestError(f"The command has no {{{min(missing)}}}, so {contender.name} cannot be given that.")
+    # All start from the same learning rate, so that their first runs show whether the name has an effect.
+    start_rate = resolved.start_rate if "lr" in placeholders else None
+    if start_rate is not None and start_rate < 1:
+        start_rate = USUAL_RATE
+    fixed = {name: value for name, value in resolved.fixed.items() if name in placeholders}
+    return _built_by_script(replace(resolved, fixed=fixed, start_rate=start_rate, rule="named"), contender.name, {}, {})
 
 
-def replacing_entrants(
-    contenders: Sequence[Contender],
+def resolve_replacement(
+    contender: Contender,
     tuning: Tuning,
-    script: ScriptFacts | None,
-    findings: Mapping[str, ProbeFindings] | None = None,
-) -> dict[str, ResolvedOptimizer]:
-    """Resolve contenders that step in place of the script's optimizer.
-
-    Without `script`, before anything has run, they are good only for finding mistakes and counting runs.
-    """
-    script = script or ScriptFacts("", "", USUAL_RATE, 0.0, "decoupled", {"betas": [0.9, 0.999]})
-    entrants = {}
-    for contender in contenders:
-        if contender.name in (YOURS, UNTOUCHED):
-            entrant = _own(contender.name, tuning if contender.name == YOURS else Tuning(searches=False), script)
-        else:
-            entrant = _rival(contender, tuning, script, (findings or {}).get(contender.name, ProbeFindings()))
-        entrants[contender.name] = entrant
-    return entrants
-
-
-def _own(name: str, tuning: Tuning, script: ScriptFacts) -> ResolvedOptimizer:
-    """It is searched as an optimizer of ours with the same settings would be, from the script's learning rate."""
-    momenta = {knob: tuple(value) if knob == "betas" else value for knob, value in script.momenta.items()}
-
-    def alike(params: Any, **settings: Any) -> Any:
-        return optim.BaseOptimizer(params, {"lr": script.rate, "decoupled_weight_decay": True, **momenta} | settings)
-
-    entrant = _resolve(Contender(name, alike), tuning)
-    fixed = entrant.fixed if "lr" in tuning.knobs else entrant.fixed | {"lr": script.rate}
-    entrant = _built_by_script(entrant, script.factory, fixed, entrant.start_rate and script.rate)
-    defaults = {knob: value for knob, value in script.momenta.items() if knob not in entrant.space}
-    return replace(entrant, facts=replace(entrant.facts, defaults=defaults, script=asdict(script) | {"is_own": True}))
-
-
-def _rival(contender: Contender, tuning: Tuning, script: ScriptFacts, found: ProbeFindings) -> ResolvedOptimizer:
-    """Its search starts at the learning rate that gives updates of the size of the script's own."""
-    entrant = _resolve(contender, tuning, partial(nn.LayerNorm, 2) if found.is_only_adamw else None)
-    start_rate, factory = entrant.start_rate and (found.rate or entrant.start_rate), contender.spelled_out().optimizer
-    assert callable(factory)
-    about = asdict(script) | {"is_own": False, "has_own_decay": has_own_decay(contender), "scales": found.scales}
-    about["takes_decay"] = "weight_decay" in inspect.signature(factory).parameters
-    facts = replace(entrant.facts, parameters="groups", script=about)
-    facts.defaults.pop("weight_decay", None)
-    shrinks = (script.decay and script.decay_form != "penalty") or "weight_decay" in (*entrant.space, *entrant.fixed)
-    if shrinks and not has_own_decay(contender):  # The report's lines must ask for that decay.
-        facts.decoupled, about["decoupling"] = entrant.exact_decay is None, entrant.exact_decay or {}
-    key = f"{entrant.key} {found.scales}" if found.scales else entrant.key
-    return replace(
-        entrant, recipe=replace(entrant.recipe, factory=factory), start_rate=start_rate, key=key, facts=facts
-    )
-
-
-def _resolve(contender: Contender, tuning: Tuning, new_model: Any = None) -> ResolvedOptimizer:
-    if contender.groups is not None or contender.schedule is not None:
-        raise SteepestError(f"{contender.name}: a script keeps its own groups and schedule, so give neither.")
-    entrant = resolve(contender, replace(tuning, schedule="constant"), new_model)
-    if "warmup" in (*entrant.space, *entrant.fixed):
-        raise SteepestError("A script keeps its own schedule, so its warm-up cannot be tuned.")
-    fixed = dict(entrant.fixed)
-    if not has_own_decay(contender):
-        fixed.pop("weight_decay", None)  # The script's own applies.
-        fixed |= {} if tuning.weight_decay is None else {"weight_decay": float(tuning.weight_decay)}
-    return replace(
-        entrant, fixed=fixed, facts=replace(entrant.facts, schedule=OWN_SCHEDULE, fixed=spaces.as_json(fixed))
-    )
-
-
-def _built_by_script(
-    entrant: ResolvedOptimizer, factory: str, fixed: Mapping[str, Any], start_rate: float | None
+    script: Mapping[str, Any] = USUAL_SCRIPT,
+    is_only_adamw: bool = False,
+    rate: float | None = None,
+    scales: tuple[float, ...] = (),
 ) -> ResolvedOptimizer:
-    """Make it an optimizer that only the script can build."""
-    facts = replace(
-        entrant.facts,
-        factory=factory,
-        parameters="groups",
-        fixed=spaces.as_json(fixed),
-        has_modes=False,
-        defaults={},
-        decoupled=False,
-        script={},
-    )
-    recipe = replace(entrant.recipe, factory=_only_the_script_can)
+    """Resolve a contender that steps in place of the script's optimizer. The last three arguments come from a probe.
+
+    Args:
+        contender: The optimizer as the user gave it, or `yours`.
+        tuning: What the study searches and sets.
+        script: The script's optimizer. Without it, the result is good only for finding mistakes and counting runs.
+        is_only_adamw: Whether it is a matrix optimizer that finds no hidden matrix in the script's model.
+        rate: The learning rate that gives updates of the size of the script's own, where its search starts.
+        scales: A further factor for each of several optimizers, to the same end.
+    """
+    if contender.name in (YOURS, UNTOUCHED):
+        return _resolve_own(contender.name, tuning if contender.name == YOURS else Tuning(searches=False), script)
+    resolved = _resolve(contender, tuning, partial(nn.LayerNorm, 2) if is_only_adamw else None)
+
+    # These tell the report which lines give the contender the same weight decay in the user's script.
+    about = {**script, "is_own": False, "has_own_decay": contender.has_own_decay, "scales": scales}
+    about["takes_decay"] = "weight_decay" in inspect.signature(contender.factory).parameters
+    facts = replace(resolved.facts, parameters="groups", script=about)
+    facts.defaults.pop("weight_decay", None)
+    shrinks = (script["decay"] and script["decay_form"] != "penalty") or "weight_decay" in resolved.usual_settings
+    if shrinks and not contender.has_own_decay:
+        optimizer = resolved.recipe.build(tiny_model(), resolved.usual_settings)
+        options = optimizer.param_groups[0]
+        arguments = open_arguments(contender.factory, options) - contender.user_settings
+        switches = decoupling_switches(options, arguments, facts.has_modes) if decays_exactly(optimizer) else None
+        facts.decoupled, about["decoupling"] = switches is None, switches or {}
+
     return replace(
-        entrant,
-        recipe=recipe,
-        fixed=dict(fixed),
-        start_rate=start_rate,
-        key=f"{facts.name}, the script's {factory}",
+        resolved,
+        recipe=replace(resolved.recipe, factory=contender.factory),
+        start_rate=resolved.start_rate and (rate or resolved.start_rate),
+        key=f"{resolved.key} {scales}" if scales else resolved.key,
         facts=facts,
     )
 
 
-def _only_the_script_can(*_: Any, **__: Any) -> Any:
+def _resolve_own(name: str, tuning: Tuning, script: Mapping[str, Any]) -> ResolvedOptimizer:
+    """The script's optimizer is searched as one of ours with the same settings would be, from its own learning rate."""
+    momenta = {knob: tuple(value) if knob == "betas" else value for knob, value in script["momenta"].items()}
+
+    def alike(params: Any, **settings: Any) -> Any:
+        return optim.BaseOptimizer(params, {"lr": script["rate"], "decoupled_weight_decay": True, **momenta} | settings)
+
+    resolved = _resolve(Contender(name, alike), tuning)
+    if "lr" not in tuning.knobs:
+        resolved.fixed["lr"] = script["rate"]
+    defaults = {knob: value for knob, value in script["momenta"].items() if knob not in resolved.space}
+    return _built_by_script(resolved, script["factory"], defaults, {**script, "is_own": True})
+
+
+def _resolve(contender: Contender, tuning: Tuning, new_model: Any = None) -> ResolvedOptimizer:
+    """Resolve a contender that keeps the script's groups, schedule and, unless it is given one, weight decay."""
+    if contender.groups is not None or contender.schedule is not None:
+        raise SteepestError(f"{contender.name}: a script keeps its own groups and schedule, so give neither.")
+    resolved = resolve(contender, replace(tuning, schedule="constant"), new_model)
+    if "warmup" in resolved.usual_settings:
+        raise SteepestError("A script keeps its own schedule, so its warm-up cannot be tuned.")
+    if not contender.has_own_decay:
+        resolved.fixed.pop("weight_decay", None)
+        if tuning.weight_decay is not None:
+            resolved.fixed["weight_decay"] = float(tuning.weight_decay)
+    return replace(resolved, facts=replace(resolved.facts, schedule=OWN_SCHEDULE, fixed=spaces.as_json(resolved.fixed)))
+
+
+def _built_by_script(
+    resolved: ResolvedOptimizer, factory: str, defaults: dict[str, Any], script: dict[str, Any]
+) -> ResolvedOptimizer:
+    """Describe an optimizer that only the script can build."""
+    name, space, fixed = resolved.facts.name, resolved.facts.space, spaces.as_json(resolved.fixed)
+    facts = ContenderFacts(name, factory, "groups", OWN_SCHEDULE, 1, space, fixed, script=script, defaults=defaults)
+    recipe = replace(resolved.recipe, factory=_refuse_to_build)
+    return replace(resolved, recipe=recipe, key=f"{name}, the script's {factory}", facts=facts)
+
+
+def _refuse_to_build(*_: Any, **__: Any) -> NoReturn:
     raise SteepestError("Only the script can build this optimizer. `results.recommended` has its settings.")
+
+
+def named_entrants(contenders: Sequence[Contender], tuning: Tuning, placeholders: Any) -> dict[str, ResolvedOptimizer]:
+    return {contender.name: resolve_named(contender, tuning, placeholders) for contender in contenders}
+
+
+def replacing_entrants(contenders: Sequence[Contender], tuning: Tuning, _: None) -> dict[str, ResolvedOptimizer]:
+    return {contender.name: resolve_replacement(contender, tuning) for contender in contenders}

@@ -10,8 +10,8 @@ import numpy as np
 
 from steepest.contenders import spaces
 from steepest.contenders.contender import Contender
-from steepest.contenders.decay import has_own_decay
-from steepest.contenders.resolved import USUAL_RATE, ResolvedOptimizer
+from steepest.contenders.recipe import USUAL_RATE
+from steepest.contenders.resolved import ResolvedOptimizer
 from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
 from steepest.execution import shipping
@@ -19,15 +19,25 @@ from steepest.identity.fingerprint import fingerprint
 from steepest.origins import is_users
 from steepest.records import UNTOUCHED, Outcome, Planned
 from steepest.runners.command import checks, shortening
-from steepest.runners.command.inside.protocol import BY_HAND, Factory, ShortRun, Swap
-from steepest.runners.command.inside.swapping import is_own_setting
+from steepest.runners.command.inside.probe import two_digits
+from steepest.runners.command.inside.protocol import BY_HAND, ShortRun, Swap
+from steepest.runners.command.inside.steps import is_own_setting
 from steepest.runners.command.launching import Finished
-from steepest.runners.command.optimizers import YOURS, ProbeFindings, ScriptFacts, replacing_entrants
+from steepest.runners.command.optimizers import YOURS, resolve_replacement
 from steepest.runners.command.outcomes import account
 from steepest.runners.command.printed import ending
 from steepest.runners.command.scores import scoring_steps
 from steepest.runners.command.scoring import Scoring
 from steepest.seeds import derive
+
+_OWN_IGNORES_RATE = (
+    'The script\'s optimizer takes the same steps whatever group["lr"] is, so its learning rate cannot be '
+    f"scaled. {BY_HAND}"
+)
+_RIVAL_IGNORES_RATE = (
+    'takes the same steps whatever group["lr"] is, so it can follow neither the study\'s learning rate nor the '
+    "script's schedule. Have it read its learning rate from there in each step."
+)
 
 
 def observe(finished: Finished, outcome: Outcome | None, scoring: Scoring) -> dict[str, Any]:
@@ -52,7 +62,7 @@ def observe(finished: Finished, outcome: Outcome | None, scoring: Scoring) -> di
 
 
 class Replacement:
-    """The contenders of a script whose optimizer is replaced. It starts nothing itself.
+    """The contenders of a script whose optimizer is replaced. It starts no process itself.
 
     Args:
         contenders: `yours` and its rivals.
@@ -72,33 +82,33 @@ class Replacement:
     ) -> None:
         self.contenders, self.tuning = {contender.name: contender for contender in contenders}, tuning
         self.observed, self.tried, self.progress = observed, dict(tried), observed["progress"] or {}
-        self.rates = self._peak_rates()
-        self.script = self._script_facts()
+        self.rates = _peak_rates(observed["optimizers"], self.progress)
+        self.rate, self.script = max(self.rates), _describe_script(observed["optimizers"], self.rates)
         self.key = fingerprint(self.rates)
         self.steps: int | None = self.progress.get("steps")
         self.parameters: int = sum(own["parameters"] for own in observed["optimizers"])
         self.why_whole: str = observed["why_whole"] if compresses else ""
         self.short: ShortRun | None = None
         if compresses and self.steps and "short_steps" in observed:
-            schedules = [each["schedule"] for each in self.progress["schedules"]]
+            schedules = [recorded["schedule"] for recorded in self.progress["schedules"]]
             self.short = ShortRun(observed["short_steps"], self.steps, schedules)
         self.short_length = self.short.steps / self.short.whole_steps if self.short else None
-        self._usual = replacing_entrants(contenders, tuning, self.script)
-        self._usual.pop(UNTOUCHED, None)
+        self._usual = {name: resolve_replacement(entry, tuning, self.script) for name, entry in self.contenders.items()}
+        self._probe_keys = {name: fingerprint((usual.key, usual.usual_settings)) for name, usual in self._usual.items()}
 
     def first_run(self, seed: int) -> Planned:
         """Return the untouched script's run, as one of `yours`, in a study with this seed."""
-        return Planned(YOURS, {"lr": self.script.rate}, derive(seed, "repeat", 0), "tune", 0, 0)
+        return Planned(YOURS, {"lr": self.rate}, derive(seed, "repeat", 0), "tune", 0, 0)
 
     def due_probes(self) -> dict[str, Swap]:
         """Return the contenders that no probe has tried yet."""
         swaps = {}
-        for name, usual in self._usual.items():
-            if self._probe_key(name) not in self.tried:
-                settings = usual.usual_settings
-                if not has_own_decay(self.contenders[name]):  # Decay would move the weights of a deaf optimizer.
+        for name, contender in self.contenders.items():
+            if name != UNTOUCHED and self._probe_keys[name] not in self.tried:
+                settings = self._usual[name].usual_settings
+                if not contender.has_own_decay:  # Decay would move the weights, even if the learning rate is ignored.
                     settings.pop("weight_decay", None)
-                swaps[name] = make_swap(self.contenders[name], settings, self.script.rate)
+                swaps[name] = make_swap(contender, settings, self.rate)
         return swaps
 
     def learn(self, probe: Finished) -> None:
@@ -110,90 +120,45 @@ class Replacement:
         if probe.leading("sketch")[0]["sketch"] == self.observed["sketch"]:
             raise SteepestError(checks.NO_SEED)
         for name in events[0]["found"]:
-            found = [event["found"][name] for event in events]
-            unfit = next((each["unfit"] for each in found if "unfit" in each), None)
-            if any(each.get("is_deaf") for each in found):
-                if name == YOURS:
-                    raise SteepestError(
-                        'The script\'s optimizer takes the same steps whatever group["lr"] is, so its learning rate '
-                        f"cannot be scaled. {BY_HAND}"
-                    )
-                raise SteepestError(
-                    f'{name} takes the same steps whatever group["lr"] is, so it can follow neither the study\'s '
-                    "learning rate nor the script's schedule. Have it read its learning rate from there in each step."
-                )
-            # The script's own optimizer does step, so there only its copy has failed.
-            self.tried[self._probe_key(name)] = {"unfit": unfit} if unfit and name != YOURS else {"found": found}
+            trials = [event["found"][name] for event in events]  # There is one for each of the script's optimizers.
+            if any(trial.get("ignores_rate") for trial in trials):
+                raise SteepestError(_OWN_IGNORES_RATE if name == YOURS else f"{name} {_RIVAL_IGNORES_RATE}")
+            # The script's own optimizer does step, so at most its copy has failed.
+            self.tried[self._probe_keys[name]] = {} if name == YOURS else self._sum_up(trials)
+
+    def _sum_up(self, trials: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return why a contender is "unfit", or else what its trials on all of the script's optimizers found."""
+        if unfit := next((trial for trial in trials if "unfit" in trial), None):
+            return unfit
+        found: dict[str, Any] = {"is_only_adamw": all(trial["is_only_adamw"] for trial in trials)}
+        multipliers = [trial["multiplier"] for trial in trials]
+        if None not in multipliers:
+            fastest = found["multiplier"] = multipliers[self.rates.index(self.rate)]
+            found["scales"] = [two_digits(multiplier / fastest) for multiplier in multipliers if len(trials) > 1]
+        return found
 
     def field(self) -> tuple[dict[str, ResolvedOptimizer], list[str]]:
         """Return the contenders that take part, and a note on each that is left out."""
-        no_modes = checks.why_no_modes(self.progress) if self.progress else None
-        notes, taking_part = [], []
-        for name, contender in self.contenders.items():
-            reason = None
-            if name in self._usual:
-                reason = self._tried(name).get("unfit") or (no_modes if self._usual[name].facts.has_modes else None)
-            if reason:
+        resolved, notes = {}, []
+        for name, usual in self._usual.items():
+            found = self._found(name)
+            if reason := found.get("unfit") or (usual.facts.has_modes and _why_no_averaging(self.progress)):
                 notes.append(f"{name} was left out: {reason.rstrip('.')}.")
-            else:
-                taking_part.append(contender)
-        if notes and {contender.name for contender in taking_part} <= {YOURS, UNTOUCHED}:
+                continue
+            rate = two_digits((usual.start_rate or 0) * found.get("multiplier", 0) * self.rate)
+            probed = found.get("is_only_adamw", False), rate, tuple(found.get("scales", ()))
+            resolved[name] = resolve_replacement(self.contenders[name], self.tuning, self.script, *probed)
+        if notes and resolved.keys() <= {YOURS, UNTOUCHED}:
             raise SteepestError(" ".join([*notes, "That leaves nothing to compare."]))
-        findings = {contender.name: self._findings(contender.name) for contender in taking_part}
-        return replacing_entrants(taking_part, self.tuning, self.script, findings), notes
+        return resolved, notes
 
     def swap(self, run: Planned) -> Swap:
         """Return what takes the script's steps in this run. It equals `Swap()` only for the untouched script."""
-        swap = make_swap(self.contenders[run.name], run.settings, self.script.rate, self._findings(run.name).scales)
+        swap = make_swap(self.contenders[run.name], run.settings, self.rate, self._found(run.name).get("scales", ()))
         return replace(swap, short=self.short) if run.length < 1 else swap
 
-    def _probe_key(self, name: str) -> str:
-        return fingerprint((self._usual[name].key, self._usual[name].usual_settings))
-
-    def _tried(self, name: str) -> dict[str, Any]:
-        return self.tried.get(self._probe_key(name), {})
-
-    def _findings(self, name: str) -> ProbeFindings:
-        if name in (YOURS, UNTOUCHED) or not (found := self._tried(name).get("found")):
-            return ProbeFindings()
-        is_only_adamw = all(each["is_only_adamw"] for each in found)
-        multipliers, usual_rate = [each["multiplier"] for each in found], self._usual[name].start_rate
-        if None in multipliers:
-            return ProbeFindings(is_only_adamw)
-        fastest = multipliers[self.rates.index(self.script.rate)]
-        rate = usual_rate and _two_digits(usual_rate * fastest * self.script.rate)
-        scales = tuple(_two_digits(each / fastest) for each in multipliers) if len(found) > 1 else ()
-        return ProbeFindings(is_only_adamw, rate, scales)
-
-    def _peak_rates(self) -> list[float]:
-        """An optimizer's learning rate is the one that it was built with, unless its schedule peaks elsewhere."""
-        rates = [own["rate"] for own in self.observed["optimizers"]]
-        for index, schedule in enumerate(self.progress.get("schedules", ())):
-            if (peak := schedule["peak_rate"]) and not rates[index] / 2 <= peak <= rates[index] * 1.001:
-                rates[index] = spaces.rounded(peak)
-        if self.progress and not any(rates):
-            raise SteepestError("The script's learning rate is 0 in every step, so there is none to scale.")
-        return [rate or USUAL_RATE for rate in rates]
-
-    def _script_facts(self) -> ScriptFacts:
-        optimizers, rate = self.observed["optimizers"], max(self.rates)
-        own = optimizers[self.rates.index(rate)]
-        decayed = max(optimizers, key=lambda each: each["decay"])
-        several = tuple(
-            {"factory": each["factory"], "place": each["place"], "rate": peak}
-            for each, peak in zip(optimizers, self.rates, strict=True)
-        )
-        return ScriptFacts(
-            own["factory"],
-            own["place"],
-            rate,
-            decayed["decay"],
-            decayed["decay_form"],
-            own["momenta"] if len(optimizers) == 1 else {},  # One value would not suit optimizers of different kinds.
-            own["builder"],
-            several if len(optimizers) > 1 else (),
-            own["rate"],
-        )
+    def _found(self, name: str) -> dict[str, Any]:
+        return self.tried.get(self._probe_keys[name], {})
 
 
 def make_swap(contender: Contender, settings: Mapping[str, Any], own_rate: float, scales: Sequence[float] = ()) -> Swap:
@@ -202,23 +167,49 @@ def make_swap(contender: Contender, settings: Mapping[str, Any], own_rate: float
     settings = {name: value.item() if isinstance(value, np.generic) else value for name, value in settings.items()}
     if contender.name == UNTOUCHED or (contender.name == YOURS and is_own_setting(settings, own_rate)):
         return Swap()
-    factory = None if contender.name == YOURS else _pack(contender.spelled_out().optimizer)
-    return Swap(factory, shipping.pack_whole(settings), own_rate, has_own_decay(contender), tuple(scales))
+    factory = None if contender.name == YOURS else shipping.pack_whole(contender.factory)
+    swap = Swap(factory, shipping.pack_whole(settings), own_rate, contender.has_own_decay, tuple(scales))
+    if factory and b"cloudpickle" in factory:
+        return replace(swap, python=(sys.version_info.major, sys.version_info.minor), source=_source(contender.factory))
+    return swap
 
 
-def _pack(factory: str | Callable[..., Any]) -> Factory:
-    pickled = shipping.pack_whole(factory)
-    if b"cloudpickle" not in pickled:
-        return Factory(pickled)
+def _source(factory: Callable[..., Any]) -> str | None:
+    """Return "file.py:name" for a factory of the user's. Importing `__main__` would run their whole study again."""
     module, name = inspect.getmodule(factory), getattr(factory, "__name__", "")
     file = getattr(module, "__file__", None)
-    # Importing `__main__` would run the user's whole study again.
     is_importable = file and is_users(module) and factory.__module__ != "__main__" and vars(module).get(name) is factory
-    return Factory(
-        pickled, (sys.version_info.major, sys.version_info.minor), f"{file}:{name}" if is_importable else None
-    )
+    return f"{file}:{name}" if is_importable else None
 
 
-def _two_digits(number: float) -> float:
-    """Round a measured number, so that it reads well and is the same on every machine."""
-    return float(f"{number:.2g}")
+def _peak_rates(optimizers: list[dict[str, Any]], progress: dict[str, Any]) -> list[float]:
+    """Return each optimizer's learning rate: the one that it was built with, unless its schedule peaks elsewhere."""
+    rates = [own["rate"] for own in optimizers]
+    for index, schedule in enumerate(progress.get("schedules", ())):
+        if (peak := schedule["peak_rate"]) and not rates[index] / 2 <= peak <= rates[index] * 1.001:
+            rates[index] = spaces.rounded(peak)
+    if progress and not any(rates):
+        raise SteepestError("The script's learning rate is 0 in every step, so there is none to scale.")
+    return [rate or USUAL_RATE for rate in rates]
+
+
+def _describe_script(optimizers: list[dict[str, Any]], rates: list[float]) -> dict[str, Any]:
+    """Describe the script's optimizers as one, by the keys of `USUAL_SCRIPT`."""
+    fastest, decayed = optimizers[rates.index(max(rates))], max(optimizers, key=lambda own: own["decay"])
+    script = {key: fastest[key] for key in ("factory", "place", "builder", "momenta")}
+    script |= {"rate": max(rates), "built_rate": fastest["rate"], "several": []}
+    script |= {"decay": decayed["decay"], "decay_form": decayed["decay_form"]}
+    if len(optimizers) > 1:
+        script["momenta"] = {}  # One value would not suit optimizers of different kinds.
+        for own, rate in zip(optimizers, rates, strict=True):
+            script["several"].append({"factory": own["factory"], "place": own["place"], "rate": rate})
+    return script
+
+
+def _why_no_averaging(progress: Mapping[str, Any]) -> str:
+    """Return why a schedule-free optimizer's averaged weights could not be the ones that the script scores, or ""."""
+    if progress and not progress["evaluations"]:
+        return "the script never calls model.eval() on the model that it trains, so it would score the wrong weights"
+    if progress and 2 * progress["steps_while_evaluating"] > progress["steps"]:
+        return "the script calls model.eval() before most steps, so it would train at the wrong weights"
+    return ""

@@ -1,16 +1,17 @@
 """Decides from the untouched run whether a script that takes no length can have short runs."""
 
+import math
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from steepest.records import SHORT_LENGTH
 from steepest.runners.command.inside.schedule import MOST_DROPS
 
-EARLIEST, LATEST = 0.10, 0.35  # the shares of a whole run between which a short run may end
-FINISHED_RATE, HALF_FINISHED_RATE = 0.2, 0.5  # the shares of its peak that a learning rate has then fallen to
+EARLIEST, LATEST = 0.10, 0.35  # A short run ends between these shares of a whole one.
+FINISHED_RATE, HALF_FINISHED_RATE = 0.2, 0.5  # The share of its peak that a learning rate has then fallen to.
 _EARLY_STOP = re.compile(r"early[ _-]?stop|stop\w* early", re.IGNORECASE)
 
 
@@ -38,17 +39,19 @@ def why_whole(
     if short_steps(progress["steps"], scoring_steps) is None:
         return f"The script gives no score between {EARLIEST:.0%} and {LATEST:.0%} of its steps, to end a short run at."
     schedules, steps = progress["schedules"], sorted(merits)
-    improved = _improvements([merits[step] for step in steps])
+    bests = accumulate((merits[step] for step in steps), max, initial=-math.inf)
+    improved = [merits[step] > best for step, best in zip(steps, bests, strict=False)]
     if any(schedule["schedule"] is None for schedule in schedules):
         return "The script adds parameter groups as it trains, which a short run would not come to."
 
     # A schedule that reacts is torch's own, or shows itself by falling only where the last score was no new best.
-    if progress["has_plateau_scheduler"]:
+    if progress["scheduler_steps"].get("reactive"):
         return "The script's schedule reacts to its scores, through ReduceLROnPlateau, so it cannot be compressed."
     drops = {step for schedule in schedules for step in schedule["drops"]}
     is_smooth = len(drops) > min(len(scoring_steps), MOST_DROPS - 1)
     # Planned drops also come on plateaus, but their scheduler is stepped after good scores too.
-    is_planned = is_smooth or progress["staircase_steps"] >= sum(0 < step < progress["steps"] for step in scoring_steps)
+    planned_steps = progress["scheduler_steps"].get("planned", 0) / len(schedules)
+    is_planned = is_smooth or planned_steps >= sum(0 < step < progress["steps"] for step in scoring_steps)
     if drops and not is_planned and not any(improved[max(bisect_right(steps, drop) - 1, 0)] for drop in drops):
         return "The script's schedule seems to react to its scores: it fell only after scores that were no new best."
 
@@ -58,21 +61,9 @@ def why_whole(
         return "The script says that it stops early, so its runs have no fixed length."
     if progress["has_fixed_loops"]:
         return ""
-    if left > FINISHED_RATE and _ran_out_of_patience(improved):
+    waits = [len(list(scores)) for is_better, scores in groupby(improved) if not is_better]
+    if left > FINISHED_RATE and not improved[-1] and waits[-1] > max(waits[:-1], default=0):
         return "The script seems to stop early: it ended on its longest wait for a better score, in mid-schedule."
     if left > HALF_FINISHED_RATE and is_smooth:
         return f"The script seems to stop early: its learning rate had fallen only to {left:.0%} of its peak."
     return ""
-
-
-def _improvements(merits: Sequence[float]) -> list[bool]:
-    best, improved = -float("inf"), []
-    for merit in merits:
-        improved.append(merit > best)
-        best = max(best, merit)
-    return improved
-
-
-def _ran_out_of_patience(improved: Sequence[bool]) -> bool:
-    waits = [len(list(scores)) for is_better, scores in groupby(improved) if not is_better]
-    return not improved[-1] and waits[-1] > max(waits[:-1], default=0)

@@ -45,3 +45,9 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Send calls of `owner.name` to `around`, with the original as the first argument."""
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs)))
+
+
+def wrap_when_imported(module: str, path: str, around: Callable[..., Any]) -> None:
+    """Apply `wrap` to a function such as "Optimizer.step", once its module has been imported."""
+    *owners, name = path.split(".")
+    when_imported(module, lambda found: wrap(functools.reduce(getattr, owners, found), name, around))

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 
 from steepest.runners.command.inside.trackers import RunLabel
 
-CHANNEL = "STEEPEST_CHANNEL"  # the environment variable that names the folder of these files
-ORDERS = "orders"  # the file of the pickled `ChildConfig`
+CHANNEL = "STEEPEST_CHANNEL"  # This environment variable names the folder of the next three files.
+ORDERS = "config"  # It holds the pickled `ChildConfig`.
 JOURNAL = "journal"
-HALT = "halt"  # an empty file that asks the driver to end the command
-ADVICE = "STEEPEST_ADVICE"  # the environment variable that holds an `Advice`, under `steepest run`
+HALT = "halt"  # This empty file asks the driver to end the command.
+ADVICE = "STEEPEST_ADVICE"  # Under `steepest run`, this environment variable holds the `Advice`.
 
 # More than one check ends with these sentences.
 BY_HAND = (
@@ -25,9 +25,6 @@ RESUMES = (
     "Turn resuming off, move the checkpoint away, or give the script {{out}} as its folder for checkpoints."
 )
 
-# One optimizer's schedule: "steps", and for each of its "groups" the values of its scheduled options at those steps.
-RecordedSchedule = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class ShortRun:
@@ -35,28 +32,37 @@ class ShortRun:
 
     steps: int
     whole_steps: int
-    schedules: list[RecordedSchedule]  # one for each of the script's optimizers
-
-
-@dataclass(frozen=True)
-class Factory:
-    """What builds a contender. It stays pickled until the script has imported torch."""
-
-    pickled: bytes
-    python: tuple[int, int] | None = None  # the only version that can load it, if the pickle holds code
-    source: str | None = None  # where any other Python finds it, as "file.py:name"
+    schedules: list[dict[str, Any]]  # What a `ScheduleRecorder` noted, for each of the script's optimizers.
 
 
 @dataclass(frozen=True)
 class Swap:
-    """The optimizer that steps in place of the script's. `Swap()` is the script's own optimizer, untouched."""
+    """What takes the steps of the script's optimizer. `Swap()` is that optimizer itself, untouched.
 
-    factory: Factory | None = None  # None for the script's own optimizer
-    settings: bytes | None = None  # pickled, as they may hold torch's objects
-    own_rate: float = 1.0  # each of the script's learning rates is multiplied by settings["lr"] / own_rate
-    has_own_decay: bool = False  # whether the user gave the contender a weight decay, in place of the script's
-    scales: tuple[float, ...] = ()  # a further factor on the learning rates of each of several optimizers
+    Attributes:
+        factory: What builds the contender, or None for the script's own optimizer. It is pickled apart, like the
+            settings, because loading it imports torch.
+        settings: The pickled hyperparameters.
+        own_rate: Each of the script's learning rates is multiplied by `settings["lr"] / own_rate`.
+        has_own_decay: Whether the user gave the contender a weight decay, in place of the script's.
+        scales: A further factor on the learning rates of each of several optimizers.
+        python: The only version of Python that can load `factory`, if its pickle holds code.
+        source: Where any other Python finds the factory, as "file.py:name".
+        short: The schedule to follow, in a short run.
+    """
+
+    factory: bytes | None = None
+    settings: bytes | None = None
+    own_rate: float = 1.0
+    has_own_decay: bool = False
+    scales: tuple[float, ...] = ()
+    python: tuple[int, int] | None = None
+    source: str | None = None
     short: ShortRun | None = None
+
+    def scale(self, index: int) -> float:
+        """Return the further factor for the script's optimizer number `index`."""
+        return self.scales[index] if index < len(self.scales) else 1.0
 
 
 @dataclass(frozen=True)
@@ -65,22 +71,22 @@ class Advice:
 
     name: str
     swap: Swap
-    matches_update_size: bool = False  # whether to find the learning rate, as no study has tuned it
-    built_rate: float = 0.0  # what the study's script built its optimizer with, when it peaked at the swap's `own_rate`
+    matches_update_size: bool = False  # Whether to measure a learning rate, because no study has tuned one.
+    built_rate: float = 0.0  # The learning rate that the script of the study built its optimizer with.
 
 
 @dataclass(frozen=True)
 class ChildConfig:
     """What a study tells a script's processes."""
 
-    seed: int  # for the generators that the script leaves unseeded
-    shift: int  # added to the seeds that it sets
-    swap: Swap | None  # None if its optimizers are left alone
-    probe_steps: dict[str, Swap] | None = None  # by name: swaps to try on the first gradients, before halting
-    began: int = 0  # the run's start by `time.time_ns`, which tells older files from those that it wrote
-    output: str = ""  # the file that it prints to
-    home: str = ""  # the run's folder
-    label: RunLabel | None = None  # what trackers call the run
+    seed: int  # It seeds the generators that the script leaves unseeded.
+    shift: int  # It is added to the seeds that the script sets.
+    swap: Swap | None  # None leaves the script's optimizers alone.
+    probe_steps: dict[str, Swap] | None = None  # A probe run tries these on its first gradients, and then halts.
+    began: int = 0  # The run's start in nanoseconds, which tells older files from those that it wrote.
+    output: str = ""
+    home: str = ""  # The run's folder.
+    label: RunLabel | None = None  # What trackers call the run.
 
 
 class Journal:

@@ -1,5 +1,10 @@
 """Records the schedule of the untouched script, and plays it back faster in a short run."""
 
+import ast
+import linecache
+import re
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +13,11 @@ from torch.optim import Optimizer
 
 from steepest.contenders.rescaling import ScaledSchedule
 from steepest.optim.base import Group
-from steepest.runners.command.inside.protocol import RecordedSchedule
+from steepest.origins import is_library_file
 
 MOST_POINTS = 1024  # A longer schedule is thinned evenly.
 MOST_DROPS = 100  # A learning rate that falls more often is not waiting for scores.
+_TRAINER_METHODS = {("transformers", "train"), ("lightning", "fit"), ("pytorch_lightning", "fit")}
 
 
 class ScheduleRecorder:
@@ -37,7 +43,11 @@ class ScheduleRecorder:
         self.rate, self.peak_rate = rate, max(self.peak_rate, rate)
 
     def summary(self) -> dict[str, Any]:
-        """Return what was noted, as JSON values. The schedule is None if the optimizer's groups changed."""
+        """Return what was noted, as JSON values.
+
+        The "schedule" has "steps", and for each of its "groups" the values of the options that change, at those steps.
+        It is None if the optimizer gained or lost a group.
+        """
         schedule = None
         if len({len(groups) for _, groups in self.points}) == 1:
             by_group = zip(*(groups for _, groups in self.points), strict=True)
@@ -59,11 +69,7 @@ class CompressedSchedule(ScaledSchedule):
     """Takes each step at the values that the whole run had at `whole_step()`, which may lie between two steps."""
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        step: Callable[..., Any],
-        schedule: RecordedSchedule,
-        whole_step: Callable[[], float],
+        self, optimizer: Optimizer, step: Callable[..., Any], schedule: dict[str, Any], whole_step: Callable[[], float]
     ) -> None:
         super().__init__(optimizer, 1.0, step)
         self.whole_step, self.steps = whole_step, np.array(schedule["steps"], dtype=float)
@@ -75,3 +81,40 @@ class CompressedSchedule(ScaledSchedule):
         if "beta1" in values:
             values["betas"] = (values.pop("beta1"), *group["betas"][1:])
         return values
+
+
+def is_in_fixed_loops() -> bool:
+    """Tell whether the loops that led to this call cannot stop early, which one run's scores do not show.
+
+    The user's own cannot if they are `for` loops with no way out, and a `Trainer` cannot if no callback may stop it.
+    """
+    loops: list[ast.For | ast.While] = []
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        package, code = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code
+        if (package, code.co_name) in _TRAINER_METHODS:
+            trainer = frame.f_locals.get("self")
+            if (callbacks := getattr(getattr(trainer, "callback_handler", trainer), "callbacks", None)) is not None:
+                names = [f"{type(callback).__module__}.{type(callback).__name__}" for callback in callbacks]
+                return all(name.startswith(f"{package}.") and not re.search("Stop|Timer", name) for name in names)
+        elif package != "steepest" and not is_library_file(code.co_filename):
+            try:
+                found = _loops_in(ast.parse("".join(linecache.getlines(code.co_filename))))
+            except (SyntaxError, ValueError):  # The code was compiled from something else, such as a notebook.
+                return False
+            loops += reversed([loop for loop in found if loop.lineno <= (line or 0) <= (loop.end_lineno or 0)])
+    # The innermost of several loops goes over the batches, and leaving it ends only an epoch.
+    return bool(loops) and not any(map(_has_way_out, loops[1:] or loops))
+
+
+def _has_way_out(loop: ast.For | ast.While) -> bool:
+    inner = {node for nested in _loops_in(loop)[1:] for node in ast.walk(nested)}
+    return isinstance(loop, ast.While) or any(
+        isinstance(node, ast.Return | ast.Raise)
+        or (isinstance(node, ast.Break) and node not in inner)
+        or (isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("exit", "quit")))
+        for node in ast.walk(loop)
+    )
+
+
+def _loops_in(tree: ast.AST) -> list[ast.For | ast.While]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]

@@ -4,23 +4,26 @@ import ctypes
 import gc
 import itertools
 import operator
+import os
 import random
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from steepest.origins import is_library_file
-from steepest.runners.command.inside.patching import when_imported, wrap
+from steepest.runners.command.inside.patching import when_imported, wrap, wrap_when_imported
 from steepest.seeds import derive
 
 _CHILDS_SEED = "steepest_seed"
 
 
-def seed_process(find_seed: Callable[[], int]) -> None:
-    """Seed this process, and each one that it spawns by the order in which it does so.
+def seed_process(run_seed: int, folder: str) -> None:
+    """Give this process a seed of its own, so that processes that set none draw different numbers, as they do alone.
 
-    Spawned processes come up in no fixed order, so their seeds travel with what `multiprocessing` sends them.
+    The processes of one rank number themselves in `folder`. Those that `multiprocessing` spawns come up in no fixed
+    order, so their parent sends them their seeds.
     """
     seed, children = 0, itertools.count()
 
@@ -33,10 +36,15 @@ def seed_process(find_seed: Callable[[], int]) -> None:
             _seed_globals(seed := data[_CHILDS_SEED])
         original(data)
 
-    when_imported("multiprocessing.spawn", partial(wrap, name="get_preparation_data", around=send))
-    when_imported("multiprocessing.spawn", partial(wrap, name="prepare", around=receive))
+    wrap_when_imported("multiprocessing.spawn", "get_preparation_data", send)
+    wrap_when_imported("multiprocessing.spawn", "prepare", receive)
     if "--multiprocessing-fork" not in sys.orig_argv:
-        _seed_globals(seed := find_seed())
+        rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+        for number in itertools.count():
+            with suppress(FileExistsError):
+                os.mkdir(os.path.join(folder, f"process-{derive(0, rank)}-{number}"))
+                break
+        _seed_globals(seed := derive(run_seed, rank, number))
 
 
 def _seed_globals(seed: int) -> None:
@@ -50,22 +58,19 @@ def shift_seeds(shift: int) -> None:
 
     A library's own NumPy generator is left: it may cache what it draws under the seed that it was given.
     """
-    always, if_users = partial(_call, shift, False), partial(_call, shift, True)
+    always, if_users = partial(_call_shifted, shift, False), partial(_call_shifted, shift, True)
 
     def shift_numpy(module: Any) -> None:
         wrap(module, "seed", always)
         wrap(module, "default_rng", if_users)
         module.RandomState = _shifted_class(module.RandomState, if_users)
 
-    def shift_jax(module: Any) -> None:
-        for name in "PRNGKey", "key":
-            wrap(module, name, if_users)
-
     wrap(random, "seed", always)
     wrap(random.Random, "seed", lambda seed, self, *args, **kwargs: if_users(partial(seed, self), *args, **kwargs))
     when_imported("numpy.random", shift_numpy)
     when_imported("torch", lambda torch: _shift_generators(torch.Generator, shift))
-    when_imported("jax.random", shift_jax)
+    for name in "PRNGKey", "key":
+        wrap_when_imported("jax.random", name, if_users)
 
 
 def shifted(seed: Any, shift: int) -> Any:
@@ -81,7 +86,7 @@ def shifted(seed: Any, shift: int) -> Any:
     return high * 2**32 + (low + shift) % 2**32
 
 
-def _call(shift: int, only_users: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _call_shifted(shift: int, only_users: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if only_users and not _is_users_call():
         return original(*args, **kwargs)
     kwargs = {name: shifted(value, shift) if name in ("seed", "a") else value for name, value in kwargs.items()}
@@ -96,17 +101,17 @@ def _is_users_call() -> bool:
 
 
 def _shifted_class(original: type, call: Callable[..., Any]) -> type:
-    """Makes instances of `original` itself, and passes for it in `isinstance`."""
+    """Return a class that makes instances of `original` through `call`, and passes for it in `isinstance`."""
 
-    class Maker(type):
+    class Shifting(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return call(original, *args, **kwargs) if cls is double else super().__call__(*args, **kwargs)
+            return call(original, *args, **kwargs) if cls is shifting else super().__call__(*args, **kwargs)
 
         def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, original) if cls is double else super().__instancecheck__(instance)
+            return isinstance(instance, original) if cls is shifting else super().__instancecheck__(instance)
 
-    double = Maker(original.__name__, (original,), {"__module__": "numpy.random"})
-    return double
+    shifting = Shifting(original.__name__, (original,), {"__module__": "numpy.random"})
+    return shifting
 
 
 def _shift_generators(generator: Any, shift: int) -> None:

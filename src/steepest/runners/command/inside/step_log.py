@@ -1,4 +1,4 @@
-"""Notes how long the output and the script's files were at each step, so that each score can be given its step."""
+"""Logs how long the output and the script's files were at each step, so that each score can be given its step."""
 
 import gc
 import io
@@ -25,8 +25,8 @@ def process_rank() -> int:
     return int(rank) if rank.isdigit() else 0
 
 
-class Marks:
-    """Appends a line to the run's marks whenever a file that may hold scores has changed between two steps."""
+class StepLog:
+    """Appends a line to `MARKS` in the run's folder, `home`, when a file that may hold scores changes between steps."""
 
     def __init__(self, home: str) -> None:
         self.home = os.path.realpath(home)
@@ -37,7 +37,6 @@ class Marks:
         self.opened: set[str] = set()  # The files that were opened for writing since the last step.
         self.handles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.is_search_due, self.searches = False, 0
-        sys.addaudithook(self._audit)
 
     def now(self) -> dict[str, Any]:
         """Return the steps taken, and the seconds since the first one. Both are None before that."""
@@ -46,20 +45,20 @@ class Marks:
         return {"steps": self.steps, "seconds": round(time.perf_counter() - self.first_step, 4)}
 
     def before_step(self, steps: int) -> None:
-        """Mark what the script wrote when it had taken `steps` steps, and count the step that follows."""
+        """Log what the script wrote when it had taken `steps` steps, and count the step that follows."""
         if self.steps is None:
             self.steps, self.first_step = steps, time.perf_counter()
         self.mark()
         self.steps = steps + 1
 
     def mark(self, is_last: bool = False) -> None:
-        """Mark each file that has changed."""
+        """Log the size of each file that has changed, and at the end of the run that of the output."""
         if self.steps is None:
             return
         if (printed := os.stat(self.output).st_size) != self.printed or is_last:
             self.printed = printed
             self._write(OUTPUT, printed, 0)
-        if self.is_search_due and self.searches < MOST_SEARCHES:
+        if self.is_search_due and (self.searches < MOST_SEARCHES or is_last):
             self._find_open_files()
         opened, self.opened = self.opened, set()
         held = {path for handle, path in self.handles.items() if _flush(handle)} if self.handles else set()
@@ -68,7 +67,8 @@ class Marks:
             if self._count(path) != before:
                 self._write(path, *self.counted[path])
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Follow the files that the script writes. This is a hook for `sys.addaudithook`."""
         if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             self._follow(arguments[0], is_appended=bool(arguments[2] & os.O_APPEND))
         elif event == "os.rename":
@@ -98,7 +98,7 @@ class Marks:
         return self.counted[path]
 
     def _find_open_files(self) -> None:
-        """A file that the script keeps open holds its rows back in a buffer, until it is flushed."""
+        """Find the files that the script keeps open, since they hold rows back in a buffer until they are flushed."""
         self.is_search_due, self.searches = False, self.searches + 1
         for handle in gc.get_objects():
             if type(handle) is io.TextIOWrapper or type(handle) is io.BufferedWriter:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from steepest.runners.command.inside.patching import when_imported, wrap
-from steepest.runners.command.inside.step_log import Marks, process_rank
+from steepest.runners.command.inside.patching import when_imported, wrap, wrap_when_imported
+from steepest.runners.command.inside.step_log import StepLog, process_rank
 
 LOGGED = "logged.jsonl"  # In the run's folder.
 WANDB, TENSORBOARD = "wandb", "tensorboard"
@@ -47,7 +47,7 @@ class RunLabel:
     def corrected(self, key: Any, value: Any, section: Any = None) -> Any:
         """Return what is true of this run, where the script's config holds `value` under `key`."""
         if isinstance(value, dict) and key not in ("steepest", "_wandb"):
-            return {name: self.corrected(name, each, key) for name, each in value.items()}
+            return {name: self.corrected(name, part, key) for name, part in value.items()}
         names_optimizer = key in _OPTIMIZER_KEYS or (key in _CLASS_KEYS and section in ("optimizer", "optim"))
         if names_optimizer and self.replaces_optimizer and isinstance(value, str):
             return self.optimizer
@@ -62,24 +62,28 @@ class Trackers:
     Args:
         label: The run's description, or None for a probe, which W&B never hears of.
         home: The folder of a study's run. With None the run is the user's own, and only its W&B config is corrected.
-        marks: Knows how many steps the script has taken.
+        step_log: Knows how many steps the script has taken.
     """
 
-    def __init__(self, label: RunLabel | None, home: str | None = None, marks: Marks | None = None) -> None:
-        self.label, self.home, self.marks = label, home, marks
+    def __init__(self, label: RunLabel | None, home: str | None = None, step_log: StepLog | None = None) -> None:
+        self.label, self.home, self.step_log = label, home, step_log
         self.wandb_runs: list[Any] = []
         self.writers: list[Any] = []
         self.event_root = os.path.join(home or "", TENSORBOARD, label.name.replace("/", "-")[:100] if label else "")
         self.event_folders: dict[str, str] = {}  # Where the events go, for each folder that the script named.
+
+    def install(self) -> None:
+        """Hook into each tracker, once the script imports it."""
         when_imported("wandb", self._hook_wandb)
-        if home is not None:
+        if self.home is not None:
             for variable in "WANDB_SWEEP_ID", "WANDB_RESUME_FROM", "WANDB_FORK_FROM":  # No argument overrules these.
                 os.environ.pop(variable, None)
             for module in "tensorboard.summary.writer.event_file_writer", "tensorboardX.event_file_writer":
-                when_imported(module, self._hook_event_files)
+                wrap_when_imported(module, "EventFileWriter.__init__", self._open_events)
+                wrap_when_imported(module, "EventFileWriter.add_event", self._add_event)
             # W&B's `sync_tensorboard` sits between the two kinds of writer, and must learn of the new folder.
             for module in "torch.utils.tensorboard.writer", "tensorboardX.writer":
-                when_imported(module, lambda found: wrap(found.FileWriter, "__init__", self._open_events))
+                wrap_when_imported(module, "FileWriter.__init__", self._open_events)
 
     def relabel(self, label: RunLabel) -> None:
         """Describe the run anew, as when its learning rate is known only after its first steps."""
@@ -96,8 +100,8 @@ class Trackers:
             run.finish()
 
     def _record(self, source: str, numbers: Mapping[str, float], place: str = "") -> None:
-        if numbers and self.home is not None and self.marks is not None:
-            row = {"source": source, "place": place, "rank": process_rank(), **self.marks.now(), "numbers": numbers}
+        if numbers and self.home is not None and self.step_log is not None:
+            row = {"source": source, "place": place, "rank": process_rank(), **self.step_log.now(), "numbers": numbers}
             with open(os.path.join(self.home, LOGGED), "ab", buffering=0) as file:
                 file.write(json.dumps(row).encode() + b"\n")
 
@@ -150,19 +154,15 @@ class Trackers:
         self._record(WANDB, dict(_numbers_in(args[0] if args else kwargs.get("data", {}))), place)
         return result
 
-    def _hook_event_files(self, module: Any) -> None:
-        wrap(module.EventFileWriter, "__init__", self._open_events)
-        wrap(module.EventFileWriter, "add_event", self._add_event)
-
     def _open_events(self, original: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
         folder = str(args[0] if args else kwargs.pop("logdir", None) or kwargs.pop("log_dir"))
         if not folder.startswith(self.event_root):  # `add_scalars` opens further writers inside the first one's folder.
             if "://" not in folder:
                 os.makedirs(folder, exist_ok=True)  # The script may keep other files there.
-            place = os.path.join(self.event_root, os.path.basename(os.path.normpath(folder)))
-            if folder not in self.event_folders and place in self.event_folders.values():
-                place += f"-{len(self.event_folders)}"
-            folder = self.event_folders.setdefault(folder, place)
+            target = os.path.join(self.event_root, os.path.basename(os.path.normpath(folder)))
+            if folder not in self.event_folders and target in self.event_folders.values():
+                target += f"-{len(self.event_folders)}"
+            folder = self.event_folders.setdefault(folder, target)
         original(writer, folder, *args[1:], **kwargs)
         self.writers.append(writer)
 

@@ -1,10 +1,11 @@
 """What goes on inside a script, in this process: short runs, several optimizers, the probe, and `steepest run`."""
 
-import ast
 import copy
 import json
 import math
 import re
+import runpy
+import sys
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -15,14 +16,17 @@ from torch import nn
 
 from steepest import Contender, optim
 from steepest.runners.command import shortening
-from steepest.runners.command.inside.advised import AdvisedTakeover
-from steepest.runners.command.inside.describing import ScriptOptimizer
-from steepest.runners.command.inside.in_study import ProbeTakeover, StudyTakeover
-from steepest.runners.command.inside.loops import may_stop_early
-from steepest.runners.command.inside.probing import Probe
-from steepest.runners.command.inside.process_monitor import Witness
+from steepest.runners.command.inside.advice_hook import AdviceHook
+from steepest.runners.command.inside.probe import Probe
+from steepest.runners.command.inside.process_monitor import ProcessMonitor
 from steepest.runners.command.inside.protocol import JOURNAL, Advice, ChildConfig, Journal, ShortRun, Swap
-from steepest.runners.command.inside.schedule import MOST_POINTS, CompressedSchedule, ScheduleRecorder
+from steepest.runners.command.inside.schedule import (
+    MOST_POINTS,
+    CompressedSchedule,
+    ScheduleRecorder,
+    is_in_fixed_loops,
+)
+from steepest.runners.command.inside.study_hook import StudyHook
 from steepest.runners.command.replacement import make_swap
 
 INPUTS = torch.randn(400, 8, 4, generator=torch.Generator().manual_seed(0))
@@ -36,7 +40,9 @@ class Halted(Exception):
 @pytest.fixture(autouse=True)
 def _unpatched_afterwards(monkeypatch):
     patched = [(torch.autograd, "backward"), (torch.amp.GradScaler, "step")]
-    patched += [(torch.optim.lr_scheduler.ReduceLROnPlateau, "step"), (torch.optim.lr_scheduler.LRScheduler, "step")]
+    patched += [
+        (getattr(torch.optim.lr_scheduler, name), "step") for name in ("ReduceLROnPlateau", "StepLR", "MultiStepLR")
+    ]
     patched += [(nn.Module, name) for name in ("train", "state_dict", "load_state_dict")]
     for owner, name in patched:
         monkeypatch.setattr(owner, name, getattr(owner, name))
@@ -50,21 +56,17 @@ def study_run(tmp_path, monkeypatch):
         raise Halted
 
     monkeypatch.setattr(Journal, "wait", halt)
-    monkeypatch.setattr(
-        "steepest.runners.command.inside.process_monitor.Trackers", lambda *_: SimpleNamespace(close=list)
-    )
 
     def run(script, *optimizers, swap=None, probe_steps=None):
         for name in JOURNAL, "output.txt":
             (tmp_path / name).write_text("")
-        journal, kind = Journal(str(tmp_path)), StudyTakeover if probe_steps is None else ProbeTakeover
-        config, checkpoints = ChildConfig(0, 0, swap or Swap(), probe_steps), SimpleNamespace(check=list)
-        takeover = kind(config, journal, Witness(journal, str(tmp_path), None), checkpoints)
+        config, journal = ChildConfig(0, 0, swap or Swap(), probe_steps, home=str(tmp_path)), Journal(str(tmp_path))
+        hook = StudyHook(config, journal, ProcessMonitor(config, journal))
         for optimizer in optimizers:
-            takeover.mark(optimizer)
+            hook.register(optimizer)
         try:
             script(*optimizers)
-            takeover.report()
+            hook.report()
         except Halted:
             pass
         return {event["event"]: event for event in map(json.loads, (tmp_path / JOURNAL).read_text().splitlines())}
@@ -198,25 +200,23 @@ def test_planned_drops_on_a_plateau_and_overfitting_in_fixed_loops_allow_short_r
 
 
 @pytest.mark.parametrize(
-    ("loop", "may_stop"),
+    ("loop", "is_fixed"),
     [
-        ("while True:\n if step == 0 and eval_only: break\n step += 1\n if step > args.max_steps: break", False),
-        ("for epoch in epochs:\n if epoch > 5 and stopper.wait > 3: break", True),
-        ("while step < total:\n for batch in data:\n  step += 1\n  if step >= total: break", False),
-        ("for epoch in epochs:\n for index, batch in enumerate(data):\n  if index == 50: return", False),
-        ("for epoch in epochs:\n for batch in data:\n  if args.dry_run: break", False),
-        ("for epoch in epochs:\n wait += 1\n if loss < best: wait = 0\n if wait > 3: break", True),
-        ("for epoch in epochs:\n if loss > best: bad += 1\n if bad > 3: break", True),
-        ("for epoch in epochs:\n if loss < best: found = epoch\n if epoch - found > 3: break", True),
-        ("for epoch in epochs:\n if epoch > 5:\n  if stopper.stop: break", True),
-        ("for epoch in epochs:\n if stopper.stop:\n  if epoch > 5: return", True),
-        ("for epoch in epochs:\n if evaluate(model, epoch) < 0.1: break", True),
-        ("for epoch in epochs:\n if stopper.stop: sys.exit()", True),
-        ("while loss > 0.1:\n loss = train()", True),
+        ("for epoch in [0]:\n step()", True),
+        ("for epoch in [0]:\n for batch in [0]:\n  step()\n  if stop: break", True),
+        ("for epoch in [0]:\n step()\n for batch in [0]:\n  if stop: break", True),
+        ("for epoch in [0]:\n for batch in [0]:\n  step()\n if stop: break", False),
+        ("for epoch in [0]:\n step()\n if stop: raise StopIteration", False),
+        ("for epoch in [0]:\n step()\n if stop: sys.exit()", False),
+        ("while not found:\n step()", False),
+        ("step()", False),
     ],
 )
-def test_only_a_count_ends_a_loop_of_fixed_length(loop, may_stop):
-    assert may_stop_early(ast.parse(loop).body[0]) == may_stop
+def test_only_for_loops_with_no_way_out_have_a_fixed_length(loop, is_fixed, tmp_path):
+    (file := tmp_path / "train.py").write_text(loop)
+    found = []
+    runpy.run_path(str(file), {"step": lambda: found.append(is_in_fixed_loops()), "stop": False, "found": found})
+    assert found == [is_fixed]
 
 
 def test_a_smooth_schedule_with_many_scores_does_not_seem_to_react(study_run):
@@ -297,7 +297,7 @@ def test_optimizers_that_take_turns_are_refused(study_run, has_closures):
 
 def probe_of(model, optimizer):
     backward(model, 0)
-    return Probe(ScriptOptimizer(optimizer, "", "", optimizer.param_groups[0]["lr"]))
+    return Probe(optimizer, optimizer.param_groups[0]["lr"])
 
 
 def settled_update(model, optimizer):
@@ -316,9 +316,9 @@ def test_a_contenders_first_rate_gives_updates_of_the_scripts_size_in_real_train
     """Going by the first step, Lion would start at Adam's learning rate, and Muon at five times that."""
     model, rival, contender = network(32), network(32), Contender(name, name)
     own = torch.optim.Adam(model.parameters(), 2e-3)
-    found = probe_of(model, own).try_out(make_swap(contender, settings | {"lr": 1e-4}, 1.0), ())
+    found = probe_of(model, own).try_out(make_swap(contender, settings | {"lr": 1e-4}, 1.0))
     rate = 1e-4 * found["multiplier"] * 2e-3
-    theirs = contender.spelled_out().optimizer(rival.parameters(), lr=rate, weight_decay=0, **settings)
+    theirs = contender.factory(rival.parameters(), lr=rate, weight_decay=0, **settings)
     assert 0.6 < settled_update(rival, theirs) / settled_update(model, own) < 1.6
 
 
@@ -328,7 +328,7 @@ def test_a_probe_agrees_with_an_ordinary_script_and_leaves_no_trace(study_run, o
     swaps = {"yours": Swap(), "adam": make_swap(Contender("adam", "adam"), {"lr": 1e-3}, 1.0)}
     events = study_run(partial(train, model, 50), own(model.parameters(), 0.01), probe_steps=swaps)
     assert "refusal" not in events
-    assert [found["is_deaf"] for found in events["probe"]["found"].values()] == [False, False]
+    assert [found["ignores_rate"] for found in events["probe"]["found"].values()] == [False, False]
     oracle = own(expected.parameters(), 0.01)
     for step in range(4 if own is optim.SOAP else 3):  # SOAP's first step moves nothing.
         backward(expected, step)
@@ -341,12 +341,12 @@ def test_a_large_model_is_measured_on_one_tensor_of_each_shape(monkeypatch):
     def multiplier():
         model = nn.Sequential(network(), nn.Linear(2, 4), network(), nn.Linear(2, 4), network())
         probe = probe_of(model, torch.optim.Adam(model.named_parameters()))
-        found = probe.try_out(make_swap(Contender("lion", "lion"), {"lr": 1e-4}, 1.0), ())
-        assert probe.follows(())
+        found = probe.try_out(make_swap(Contender("lion", "lion"), {"lr": 1e-4}, 1.0))
+        assert probe.check_step()
         return found["multiplier"], len(probe.own_sizes)
 
     whole, tensors = multiplier()
-    monkeypatch.setattr("steepest.runners.command.inside.twins.SAMPLE_FROM", 10)
+    monkeypatch.setattr("steepest.runners.command.inside.probe.SAMPLE_FROM", 10)
     assert (tensors, multiplier()) == (22, (pytest.approx(whole, rel=0.2), 7))
 
 
@@ -359,8 +359,8 @@ def test_an_optimizer_that_is_stepped_one_group_at_a_time_is_refused(study_run, 
         for _ in range(5):
             for group, flat in zip(groups, flats, strict=True):
                 flat.grad = torch.randn(4)
-                for each, own in zip(groups, flats, strict=True):
-                    each["params"] = [own] if stage == 2 or each is group else []
+                for other, own in zip(groups, flats, strict=True):
+                    other["params"] = [own] if stage == 2 or other is group else []
                 optimizer.param_groups = [group] if stage == 2 else groups
                 optimizer.step()
                 optimizer.param_groups, flat.grad = groups, None
@@ -375,13 +375,13 @@ def test_a_matrix_optimizer_is_refused_flattened_weights():
     flat = nn.utils.parameters_to_vector((model := network()).parameters()).detach().requires_grad_()
     flat.grad = torch.ones_like(flat)
     probe = probe_of(model, torch.optim.AdamW([flat]))
-    assert "flattened" in probe.try_out(make_swap(Contender("muon", "muon"), {"lr": 1e-3}, 1.0), ())["unfit"]
-    assert "unfit" not in probe.try_out(make_swap(Contender("lion", "lion"), {"lr": 1e-3}, 1.0), ())
+    assert "flattened" in probe.try_out(make_swap(Contender("muon", "muon"), {"lr": 1e-3}, 1.0))["unfit"]
+    assert "unfit" not in probe.try_out(make_swap(Contender("lion", "lion"), {"lr": 1e-3}, 1.0))
 
 
 def advised(name, model, own):
     advice = Advice(name, make_swap(Contender(name, name), {"lr": 1e-3}, 1.0), matches_update_size=True)
-    AdvisedTakeover(advice, SimpleNamespace(relabel=lambda label: None)).mark(optimizer := own(model.parameters()))
+    AdviceHook(advice, SimpleNamespace(relabel=repr), sys.exit).register(optimizer := own(model.parameters()))
     return optimizer
 
 
@@ -409,9 +409,9 @@ def test_steepest_run_resumes_from_the_scripts_own_checkpoint(name, tolerance, c
 def test_steepest_run_names_each_optimizers_true_rate_in_a_command_with_other_rates(contender, scales, capsys):
     """The study's script had 0.035 and 0.01, and this command halves both."""
     advice = Advice(contender.name, make_swap(contender, {"lr": 0.105}, 0.035, scales), built_rate=0.035)
-    takeover, model, expected = AdvisedTakeover(advice, SimpleNamespace(relabel=repr)), network(), network()
+    hook, model, expected = AdviceHook(advice, SimpleNamespace(relabel=repr), sys.exit), network(), network()
     for optimizer in (optimizers := split(model, torch.optim.Adam, torch.optim.Adam, (0.5, 0.5))):
-        takeover.mark(optimizer)
+        hook.register(optimizer)
     train(model, 6, *optimizers)
     named = [[float(word) for word in re.findall(r"0\.\d+", line)] for line in capsys.readouterr().err.splitlines()]
     assert named == [[0.0525, 0.0175], [0.00375 if scales else 0.015, 0.005]]
