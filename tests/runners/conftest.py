@@ -5,7 +5,7 @@ from steepest.contenders.contender import gather
 from steepest.contenders.tuning import Tuning
 from steepest.execution.site import open_site
 from steepest.execution.torch_settings import torch_settings
-from steepest.runners.task.checks.preflight import preflight
+from steepest.runners.task.checks.preflight import Preflight
 from steepest.runners.task.speedups.choice import FEWEST_RUNS
 from steepest.runners.task.workload import Repeat
 
@@ -15,6 +15,7 @@ def eager_speedups(monkeypatch):
     """Take every speed-up in a study of ten runs, which is too small to gain from them."""
     for speedup, runs in {"stacks": 10, "channels-last": 8, "reading the data once": 0}.items():
         monkeypatch.setitem(FEWEST_RUNS, speedup, runs)
+    monkeypatch.setattr("steepest.runners.task.checks.optimizer.TIMED_STEPS", 1)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -32,6 +33,6 @@ def repeat_of(device):
 
     def make(task, precision="fp32"):
         site = open_site(workers=0, device=device, precision=precision)
-        return Repeat(preflight(task, gather("sgd"), Tuning(), site).assignment.workload, 5, device)
+        return Repeat(Preflight(task, gather("sgd"), Tuning(), site).assignment.workload, 5, device)
 
     return make

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from steepest.identity import packages
+from steepest.identity import environment
 from steepest.identity.fingerprint import fingerprint
 
 HELPERS = """
@@ -125,8 +125,8 @@ def test_an_installed_package_counts_by_all_its_files_and_by_what_it_requires(tm
             (site / name).parent.mkdir(parents=True, exist_ok=True)
             (site / name).write_text(text)
         importlib.invalidate_caches()
-        packages.package_stamp.cache_clear()
-        packages._metadata.cache_clear()
+        environment.package_stamp.cache_clear()
+        environment._metadata.cache_clear()
         return fingerprint(function)
 
     before = digest({})
@@ -141,3 +141,14 @@ def test_a_loaded_module_counts_where_a_configuration_names_a_part_of_it(digest)
         return fingerprint({"_target_": "fp_helpers.used"})
 
     assert after("x * SCALE", "x / SCALE") != after() == after("x - 1", "x - 2")
+
+
+def test_a_mapped_array_counts_by_its_content_and_by_the_part_that_is_used(tmp_path):
+    def digests(values):
+        np.save(tmp_path / "tokens.npy", values)
+        tokens = np.load(tmp_path / "tokens.npy", mmap_mode="r")
+        return [fingerprint(part) for part in (tokens[:4], tokens[4:], tokens[::2], tokens[1:][1:][:4], tokens[1:][:4])]
+
+    first, edited, undone = (digests(np.arange(8) + shift) for shift in (0, 1, 0))
+    assert len({*first, *edited}) == 10
+    assert undone == first

@@ -265,6 +265,8 @@ def test_a_file_that_the_script_left_open_counts(count, kind):
         with closing(open_file("w")) as file:
             write(file, value)
         assert [counted(), counted()] == [2, 0]
+    os.utime("data", (0, 0))
+    assert counted() == 0
 
 
 def test_what_a_tracker_reads_of_its_own_does_not_count(count, tmp_path, monkeypatch):
@@ -444,3 +446,20 @@ def test_the_standard_library_is_as_outside_a_run(count):
         return train(run)
 
     assert count(function) == 2
+
+
+def test_undoing_an_edit_brings_back_the_runs_of_the_default_design(budgeted, tmp_path, numbers):
+    config = tmp_path / "config"
+
+    def function(run):
+        return train(run) * int(config.read_text())
+
+    def after_writing(text):
+        config.write_text(text)
+        results, trained = budgeted(function, runs=8)
+        return numbers(results), len(trained)
+
+    (first, first_count), (edited, edited_count), undone, redone = map(after_writing, "1212")
+    assert first != edited
+    assert min(first_count, edited_count) >= 6
+    assert (undone, redone) == ((first, 0), (edited, 0))

@@ -13,19 +13,24 @@ from steepest import Contender
 from steepest.execution.site import Site
 from steepest.runners.task.speedups import choice, lanes
 
-FIELD = [Contender(name, name, fixed={"lr": 0.01}) for name in ("adamw", "muon", "schedulefree", "soap")]
+FIELD = [Contender(name, name, fixed={"lr": 0.01}) for name in ("adamw", "muon", "schedulefree", "sgd")]
 
 
 @pytest.fixture
 def study(study, device, monkeypatch):
     fit = choice.fit
 
-    def with_lanes(*given):
-        found = fit(*given)
-        return replace(found, obstacles={choice.STACKS: "not here", choice.LANES: ""}, lanes=1 if given[3] else 3)
+    def with_lanes(repeat, *others):
+        obstacles, count = (
+            {choice.STACKS: "not here", choice.LANES: ""},
+            1 if isinstance(repeat.task.model, nn.Module) else 3,
+        )
+        return replace(fit(repeat, *others), obstacles=obstacles, lanes=count)
+
+    monkeypatch.setitem(choice.FEWEST_RUNS, choice.LANES, 1)
 
     monkeypatch.setattr(choice, "fit", with_lanes)
-    return partial(study, optimizers=FIELD, repeats=3, device=device)
+    return partial(study, optimizers=FIELD, device=device)
 
 
 def convolutional():
@@ -98,7 +103,7 @@ def test_no_graph_replays_a_batch_that_holds_an_object():
     model = nn.Linear(1, 1)
     lane = object.__new__(lanes._CapturedLane)
     repeat = SimpleNamespace(device=torch.device("cpu"), loss=lambda model, batch: model(batch[0].x).sum())
-    lanes._Lane.__init__(lane, SimpleNamespace(repeat=repeat), model)
+    lanes._Lane.__init__(lane, repeat, model)
     lane.graphs, lane._entered, lane._capture = {}, nullcontext, lambda *_: lambda *_: "replayed"
     assert lane.differentiate((torch.ones(1), {"scale": 0.5, "mask": None}), 1.0, True, 0) == "replayed"
     for value in 1.0, 5.0:
@@ -121,11 +126,13 @@ def test_the_audit_runs_on_a_cluster_whose_device_this_machine_lacks(study, smal
     assert scores(remote) == pytest.approx(scores(plain), rel=1e-3)
 
 
-def test_the_count_follows_the_memory_where_the_runs_train():
+def test_the_count_follows_the_memory_where_the_runs_train(monkeypatch):
+    site = SimpleNamespace(environment={"device": "cuda", "memory": "81920 MiB"}, compile=False, precision="fp32")
+    repeat = SimpleNamespace(new_model=convolutional, task=SimpleNamespace(model=convolutional))
+
     def fit(gigabytes):
-        environment = {"device": "cuda", "memory": "81920 MiB"}
-        site = Site(torch.device("cpu"), 1, "fp32", True, None, True, environment, True, True, True, False)
-        return choice.fit(convolutional(), choice.Footprint(0, gigabytes * 2**30, True), site, False, False)
+        monkeypatch.setattr(choice, "_memory", lambda *_: (0, gigabytes * 2**30))
+        return choice.fit(repeat, site, False)
 
     assert [(fit(size).lanes, fit(size).obstacles["lanes"]) for size in (1, 5, 15)] == [
         (8, ""),

@@ -17,7 +17,9 @@ from steepest.execution.site import open_site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.records import Planned
 from steepest.runners.task.runner import TaskRunner
+from steepest.runners.task.speedups.choice import FEWEST_RUNS
 
+FEWEST_STACKED = FEWEST_RUNS["stacks"]  # This is the product's own threshold, which conftest.py lowers.
 SGD = Contender("sgd", "sgd", fixed={"lr": 2.0})
 
 
@@ -198,3 +200,23 @@ def test_a_steps_seed_decides_its_random_numbers(device):
         return torch.rand(3, device=device).tolist()
 
     assert draw(reseed_step, 1) != draw(reseed_step, 2) == draw(reseed, 2)
+
+
+def test_the_checks_take_few_passes_through_the_model(study, small_task, blobs, tmp_path):
+    def loss(outputs, targets):
+        with open(tmp_path / "passes", "a") as file:
+            file.write("t" if outputs.requires_grad else "e")
+        return functional.cross_entropy(outputs, targets)
+
+    study(small_task(loss=loss, val=blobs(40, 1), test=blobs(40, 2)), ["adam", "sgd"], dry_run=True)
+    passes = (tmp_path / "passes").read_text()
+    assert passes.count("t") <= 7 + 4 * 2  # Each optimizer takes four.
+    assert passes.count("e") <= 3 + 2  # Each split's extreme labels are tried, and the held-out ones are scored.
+
+
+def test_the_narrow_rounds_of_the_default_design_are_not_stacked(study, small_task, monkeypatch):
+    monkeypatch.setitem(FEWEST_RUNS, "stacks", FEWEST_STACKED)
+    optimizers = ["sgd", "momentum", "nesterov", "adam", "adamw", "rmsprop"]
+    results = study(small_task(steps=2), optimizers, runs=30)
+    assert results.study.task.ways["stacks"]
+    assert all(run.outcome.ways == [] for run in results.study.runs)

@@ -13,6 +13,7 @@ from scipy.stats import loguniform
 from torch.utils.data import DataLoader, Dataset
 
 import steepest
+from steepest.runners.task.speedups.choice import FEWEST_RUNS
 
 FOLDER = Path(__file__).with_name("ordinary_code")
 THEMES = {
@@ -86,10 +87,17 @@ KINDS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def speedups_for_four_runs(monkeypatch):
+    monkeypatch.setattr("steepest.runners.task.runner.MIN_STACK", 4)
+    for speedup in FEWEST_RUNS:
+        monkeypatch.setitem(FEWEST_RUNS, speedup, 0)
+
+
 @pytest.mark.parametrize(("theme", "name"), KINDS)
 def test_a_study_gives_what_a_plain_loop_gives(study, theme, name):
     kind, options, trained = script(theme)[name], instance(theme, name), []
-    settings = {"trials": 10, "schedule": "constant", "callbacks": [trained.append]} | kind.study
+    settings = {"trials": 4, "schedule": "constant", "callbacks": [trained.append]} | kind.study
     space, groups = {"lr": loguniform(0.003, 0.6)}, settings.pop("groups", None)
     sgd = steepest.Contender("sgd", "sgd", space=space, fixed={"momentum": 0.5}, groups=groups)
 

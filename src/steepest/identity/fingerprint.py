@@ -15,15 +15,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from importlib import import_module
-from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from steepest.identity import reach
+from steepest.identity.environment import module_stamp, package_stamp
 from steepest.identity.iterators import blueprint
-from steepest.identity.packages import module_stamp, package_stamp
+from steepest.identity.readings import file_state
 from steepest.origins import is_library_file, is_users
 
 # `from random import uniform` is a method of one of these. Training seeds them, so their state now is of no account.
@@ -34,8 +34,8 @@ class Survey(NamedTuple):
     """A value's fingerprint, and what its code names."""
 
     digest: str
-    modules: list[ModuleType]  # the user's, which it may import by name
-    files: list[str]  # those that exist, other than source code
+    modules: list[ModuleType]  # The user's modules that it may import by name.
+    files: list[str]  # The files that it names and that exist, other than source code.
     reads_argv: bool
 
 
@@ -53,20 +53,22 @@ def survey(value: Any) -> Survey:
 
 
 class _Walker:
+    """Feeds all that a value can reach to one hash."""
+
     def __init__(self, code_only: bool) -> None:
         self.code_only = code_only
         self.hash = hashlib.sha256()
-        self.seen: dict[Any, tuple[int, Any]] = {}  # holds each value, so that its id is not given out again
-        self.texts: set[str] = set()  # that the user's functions mention
-        self.module_names: list[str] = []  # any text that begins with the name of a loaded module
-        self.names: set[str] = set()  # the globals and attributes that they use
+        self.seen: dict[Any, tuple[int, Any]] = {}  # It holds each value, so that its id is not given out again.
+        self.texts: set[str] = set()  # The strings that the user's functions mention.
+        self.module_names: list[str] = []  # Any text that begins with the name of a loaded module.
+        self.names: set[str] = set()  # The globals and attributes that the user's functions use.
         self.modules: list[ModuleType] = []
         # A value can hold torch's objects only if something has imported torch.
         self.tensors: Any = import_module("steepest.identity.tensors") if "torch" in sys.modules else None
 
     def digest_of(self, value: Any) -> str:
         self.feed(value)
-        for name in self.module_names:  # it grows meanwhile
+        for name in self.module_names:  # The list grows meanwhile.
             imports_by_name = not self.names.isdisjoint({"import_module", "__import__"})
             if (imports_by_name or "." in name) and (found := reach.named_in_module(name)):
                 self.modules.append(found[0])
@@ -81,7 +83,7 @@ class _Walker:
             self.write(value)
             if type(value) is str and value.partition(".")[0] in sys.modules and value not in self.module_names:
                 self.module_names.append(value)
-        elif type(value) is tuple:  # whether equal tuples are one object is up to the compiler
+        elif type(value) is tuple:  # Whether equal tuples are one object is up to the compiler.
             self.write("tuple", len(value))
             for part in value:
                 self.feed(part)
@@ -94,21 +96,17 @@ class _Walker:
             self.write("set", sorted(self._apart(member) for member in value))
         elif self.tensors and type(value) in self.tensors.CONSTANTS:
             self.write(value)
-        elif self._is_new(id(value), value):
+        elif id(value) in self.seen:
+            self.write("seen", self.seen[id(value)][0])
+        else:
+            self.seen[id(value)] = len(self.seen), value
             self._feed_once(value)
 
     def _apart(self, value: Any) -> str:
-        """A hash that does not depend on the order in which a set's members come."""
+        """Return the hash of one member of a set, which must not depend on the members that came before it."""
         walker = _Walker(self.code_only)
         walker.seen = self.seen if type(value) in reach.ATOMS else dict(self.seen)
         return walker.digest_of(value)
-
-    def _is_new(self, key: Any, value: Any) -> bool:
-        if key in self.seen:
-            self.write("seen", self.seen[key][0])
-            return False
-        self.seen[key] = len(self.seen), value
-        return True
 
     def _feed_once(self, value: Any) -> None:
         if type(value) is list:
@@ -121,14 +119,16 @@ class _Walker:
             self.feed((value.__func__, value.__self__))
         elif isinstance(value, BuiltinFunctionType):
             self.write(value.__module__, value.__qualname__)
-            if not isinstance(value.__self__, ModuleType | type):  # such as a dict's `get`
+            if not isinstance(value.__self__, ModuleType | type):  # It is a method, such as a dict's `get`.
                 self.feed(value.__self__)
         elif isinstance(value, staticmethod | classmethod):
             self.feed(value.__func__)
         elif isinstance(value, property):
             self.feed((value.fget, value.fset))
         elif isinstance(value, type):
-            self._feed_class(value)
+            is_own = is_users(sys.modules.get(value.__module__))
+            self.write(value.__name__)
+            self.feed((value.__bases__, _members(value)) if is_own else module_stamp(value.__module__))
         elif isinstance(value, ModuleType):
             self.feed(_members(value) if is_users(value) else module_stamp(value.__name__))
         elif self.code_only:
@@ -137,7 +137,7 @@ class _Walker:
             self.feed(tuple(self.tensors.state_of(value)))
         elif (opened := _opened(value)) is not None:
             self.write(opened)
-        elif _is_incidental(value):
+        elif reach.is_bystander(type(value)) or id(value) in map(id, _GLOBAL_GENERATORS):  # type: ignore[arg-type]
             self.feed((type(value), *reach.guarded(value)))
         elif isinstance(value, np.ndarray):
             self._feed_array(value)
@@ -147,18 +147,13 @@ class _Walker:
     def _feed_array(self, array: np.ndarray) -> None:
         if array.dtype.hasobject:
             self.feed(array.tolist())
-        elif isinstance(array, np.memmap) and array.filename is not None:  # it may be far larger than memory
-            self.write(array.shape, str(array.dtype), Path(array.filename).stat().st_mtime_ns)
+        elif isinstance(array, np.memmap) and array.filename is not None:  # It may be far larger than memory.
+            whole = array.base if isinstance(array.base, np.memmap) else array
+            start = array.offset + array.ctypes.data - whole.ctypes.data
+            self.write(array.shape, str(array.dtype), array.strides, start, file_state(array.filename))
         else:
             self.write(array.shape, str(array.dtype))
             self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-    def _feed_class(self, kind: type) -> None:
-        self.write(kind.__name__)
-        if not is_users(sys.modules.get(kind.__module__)):
-            self.write(module_stamp(kind.__module__))
-            return
-        self.feed((kind.__bases__, _members(kind)))
 
     def _feed_function(self, function: FunctionType) -> None:
         code = function.__code__
@@ -175,12 +170,12 @@ class _Walker:
 
 
 def _opened(value: Any) -> list[Any] | None:
-    """A file that the script has left open for the runs to read counts by its size and its time of change."""
+    """A file that the script has left open for the runs to read counts by its content."""
     if isinstance(value, sqlite3.Cursor):
         value = value.connection
     if isinstance(value, sqlite3.Connection):
         names = []
-        with suppress(sqlite3.ProgrammingError):  # it is closed
+        with suppress(sqlite3.ProgrammingError):  # The database may be closed.
             names = [row[2] + end for row in value.execute("PRAGMA database_list") for end in ("", "-wal")]
     elif type(value).__module__.startswith("h5py.") and hasattr(type(value), "file") and value:
         names = [value.file.filename, value.name]
@@ -188,31 +183,21 @@ def _opened(value: Any) -> list[Any] | None:
         names = [str(value.name)]
     else:
         return None
-    return [(os.path.getsize(name), os.path.getmtime(name)) if os.path.isfile(name) else name for name in names]
-
-
-def _is_incidental(value: Any) -> bool:
-    is_generator = any(value is generator for generator in _GLOBAL_GENERATORS)
-    return is_generator or reach.is_bystander(type(value))  # type: ignore[arg-type]
+    return [file_state(name) if os.path.isfile(name) else name for name in names]
 
 
 def _members(owner: type | ModuleType) -> tuple[Any, ...]:
-    """Python adds dunder entries of its own as a class is used, and some hold line numbers."""
-    return tuple(
-        (name, _unwrapped(member))
-        for name, member in list(vars(owner).items())
-        if not name.startswith(("__annotate", "_abc_impl")) and (callable(member) or not name.startswith("__"))
-    )
+    return tuple((name, _unwrapped(member)) for name, member in reach.members(owner).items())
 
 
 def _unwrapped(member: Any) -> Any:
-    """Without the wrapper that torch puts around an optimizer's `step` when the class is first used."""
+    """Remove the wrapper that torch puts around an optimizer's `step` when the class is first used."""
     return vars(member)["__wrapped__"] if isinstance(member, FunctionType) and "hooked" in vars(member) else member
 
 
 def _state(value: Any) -> Any:
-    """What pickle would keep of an object."""
-    if isinstance(value, GeneratorType):  # such as a schedule that is read with `next`
+    """Return what pickle would keep of an object."""
+    if isinstance(value, GeneratorType):  # It may be a schedule that is read with `next`.
         frame = value.gi_frame
         return value.gi_code, frame and (frame.f_lasti, dict(frame.f_locals))
     if isinstance(value, ContextVar):
@@ -222,11 +207,11 @@ def _state(value: Any) -> Any:
         return value.__wrapped__, *reach.cached_values(value)
     if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
         return value.__wrapped__
-    if type(value).__module__ == "itertools":  # which Python 3.14 cannot pickle
+    if type(value).__module__ == "itertools":  # Python 3.14 cannot pickle these.
         return blueprint(value) or gc.get_referents(value)
     try:
         reduced = value.__reduce_ex__(4)
-    except Exception:  # locks, files and the like
+    except Exception:  # Locks, files and the like cannot be pickled.
         return getattr(value, "__dict__", None)
     if isinstance(reduced, str):
         return reduced

@@ -19,7 +19,7 @@ class Blueprint(NamedTuple):
 
 
 def blueprint(iterator: Any) -> Blueprint | None:
-    """Return None if it cannot be made again, as a generator that has started cannot."""
+    """Return how to make this iterator again, or None if that is impossible, as for a generator that has started."""
     kind = type(iterator)
     if kind is GeneratorType:
         return _of_generator(iterator) if inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED else None
@@ -32,7 +32,7 @@ def blueprint(iterator: Any) -> Blueprint | None:
 
 def _of_generator(generator: Any) -> Blueprint:
     code, given = generator.gi_code, inspect.getargvalues(generator.gi_frame)
-    function = next(each for each in gc.get_referents(generator) if getattr(each, "__code__", None) is code)
+    function = next(held for held in gc.get_referents(generator) if getattr(held, "__code__", None) is code)
     values = [(name, given.locals[name]) for name in given.args]
     arguments = *(value for _, value in values[: code.co_argcount]), *given.locals.get(given.varargs or "", ())
     options = *values[code.co_argcount :], *given.locals.get(given.keywords or "", {}).items()
@@ -43,27 +43,23 @@ def _call(function: FunctionType, arguments: tuple[Any, ...], options: tuple[tup
     return function(*arguments, **dict(options))
 
 
-def held_by(iterator: Any) -> list[Any]:
-    """The objects that a native iterator refers to, without its class."""
-    return [each for each in gc.get_referents(iterator) if each is not type(iterator)]
-
-
 def _of_itertools(iterator: Any) -> Blueprint | None:
     """Python 3.14 cannot pickle these, so the usual ones are read from what they refer to."""
-    kind, held = type(iterator), held_by(iterator)
-    if kind is itertools.count:  # it holds its step, and its next value unless that is a small integer
+    kind = type(iterator)
+    held = [value for value in gc.get_referents(iterator) if value is not kind]
+    if kind is itertools.count:  # It holds its step, and its next value unless that is a small integer.
         start = held[0] if len(held) == 2 else int(repr(iterator).removeprefix("count(").rstrip(")").split(",")[0])
         return Blueprint(kind, (start, held[-1]))
     if kind is itertools.repeat:
         try:
             return Blueprint(kind, (held[0], iterator.__length_hint__()))
-        except TypeError:  # it has no end
+        except TypeError:  # It has no end.
             return Blueprint(kind, (held[0],))
-    if kind is itertools.cycle and len(held) == 1:  # past its first pass, one whole turn leaves it where it was
+    if kind is itertools.cycle and len(held) == 1:  # After its first pass, a whole turn leaves it where it was.
         return Blueprint(kind, (tuple(itertools.islice(iterator, len(held[0]))),))
     if kind is itertools.cycle:
         return Blueprint(_cycle, (tuple(held[1]), held[0])) if held[1] else Blueprint(kind, (held[0],))
-    if kind is itertools.chain and held:  # it holds the iterator of its parts, and the part that is under way
+    if kind is itertools.chain and held:  # It holds the iterator of its parts, and the part that is under way.
         return Blueprint(_chain, tuple(held))
     return None
 

@@ -11,38 +11,41 @@ from pathlib import Path
 
 from steepest.records import Reading
 
-HASHED_BYTES = 2**28  # a larger file counts by its size and its time of change
+HASHED_BYTES = 2**28  # A larger file counts by its size and its time of change.
 
 
 def still_holds(reading: Reading) -> bool:
-    """Whether a run would find the same now."""
+    """Tell whether a run would now find the same in all that an earlier run read."""
     parts = [name.partition(":") for name in reading.names]
-    if any(kind not in STATES for kind, _, _ in parts):  # release 0.2 stored further kinds
+    if any(kind not in STATES for kind, _, _ in parts):  # Release 0.2 stored further kinds.
         return False
     return as_reading({f"{kind}:{name}": STATES[kind](name) for kind, _, name in parts}) == reading
 
 
 def files_in(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """These files, and all that is in these folders."""
+    """Return these files, and all that is in these folders."""
     return [str(file) for path in map(Path, paths) for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
 
 
 def file_states(files: Iterable[str]) -> dict[str, str]:
-    return {f"file:{file}": _file(file) for file in files}
+    """Return the state of each file, under a name such as "file:config.json"."""
+    return {f"file:{file}": file_state(file) for file in files}
 
 
 def digest_paths(paths: Iterable[str | os.PathLike[str]]) -> str:
-    """A hash of these files, and of all the files in these folders."""
+    """Return a hash of these files, and of all the files in these folders."""
     return as_reading(file_states(files_in(paths))).digest
 
 
 def as_reading(found: dict[str, str]) -> Reading:
+    """Return the names of these inputs, with one hash of their states."""
     if not found:
         return Reading()
     return Reading(tuple(sorted(found)), hashlib.sha256(ascii(sorted(found.items())).encode()).hexdigest())
 
 
-def _file(path: str) -> str:
+def file_state(path: str) -> str:
+    """Return a hash of a file's content, so that undoing an edit gives the earlier state again."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -68,7 +71,7 @@ def _folder(path: str) -> str:
 
 
 STATES: dict[str, Callable[[str], str]] = {
-    "file": _file,
+    "file": file_state,
     "folder": _folder,
     "command line": lambda _: ascii(sys.argv[1:]),
     "variable": lambda name: ascii(os.environ.get(name)),

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,44 +20,47 @@ from typing import Any
 from steepest.errors import SteepestError
 from steepest.identity.environment import is_live
 from steepest.identity.readings import STATES, as_reading, file_states
+from steepest.identity.watching import is_search_for_modules, source_of
 from steepest.origins import is_library_file
 from steepest.records import Reading
 
 _SYSTEM = "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/zoneinfo/"
-# What these read is their own caches, or source text to show in a traceback.
+# These modules read only their own caches, or source text to show in a traceback.
 _HOUSEKEEPERS = (
     *("filelock.", "linecache.", "llvmlite.", "loky.", "numba.", "psutil.", "tempfile.", "tokenize.", "triton."),
     *("importlib.metadata.", "multiprocessing.", "steepest.identity.", "steepest.optim.", "steepest.origins."),
     *("torch._dynamo.", "torch._functorch.", "torch._inductor.", "torch.multiprocessing."),
 )
-_TRACKERS = "matplotlib.", "mlflow.tracking.", "wandb."  # likewise, through whichever library
-_CONFIGURERS = "decouple", "dotenv", "environs", "omegaconf", "pydantic_settings"  # they read on the user's behalf
-_active: list["Recorder"] = []
+_TRACKERS = "matplotlib.", "mlflow.tracking.", "wandb."  # So do these, also through other libraries.
+_CONFIGURERS = "decouple", "dotenv", "environs", "omegaconf", "pydantic_settings"  # These read variables for the user.
+_active: list["Recorder | None"] = []  # Nothing is recorded while this holds a None.
 
 
 @dataclass
 class RunInputs:
     """What some runs have read and written. Inputs have names such as "file:config.json", and a state for each."""
 
-    found: dict[str, str] = field(default_factory=dict)  # what was there before the run, and so decides its result
-    fetched: dict[str, str] = field(default_factory=dict)  # all that it really read, however new
-    written: set[str] = field(default_factory=set)  # the full paths of what it wrote, and of the folders above
-    assigned: set[str] = field(default_factory=set)  # the variables that it set
-    rereads: bool = False  # whether it read a file that it had written, which a run beside it could write too
+    found: dict[str, str] = field(default_factory=dict)  # What was there before the run, and so decides its result.
+    fetched: dict[str, str] = field(default_factory=dict)  # All that it read, however new.
+    written: set[str] = field(default_factory=set)  # The full paths of what it wrote, and of the folders above them.
+    assigned: set[str] = field(default_factory=set)  # The variables that it set.
+    rereads: bool = False  # Whether it read a file that it had written, which a run beside it could write too.
 
     @property
     def reading(self) -> Reading:
+        """The names of the inputs and one hash of their states, as they are stored with an outcome."""
         return as_reading(self.found)
 
     def add(self, run: "RunInputs") -> None:
-        """Take in one more run's. Raises SteepestError if it read another version of something than the others did."""
+        """Take in one more run. Raises SteepestError if it read another version of something than the others did."""
         self.written |= run.written
         self.assigned |= run.assigned
         for key, state in run.fetched.items():
             kind, _, name = key.partition(":")
             if self.found.get(key, state) == state or name in self.assigned:
                 continue
-            if (path := os.path.abspath(name)) not in self.written and path != os.getcwd():  # where logs come and go
+            # Logs come and go in the working folder, so a change to its listing stops nothing.
+            if (path := os.path.abspath(name)) not in self.written and path != os.getcwd():
                 raise SteepestError(
                     f"The {kind} {name} changed during the study, so its runs would be of two versions. Put it back "
                     "to carry on with the finished runs, or start the study again to train them all with the new one."
@@ -79,12 +83,10 @@ class Recorder:
         on_load: Callable[[str, bool], None] | None = None,
         reads_argv: bool = False,
     ) -> None:
-        self.reads_argv = reads_argv
-        self.named = file_states(named_files)
-        self.on_load, self.is_paused = on_load, False
+        self.named, self.on_load, self.reads_argv = file_states(named_files), on_load, reads_argv
         self.inputs = RunInputs()
-        self.fresh: set[str] = set()  # the files that it read, and that had changed since it began
-        self.private: list[str] = []  # temporary files and folders
+        self.fresh: set[str] = set()  # The files that the run read, and that had changed since it began.
+        self.temporary: list[str] = []
 
     def __enter__(self) -> "Recorder":
         import torch
@@ -105,7 +107,7 @@ class Recorder:
             undo.callback(_active.remove, self)
             self.undo = undo.pop_all()
         if self.reads_argv:
-            self.note("command line", "")
+            self.note("command line:")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -114,74 +116,113 @@ class Recorder:
         inputs.fetched = dict(map(json.loads, self.of_children.read().splitlines())) | inputs.fetched
         self.undo.close()
         inputs.written.update({str(folder) for path in inputs.written for folder in Path(path).parents})
-        now = file_states(key[5:] for key in self.named if os.path.abspath(key[5:]) not in inputs.written)
-        named = dict(self.named.items() & now.items())
-        # A logger lists the folder that it writes in, to find a free name.
-        inputs.found = named | {
-            key: state
-            for key, state in inputs.fetched.items()
-            if key not in self.fresh and not (key.startswith("folder:") and os.path.abspath(key[7:]) in inputs.written)
-        }
 
-    def note(self, kind: str, name: str) -> None:
-        if (key := f"{kind}:{name}") not in self.inputs.fetched:
+        def is_written(key: str) -> bool:
+            return os.path.abspath(key.partition(":")[2]) in inputs.written
+
+        now = file_states(key.removeprefix("file:") for key in self.named if not is_written(key))
+        inputs.found = dict(self.named.items() & now.items())
+        for key, state in inputs.fetched.items():
+            # A logger lists the folder that it writes in, to find a free name.
+            if key not in self.fresh and not (key.startswith("folder:") and is_written(key)):
+                inputs.found[key] = state
+
+    def note(self, key: str) -> None:
+        """Record the present state of an input such as "variable:SEED", unless the run has read it before."""
+        if key not in self.inputs.fetched:
+            kind, _, name = key.partition(":")
             with paused():
                 state = self.inputs.fetched[key] = STATES[kind](name)
-            if os.getpid() != self.process:  # a forked worker of a DataLoader
+            if os.getpid() != self.process:  # This is a forked worker of a DataLoader.
                 self.of_children.write(json.dumps([key, state]).encode() + b"\n")
 
-    def name_of(self, path: str) -> str:
-        return path if os.path.isabs(path) or os.getcwd() == self.folder else os.path.abspath(path)
+    def on_event(self, event: str, name: str, arguments: tuple[Any, ...]) -> None:
+        """Take in an audit event about the path or variable `name`."""
+        written = self.inputs.written
+        match event:
+            case "open" if "__pycache__" in name:  # A module counts by its source.
+                if name.endswith(".pyc") and arguments[1] == "r" and _counts(name):
+                    self.note(self._key("file", source_of(name)))
+            case "open" if arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+                written.add(os.path.abspath(name))
+            case "open" if _counts(name):
+                self._note_file(name)
+            case "sqlite3.connect" if _counts(path := name.removeprefix("file:").partition("?")[0]):
+                self._note_file(path)
+            case "os.listdir" | "os.scandir" if _counts(name) and not is_search_for_modules():
+                if "shutil" not in map(_module, _callers()):
+                    self.note(self._key("folder", name))
+            case "os.mkdir" if not os.access(name, os.F_OK):  # With `exist_ok`, Python tries one that exists too.
+                written.add(os.path.abspath(name))
+            case "os.remove" if arguments[1] < 0:
+                written.add(os.path.abspath(name))
+            case "os.rename":
+                written.add(os.path.abspath(os.fsdecode(arguments[1])))
+            case "tempfile.mkdtemp" | "tempfile.mkstemp":
+                self.temporary.append(name)
+            case "os.putenv" | "os.unsetenv" if name not in self.inputs.assigned:
+                self.inputs.assigned.add(name)
+                if _is_users_variable():
+                    old = os.environ.get(name)
+                    self.undo.callback(
+                        partial(os.environ.pop, name, None) if old is None else partial(os.environ.update, {name: old})
+                    )
 
-    def note_file(self, path: str) -> None:
+    def _key(self, kind: str, path: str) -> str:
+        return f"{kind}:{path if os.path.isabs(path) or os.getcwd() == self.folder else os.path.abspath(path)}"
+
+    def _note_file(self, path: str) -> None:
         if os.path.isdir(path):
             return
         is_own = os.path.abspath(path) in self.inputs.written
         if not is_own:
-            self.note("file", self.name_of(path))
+            self.note(key := self._key("file", path))
             # Either native code has written it, or the user has edited it, which other runs will show.
-            is_own = os.path.exists(path) and self.began <= os.stat(path).st_ctime_ns <= time.time_ns()
-            if is_own:
-                self.fresh.add(f"file:{self.name_of(path)}")
-        self.inputs.rereads |= is_own and not path.startswith(tuple(self.private))
-        if self.on_load and _callers()[-1] == "torch.serialization":
+            if is_own := os.path.exists(path) and self.began <= os.stat(path).st_ctime_ns <= time.time_ns():
+                self.fresh.add(key)
+        self.inputs.rereads |= is_own and not path.startswith(tuple(self.temporary))
+        if self.on_load and _module(_callers()[-1]) == "torch.serialization":
             with paused():
                 self.on_load(os.path.abspath(path), is_own)
-
-    def note_written(self, path: str) -> None:
-        self.inputs.written.add(os.path.abspath(path))
-
-    def note_assignment(self, name: str) -> None:
-        if name not in self.inputs.assigned and _is_users_wish():
-            with paused():
-                old = os.environ.get(name)
-            self.undo.callback(partial(os.environ.pop, name, None) if old is None else partial(_assign, name, old))
-        self.inputs.assigned.add(name)
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """What is read inside is vouched for, or is not the run's doing."""
-    running = [recorder for recorder in _active if not recorder.is_paused]
-    for recorder in running:
-        recorder.is_paused = True
+    """Record nothing inside, because the user vouches for what is read there, or it is not the run's doing."""
+    _active.append(None)
     try:
         yield
     finally:
-        for recorder in running:
-            recorder.is_paused = False
+        _active.remove(None)
 
 
 def _recording() -> Recorder | None:
-    return _active[-1] if _active and not _active[-1].is_paused else None
+    return _active[-1] if _active and None not in _active else None
+
+
+_EVENTS = {"open", "sqlite3.connect", "tempfile.mkdtemp", "tempfile.mkstemp"}
+_EVENTS |= {"os.listdir", "os.scandir", "os.mkdir", "os.remove", "os.rename", "os.putenv", "os.unsetenv"}
+
+
+@cache
+def _install_audit_hook() -> None:
+    """Install the hook once, because Python cannot remove one."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if _active and event in _EVENTS and (recorder := _recording()):
+            name = "." if arguments[0] is None else arguments[0]
+            if isinstance(name, str | bytes | os.PathLike):
+                recorder.on_event(event, os.fsdecode(name), arguments)
+
+    sys.addaudithook(hook)
 
 
 def _noting_variables(original: Callable[..., Any]) -> Callable[..., Any]:
     def read(environ: Any, name: Any) -> Any:
         recorder = _recording()
         is_input = recorder and isinstance(name, str) and name not in recorder.inputs.assigned and not is_live(name)
-        if recorder and is_input and _is_users_wish():
-            recorder.note("variable", name)
+        if recorder and is_input and _is_users_variable():
+            recorder.note(f"variable:{name}")
         return original(environ, name)
 
     return read
@@ -192,123 +233,63 @@ def _noting_saves(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def save(obj: Any, f: Any, *more: Any, **options: Any) -> Any:
         if (recorder := _recording()) and isinstance(f, str | os.PathLike):
-            recorder.note_written(os.fsdecode(f))
+            recorder.inputs.written.add(os.path.abspath(os.fsdecode(f)))
         return original(obj, f, *more, **options)
 
     return save
 
 
+def _noting_arguments(method: Callable[..., Any]) -> Any:
+    def read(arguments: list[str], *index: Any) -> Any:
+        if index != (0,) and (recorder := _recording()) and not _is_housekeeping():  # The program's name is no input.
+            recorder.note("command line:")
+        return method(arguments, *index)
+
+    return read
+
+
 class _NotedArguments(list[str]):
     """Stands in for `sys.argv`, which counts only if a run reads it: it may also hold the study's own options."""
 
-    def _note(self) -> None:
-        if (recorder := _recording()) and not _is_housekeeping():
-            recorder.note("command line", "")
-
-    def __getitem__(self, index: Any) -> Any:
-        if index != 0:
-            self._note()
-        return super().__getitem__(index)
-
-    def __iter__(self) -> Iterator[str]:
-        self._note()
-        return super().__iter__()
-
-    def __len__(self) -> int:
-        self._note()
-        return super().__len__()
-
-    def __contains__(self, item: object) -> bool:
-        self._note()
-        return super().__contains__(item)
+    __getitem__, __iter__ = _noting_arguments(list.__getitem__), _noting_arguments(list.__iter__)
+    __contains__, __len__ = _noting_arguments(list.__contains__), _noting_arguments(list.__len__)
 
 
-def _assign(name: str, value: str) -> None:
-    os.environ[name] = value
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
 
 
-@cache
-def _install_audit_hook() -> None:
-    """Once, as Python cannot take a hook away again."""
-    sys.addaudithook(_audit)
+def _callers() -> list[FrameType]:
+    """Return the frames from here outwards, up to the first that is not of the standard library."""
+    frames = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (name := _module(frame)) != __name__:
+            frames.append(frame)
+            if name.partition(".")[0] not in sys.stdlib_module_names or not is_library_file(frame.f_code.co_filename):
+                break
+    return frames
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if _active and (handler := _EVENTS.get(event)) and (recorder := _recording()):
-        subject = "." if arguments[0] is None else arguments[0]
-        if isinstance(subject, str | bytes | os.PathLike):
-            handler(recorder, os.fsdecode(subject), *arguments[1:])
+def _is_housekeeping() -> bool:
+    """Tell whether the present read is a library's own business, which decides no result."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not is_library_file(frame.f_code.co_filename):
+            break
+        if f"{_module(frame)}.".startswith(_TRACKERS):
+            return True
+    return any(f"{_module(frame)}.".startswith(_HOUSEKEEPERS) for frame in _callers())
 
 
 def _counts(path: str) -> bool:
     with paused():
-        if (path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")) or is_library_file(os.path.abspath(path)):
-            return False
-        return not _is_housekeeping()
+        is_system = path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
+        return not (is_system or is_library_file(os.path.abspath(path)) or _is_housekeeping())
 
 
-def _opened(recorder: Recorder, path: str, mode: str | None, flags: int) -> None:
-    if "__pycache__" in path:  # the module counts by its source
-        if path.endswith(".pyc") and mode == "r" and _counts(path):
-            source = os.path.join(Path(path).parents[1], Path(path).name.partition(".")[0] + ".py")
-            recorder.note("file", recorder.name_of(source))
-    elif flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
-        recorder.note_written(path)
-    elif _counts(path):
-        recorder.note_file(path)
-
-
-def _listed(recorder: Recorder, path: str) -> None:
-    if _counts(path) and not any(name.startswith(("importlib", "_frozen_importlib", "shutil")) for name in _callers()):
-        recorder.note("folder", recorder.name_of(path))
-
-
-def _made(recorder: Recorder, path: str, *_: Any) -> None:
-    if not os.access(path, os.F_OK):  # `exist_ok` tries too
-        recorder.note_written(path)
-
-
-_EVENTS: dict[str, Callable[..., None]] = {
-    "open": _opened,
-    "sqlite3.connect": lambda recorder, path: _opened(recorder, path.removeprefix("file:").partition("?")[0], None, 0),
-    **dict.fromkeys(("os.listdir", "os.scandir"), _listed),
-    "os.mkdir": _made,
-    "os.remove": lambda recorder, path, in_folder: recorder.note_written(path) if in_folder < 0 else None,
-    "os.rename": lambda recorder, _, target, *folders: recorder.note_written(os.fsdecode(target)),
-    **dict.fromkeys(("tempfile.mkdtemp", "tempfile.mkstemp"), lambda recorder, path: recorder.private.append(path)),
-    **dict.fromkeys(("os.putenv", "os.unsetenv"), lambda recorder, name, *_: recorder.note_assignment(name)),
-}
-
-
-def _frames() -> Iterator[FrameType]:
-    """From here outwards, up to the first that is not the standard library's."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if (name := frame.f_globals.get("__name__") or "") != __name__:
-            yield frame
-            if name.partition(".")[0] not in sys.stdlib_module_names or not is_library_file(frame.f_code.co_filename):
-                return
-        frame = frame.f_back
-
-
-def _callers() -> list[str]:
-    return [frame.f_globals.get("__name__") or "" for frame in _frames()]
-
-
-def _is_housekeeping() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and is_library_file(frame.f_code.co_filename):
-        if f"{frame.f_globals.get('__name__')}.".startswith(_TRACKERS):
-            return True
-        frame = frame.f_back
-    return any(f"{name}.".startswith(_HOUSEKEEPERS) for name in _callers())
-
-
-def _is_users_wish() -> bool:
-    """Libraries ask for much that differs from one process to the next and decides nothing, as does a copy of all."""
+def _is_users_variable() -> bool:
+    """Libraries ask for many variables that differ between processes and decide nothing, as does a copy of them all."""
     with paused():
-        *inner, last = _frames()
-        if is_library_file(last.f_code.co_filename) and not _callers()[-1].startswith(_CONFIGURERS):
+        *inner, last = _callers()
+        if is_library_file(last.f_code.co_filename) and not _module(last).startswith(_CONFIGURERS):
             return False
-        is_wholesale = any(frame.f_code.co_name in ("__iter__", "copy") for frame in inner)
-        return not (is_wholesale or _is_housekeeping())
+        return not (any(frame.f_code.co_name in ("__iter__", "copy") for frame in inner) or _is_housekeeping())

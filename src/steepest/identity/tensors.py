@@ -17,18 +17,15 @@ def state_of(value: Any) -> Iterator[Any]:
     if isinstance(value, Tensor):
         yield from _tensor_state(value)
     elif isinstance(value, torch.jit.ScriptModule):
-        yield from (
-            *(getattr(each, "code", "") for each in value.modules()),
-            value.training,
-            *value.state_dict().items(),
-        )
+        yield from (getattr(layer, "code", "") for layer in value.modules())
+        yield from (value.training, *value.state_dict().items())
     elif isinstance(value, torch.ScriptFunction):
         yield value.code
     elif isinstance(value, nn.Module):
         yield type(value)
-        for name, part in vars(value).items():  # hooks are filed under numbers from a process-wide counter
+        for name, part in vars(value).items():  # Hooks are filed under numbers from a process-wide counter.
             yield name, tuple(part.values()) if "_hooks" in name and isinstance(part, dict) else part
-    elif isinstance(value, torch.Generator) and value is not torch.default_generator:  # training seeds that one
+    elif isinstance(value, torch.Generator) and value is not torch.default_generator:  # Training seeds that one.
         yield value.get_state()
 
 

@@ -16,7 +16,7 @@ class Bookmarks:
     def __init__(self, brief: bool) -> None:
         self.brief = brief
         self.marks: dict[int, tuple[Any, Any, Blueprint | None]] = {}
-        self.pinned: set[int] = set()  # of those held where they cannot be replaced
+        self.pinned: set[int] = set()  # The ids of those that are held where they cannot be replaced.
 
     def keep(self, iterator: Any) -> list[Any]:
         """Note the iterator's place, and return the objects that it holds."""
@@ -25,11 +25,12 @@ class Bookmarks:
         return self.pin(gc.get_referents(iterator)) if recipe is None else list(_flat(tuple(recipe)))
 
     def pin(self, held: Any) -> Any:
-        self.pinned.update(id(each) for each in held if is_iterator(each))
+        """Note that any iterators among `held` cannot be replaced, as in a tuple, and return `held`."""
+        self.pinned.update(id(value) for value in held if is_iterator(value))
         return held
 
     def replacements(self) -> dict[int, Any]:
-        """New iterators by the old ones' ids. One that has not moved stays, as a running loop may hold it too."""
+        """Return new iterators by the old ones' ids. One that has not moved stays, as a running loop may hold it."""
         made: dict[int, Any] = {}
 
         def renewed(value: Any) -> Any:
@@ -61,7 +62,7 @@ class Bookmarks:
 
 
 def is_iterator(value: Any) -> bool:
-    """One whose place is kept in native code, or its bound `__next__`."""
+    """Tell whether `value` is an iterator that keeps its place in native code, or the bound `__next__` of one."""
     kind = type(value.__self__ if type(value) is MethodWrapperType else value)
     return not kind.__dictoffset__ and hasattr(kind, "__next__") and not hasattr(kind, "__slots__")
 
@@ -75,16 +76,16 @@ def _flat(value: Any) -> Iterator[Any]:
 
 
 def _place(value: Any, outer: frozenset[int] = frozenset()) -> Any:
-    """A value that changes when it advances, or an iterator inside it does."""
+    """Return something that changes when the iterator advances, or when an iterator inside it does."""
     if not is_iterator(value) or id(value) in outer:
         return value if type(value) in ATOMS else len(value) if type(value) is list else id(value)
     if type(value) is GeneratorType:
         frame, outside = value.gi_frame, value.gi_code.co_freevars
-        own = [each for name, each in frame.f_locals.items() if name not in outside] if frame else []
+        own = [local for name, local in frame.f_locals.items() if name not in outside] if frame else []
         held = (frame.f_lasti, *own, *gc.get_referents(value)) if frame else ()
     elif recipe := blueprint(value):
         held = recipe[1:]
     else:
         held = repr(value), getattr(value, "__length_hint__", int)(), *gc.get_referents(value)
     inner = outer | {id(value)}
-    return [_place(each, inner) for each in _flat(held)]
+    return [_place(part, inner) for part in _flat(held)]

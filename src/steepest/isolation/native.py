@@ -17,11 +17,11 @@ import torch
 
 from steepest.origins import is_library_file
 
-_COMMON = torch.Tensor, torch.nn.Module, dict, list, set, tuple  # most of what a snapshot meets
+_COMMON = torch.Tensor, torch.nn.Module, dict, list, set, tuple  # These are most of what a snapshot meets.
 
 
 def resetter(value: Any) -> Callable[[], object] | None:
-    """A function that gives it back the state that it has now."""
+    """Return a function that gives an object back its present native state, or None if it has no such state."""
     kind: Any = type(value)
     if issubclass(kind, _COMMON):
         return None
@@ -34,13 +34,13 @@ def resetter(value: Any) -> Callable[[], object] | None:
     if issubclass(kind, queue.Queue):
         return partial(_set_queue, value, list(value.queue))
     if issubclass(kind, io.IOBase):
-        with suppress(OSError, ValueError):  # it is closed, or a loop is reading ahead in it
+        with suppress(OSError, ValueError):  # The file may be closed, or a loop may be reading ahead in it.
             if value.seekable() and not value.writable():
                 return partial(_set_place, value, value.tell())
     if kind is ContextVar:
         with suppress(LookupError):
             return partial(value.set, value.get())
-    if kind.__module__ == "tokenizers" and hasattr(value, "truncation"):  # each call sets these
+    if kind.__module__ == "tokenizers" and hasattr(value, "truncation"):  # Each call of a tokenizer sets these.
         return partial(_set_tokenizer, value, value.padding, value.truncation)
     return None
 
@@ -51,7 +51,7 @@ def _set_place(file: io.IOBase, place: int) -> None:
 
 
 def _set_queue(line: queue.Queue[Any], items: list[Any]) -> None:
-    """Unless it may lead to another thread, which would get its items twice or never."""
+    """Refill the queue, unless it may lead to another thread, which would get its items twice or never."""
     others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
     if all(is_library_file(frame.f_code.co_filename) for top in others for frame, _ in traceback.walk_stack(top)):
         line.queue.clear()

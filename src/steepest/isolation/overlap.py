@@ -13,7 +13,7 @@ from steepest.origins import is_users
 
 
 def overlap(writers: Iterable[Any], readers: Iterable[Any]) -> list[Any] | None:
-    """The objects that both reach and that can change; or None if the writers rebind a global of the readers'."""
+    """Return the mutable objects that both can reach, or None if the writers rebind a global of the readers'."""
     first, second = (StateSnapshot(*roots, brief=True).seen for roots in (writers, readers))
     if _globals(first.values(), "store") & _globals(second.values(), "global"):
         return None
@@ -27,7 +27,7 @@ def keep_writes_of(callbacks: Sequence[Any], start: StateSnapshot) -> None:
 
 def _globals(values: Iterable[Any], kind: str) -> set[tuple[int, str]]:
     functions = (value for value in values if type(value) is FunctionType)
-    return {(id(f.__globals__), each.name) for f in functions for each in mentions(f.__code__) if each.kind == kind}
+    return {(id(f.__globals__), used.name) for f in functions for used in mentions(f.__code__) if used.kind == kind}
 
 
 def _can_change(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The state of all that some objects can reach, put back in place.
+"""Saves the state of all that some objects can reach, and restores it in place.
 
 Nothing is replaced by a copy, so hooks, closures, tied weights and objects that cannot be pickled stay as the user
 wired them.
@@ -34,7 +34,7 @@ from steepest.isolation.iterators import Bookmarks, is_iterator
 from steepest.isolation.native import resetter
 from steepest.origins import is_library_file, is_users
 
-BULK_LENGTH = 256  # a brief snapshot takes a longer container for data, and does not look inside its items
+BULK_LENGTH = 256  # A brief snapshot takes a longer container for data, and does not look inside its items.
 _UNCHANGING = reach.ATOMS | {bytes, torch.dtype, torch.device, CodeType, FrameType, TracebackType}
 _LEFT_ALONE = "_pytest.", "numba.", "pathlib.", "sqlite3.", "torch._", "triton."
 _ABSENT = object()
@@ -52,16 +52,16 @@ class StateSnapshot:
     """
 
     def __init__(self, *roots: Any, brief: bool = False, weights: Iterable[Tensor] = ()) -> None:
-        self.skips_data = brief and not any(each.data_changes for each in _ENTERED.get())
+        self.skips_data = brief and not any(outer.data_changes for outer in _ENTERED.get())
         self.arrays, self.bookmarks = Arrays(brief, self.skips_data), Bookmarks(brief)
         self.seen: dict[int, Any] = {}
-        self.empties: list[Any] = []  # containers; most of a module's tables are empty
+        self.empties: list[Any] = []  # Empty containers are listed apart, as most of a module's tables are empty.
         self.kinds: list[tuple[Any, type]] = []
         self.undo: list[Callable[[], object]] = []
         self.replacements: dict[int, Any] = {}
-        self.put_off: list[Any] = []  # the items of long containers
-        self.data: set[int] = set()  # the ids of the objects that only those items lead to
-        self.changed: list[Any] = []  # what the latest restore had to put back
+        self.put_off: list[Any] = []  # The items of long containers, which are walked last.
+        self.data: set[int] = set()  # The ids of the objects that only those items lead to.
+        self.changed: list[Any] = []  # What the latest restore had to put back.
         self.data_changes: bool = False
         self.roots: list[Any] = []
         self.keeps_outside_writes = False
@@ -86,6 +86,7 @@ class StateSnapshot:
             outside.restore()
 
     def add(self, *roots: Any) -> None:
+        """Save the state of all that these further roots can reach."""
         self.roots += roots
         waiting, is_data = list(roots), False
         while waiting or self.put_off:
@@ -99,7 +100,7 @@ class StateSnapshot:
                     self.data.add(id(value))
 
     def restore(self, quick: bool = False) -> None:
-        """A `quick` restore misses writes to large tensors through `.data` or NumPy."""
+        """Put the saved state back. A `quick` restore misses writes to large tensors through `.data` or NumPy."""
         try:
             self.replacements = self.bookmarks.replacements()
         finally:
@@ -112,17 +113,17 @@ class StateSnapshot:
             for undo in self.undo:
                 undo()
             self.changed += self.arrays.restore(quick and self.skips_data)
-            self.data_changes |= any(id(each) in self.data or looks_like_data(each) for each in self.changed)
+            self.data_changes |= any(id(value) in self.data or looks_like_data(value) for value in self.changed)
         if self.modules is not None:
             self.modules.update([name for name in sys.modules.keys() - self.modules if not _unload(name)])
 
     def has_put_back(self, objects: Iterable[Any]) -> bool:
-        """Whether the latest restore found any of them changed."""
+        """Tell whether the latest restore found any of these objects changed."""
         changed = set(map(id, self.changed))
-        return any(id(each) in changed or (type(each).__dictoffset__ and id(vars(each)) in changed) for each in objects)
+        return any(id(obj) in changed or (type(obj).__dictoffset__ and id(vars(obj)) in changed) for obj in objects)
 
     def _keep(self, value: Any) -> Iterable[Any]:
-        """Note its own state, and return what it holds."""
+        """Save an object's own state, and return the objects that it holds."""
         kind: Any = type(value)
         if kind is dict:
             return self._keep_items(value)
@@ -142,7 +143,7 @@ class StateSnapshot:
 
     def _keep_contents(self, value: Any) -> Iterable[Any]:
         kind: Any = type(value)
-        if issubclass(kind, torch.jit.ScriptModule):  # it keeps its tensors and its mode in native code
+        if issubclass(kind, torch.jit.ScriptModule):  # It keeps its tensors and its mode in native code.
             self._keep_places(value, ["training"], setattr, delattr)
             return *value.parameters(recurse=False), *value.buffers(recurse=False), *value.children()
         if issubclass(kind, nn.Module):
@@ -203,7 +204,7 @@ class StateSnapshot:
                 container[key] = value
 
     def _keep_places(self, owner: Any, names: Iterable[str], put: Any, delete: Any, get: Any = getattr) -> list[Any]:
-        """Named places of an object, which may be empty."""
+        """Save named places of an object, which may be empty, and return their values."""
 
         def read(name: str) -> Any:
             try:
@@ -223,9 +224,8 @@ class StateSnapshot:
 
     def _keep_function(self, function: FunctionType) -> Iterable[Any]:
         if is_library_file(function.__code__.co_filename):
-            return (
-                [vars(function)["__wrapped__"]] if "__wrapped__" in vars(function) else reach.cells(function).values()
-            )
+            wrapped = vars(function).get("__wrapped__")
+            return reach.cells(function).values() if wrapped is None else [wrapped]
         access = dict.__setitem__, dict.__delitem__, dict.__getitem__
         held = self._keep_places(function.__globals__, reach.global_names(function), *access)
         if reach.looks_up_text(function):
@@ -237,9 +237,8 @@ class StateSnapshot:
         is_class = isinstance(owner, type)
         if not is_users(sys.modules.get(owner.__module__) if is_class else owner):
             return ()
-        names = [name for name, value in vars(owner).items() if not name.startswith("__") or callable(value)]
         self._drop_new(vars(owner), partial(delattr, owner))
-        held = self._keep_places(owner, names, setattr, delattr, lambda owner, name: vars(owner)[name])
+        held = self._keep_places(owner, reach.members(owner), setattr, delattr, lambda owner, name: vars(owner)[name])
         return *held, *(owner.__bases__ if is_class else ())
 
     def _drop_new(self, names: Mapping[str, Any], delete: Callable[[str], None]) -> None:
@@ -282,12 +281,12 @@ def _is_left_alone(kind: type) -> bool:
 
 @cache
 def _is_native(kind: type) -> bool:
-    """Whether it may hold objects in places that have no name."""
+    """Tell whether instances of a class may hold objects in places that have no name."""
     is_made_natively = kind is not object and type(vars(kind).get("__new__")) is BuiltinFunctionType
     return is_made_natively or not (hasattr(kind, "__slots__") or kind.__dictoffset__)
 
 
 @cache
 def _slots(kind: type) -> list[str]:
-    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]

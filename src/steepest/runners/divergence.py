@@ -40,7 +40,7 @@ def has_diverged(parameters: Iterable[Tensor], raised: bool = False) -> bool:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not all(_is_below(parameter, HUGE_WEIGHT if raised else math.inf) for parameter in trained):
         return True
-    return raised and not all(_is_below(each.grad, math.inf) for each in trained if each.grad is not None)
+    return raised and not all(_is_below(tensor.grad, math.inf) for tensor in trained if tensor.grad is not None)
 
 
 def _is_below(tensor: Tensor, limit: float) -> bool:

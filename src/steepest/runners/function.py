@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import Any
@@ -21,7 +20,7 @@ from steepest.execution.jobs import Ended, Job
 from steepest.execution.site import Site
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.files import existing_paths
-from steepest.identity.fingerprint import fingerprint, survey
+from steepest.identity.fingerprint import Survey, fingerprint, survey
 from steepest.identity.readings import digest_paths
 from steepest.identity.recorder import Recorder
 from steepest.isolation.overlap import keep_writes_of
@@ -31,12 +30,12 @@ from steepest.runners.base import Extent, Finish, StudyContext, Subject, Trainab
 from steepest.runners.own_schedule import PROBE_LR, ScheduleWatch, StopRun
 from steepest.runners.run import FunctionRun, RunMonitor
 from steepest.runners.scores import as_outcome
-from steepest.runners.worker_pool import AuditFailed, WorkerPool, Workplan
+from steepest.runners.worker_pool import WorkerPool, Workplan
 from steepest.torch_internals import process_hooks
 
 logger = logging.getLogger(__name__)
 
-COLLECTED_SECONDS = 1.0  # a quicker run's garbage is not worth a tenth of a second
+COLLECTED_SECONDS = 1.0  # The garbage of a quicker run is not worth the tenth of a second that collecting takes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,12 +94,11 @@ class _FunctionAssignment:
     recipes: Mapping[str, Recipe]
     threads: int
     arithmetic: Arithmetic
-    named_files: Sequence[str]
-    reads_argv: bool
-    start: StateSnapshot | None = None
+    code: Survey
+    start: StateSnapshot
     # The peak of the loop's own schedule, or None if it has none, by the optimizer and the steps if it depends on them.
     own_peaks: dict[tuple[str | None, int | None], float | None] = field(default_factory=dict)
-    late_rates: dict[tuple[int, float], Any] = field(default_factory=dict)  # with the learning rate of their runs
+    late_rates: dict[tuple[int, float], Any] = field(default_factory=dict)  # Each has its run's learning rate.
 
     def arrive(self, device: torch.device) -> "_FunctionAssignment":
         self.arithmetic.adopt()
@@ -124,7 +122,7 @@ class _FunctionAssignment:
         return planned.steps or (self.function.steps and max(1, round(planned.length * self.function.steps)))
 
     def _factor(self, planned: Planned) -> float | None:
-        """What the rates that the loop sets are multiplied by; None if only a probe can tell."""
+        """Return what the loop's own learning rates are multiplied by, or None if only a probe can tell."""
         if not isinstance(lr := planned.settings.get("lr"), Real) or not lr:
             return 1.0
         for (name, steps), peak in self.own_peaks.items():
@@ -147,13 +145,12 @@ class _FunctionAssignment:
 
     def _call(self, planned: Planned, device: torch.device, watch: ScheduleWatch) -> tuple[Ended, set[str]]:
         """Call the function once, and put back what it changed. Also returns what it read of its run."""
-        assert self.start is not None
         monitor = RunMonitor(watch)
         run = FunctionRun(planned, self.recipes[planned.name], self._steps(planned), device, monitor)
         with (
             torch_settings(device, self.threads),
             self.start,
-            Recorder(self.named_files, monitor.note_load, self.reads_argv) as recorder,
+            Recorder(self.code.files, monitor.note_load, self.code.reads_argv) as recorder,
         ):
             reseed(planned.seed, device)
             outcome = self._outcome(run, planned, monitor)
@@ -162,7 +159,7 @@ class _FunctionAssignment:
         monitor.optimizers.clear()
         monitor.weights.clear()
         if outcome.worker_seconds > COLLECTED_SECONDS:
-            gc.collect()  # cycles would keep this model and its optimizer's state beside the next
+            gc.collect()  # Reference cycles would keep this model and its optimizer's state beside the next.
         trace = [*outcome.curves.train_loss, *outcome.curves.held_out_metric]
         return Ended([outcome], trace, inputs=recorder.inputs), monitor.used
 
@@ -170,7 +167,7 @@ class _FunctionAssignment:
         try:
             score = self.function.train(run)
         except StopRun:
-            return Outcome("diverged")  # or it was stopped for its schedule's sake, and nobody reads this
+            return Outcome("diverged")  # Or it was stopped for its schedule's sake, and this outcome is not used.
         except (SteepestError, torch.AcceleratorError):
             raise
         except Exception as error:
@@ -194,37 +191,33 @@ class FunctionRunner:
         decisive = code.digest, function.steps, function.version, digest_paths(function.reads)
         key = fingerprint((*decisive, *Arithmetic.current(), site.identity))
         with start:
-            entrants = {each.name: resolve_for_own_loop(each, tuning) for each in contenders}
+            optimizers = {contender.name: resolve_for_own_loop(contender, tuning) for contender in contenders}
         facts = TaskFacts.of_own_loop(function.name, function.metric, function.higher_is_better, function.steps)
-        self.subject = Subject(facts, key, entrants, site.environment, short_length=SHORT_LENGTH)
+        self.subject = Subject(facts, key, optimizers, site.environment, short_length=SHORT_LENGTH)
         if function.steps is None:
             why_whole = "The function takes no length. Give it steps, and have it train for run.steps."
             self.subject = replace(self.subject, short_length=None, why_whole=why_whole)
         self.pool = WorkerPool(site, facts.ways, function.reads, only_if_asked=True)
         keep_writes_of(context.callbacks, start)
-        recipes = {name: entrant.recipe for name, entrant in entrants.items()}
-        self.here = _FunctionAssignment(
-            function, recipes, site.threads, Arithmetic.current(), code.files, code.reads_argv, start
-        )
-        self.for_workers = lambda: replace(self.here, start=None)
+        recipes = {name: optimizer.recipe for name, optimizer in optimizers.items()}
+        code = code._replace(modules=[])  # The snapshot has them now, and workers need not be sent them.
+        self.here = _FunctionAssignment(function, recipes, site.threads, Arithmetic.current(), code, start)
+        self.for_workers = lambda: replace(self.here, start=StateSnapshot())
 
     @property
     def workers(self) -> int:
+        """How many runs would train at once."""
         return self.pool.workers
 
-    def seconds(self, runs: Sequence[Planned]) -> float | None:
-        return None
+    def seconds(self, runs: Sequence[Planned]) -> None:
+        """Only a run can tell how long the function takes."""
 
     def train(self, runs: Sequence[Planned], due: Collection[Planned], extent: Extent, finish: Finish) -> None:
-        waiting = dict.fromkeys(due)
+        """Train the runs of a round that are `due`, and pass their outcomes to `finish`."""
 
-        def note(ended: Sequence[Planned], outcomes: Sequence[Outcome]) -> None:
-            del waiting[ended[0]]
-            finish(ended, outcomes)
-
-        while waiting:
-            sample = self.pool.sample(list(waiting), self.subject.entrants)
-            jobs = [Job((run,)) for run in waiting]
+        def plan(waiting: list[Planned]) -> Workplan:
+            sample = self.pool.sample(waiting, self.subject.optimizers)
             audited = Job((sample,), is_audited=True) if sample else None
-            with suppress(AuditFailed):
-                self.pool.train(Workplan(self.here, self.for_workers, jobs, extent.left, None, audited), note)
+            return Workplan(self.here, self.for_workers, [Job((run,)) for run in waiting], extent.left, None, audited)
+
+        self.pool.train_round(due, plan, finish)

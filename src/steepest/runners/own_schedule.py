@@ -14,8 +14,8 @@ from steepest.contenders.rescaling import ScaledSchedule
 from steepest.optim.base import Group
 
 PROBE_LR = 1e12
-LARGEST_OWN_LR = 1e3  # a larger rate in a probe comes from PROBE_LR
-EARLY_STEPS = 2  # a loop may set its first rate before its first step, or just after
+LARGEST_OWN_LR = 1e3  # A larger learning rate in a probe comes from PROBE_LR.
+EARLY_STEPS = 2  # A loop may set its first learning rate before its first step, or just after.
 
 
 class StopRun(BaseException):
@@ -26,11 +26,11 @@ class StopRun(BaseException):
 class ScheduleWatch:
     """What one call of the function has done to its learning rates."""
 
-    factor: float | None  # what the rates that it sets are multiplied by; None if that is not known yet
+    factor: float | None  # Its own learning rates are multiplied by this. None means that it is not known yet.
     is_probe: bool = False
     needs_probe: bool = False
-    peak: float = 0.0  # in a probe, the largest rate that it has set
-    late_rate: tuple[int, float] | None = None  # the step of a first, late write, and the sum of the rates written
+    peak: float = 0.0  # In a probe, this is the largest learning rate that it has set.
+    late_rate: tuple[int, float] | None = None  # The step of a late first write, and the sum of its learning rates.
 
     @property
     def own_peak(self) -> float | None:
@@ -83,7 +83,7 @@ class WatchedSchedule(ScaledSchedule):
             raise StopRun
 
     def _note(self, index: int, group: Group) -> None:
-        if index >= len(self.built):  # the loop has added it since, at a rate of its own choice
+        if index >= len(self.built):  # The loop has added this group, at a learning rate of its own choice.
             if self.overwritten:
                 self.overwritten.add(index)
         elif "max_lr" in group or _lr(group) != self.built[index]:

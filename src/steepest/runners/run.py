@@ -29,26 +29,29 @@ class RunMonitor:
     curves: Curves = field(default_factory=Curves)
     optimizers: list[WatchedSchedule] = field(default_factory=list)
     weights: list[Tensor] = field(default_factory=list)
-    used: set[str] = field(default_factory=set)  # the properties of its run that it has read
-    unswapped: set[int] = field(default_factory=set)  # the optimizers with modes that have stepped since their `eval()`
-    loaded: dict[str, int] = field(default_factory=dict)  # checkpoints from before the run, with their times of change
+    used: set[str] = field(default_factory=set)  # The properties of its run that the function has read.
+    unswapped: set[int] = field(default_factory=set)  # Schedule-free optimizers that have stepped since `eval()`.
+    loaded: dict[str, int] = field(
+        default_factory=dict
+    )  # Older checkpoints that it loaded, with their times of change.
     has_diverged: bool = False
     began: float = field(default_factory=time.perf_counter)
 
     @property
     def seconds(self) -> float:
+        """The time since the call began."""
         return time.perf_counter() - self.began
 
     def watch(self, optimizer: Any) -> None:
         """Take over the optimizer's `step`, on the instance as torch's schedulers do."""
         self.optimizers.append(schedule := WatchedSchedule(optimizer, self.schedule))
-        self.weights += weights_to_watch(each for group in optimizer.param_groups for each in group["params"])
+        self.weights += weights_to_watch(tensor for group in optimizer.param_groups for tensor in group["params"])
         update, is_modal = schedule.update, has_modes(optimizer)
 
         @wraps(type(optimizer).step)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
             if is_modal:
-                optimizer.train()  # a loop written for other optimizers need not call model.train() again
+                optimizer.train()  # A loop written for other optimizers need not call model.train() again.
                 self.unswapped.add(id(optimizer))
             loss = update(*args, **kwargs)
             self._after_step(schedule)
@@ -65,17 +68,19 @@ class RunMonitor:
             raise StopRun
 
     def check_weights(self, raised: bool = False) -> None:
+        """Note whether the weights show that the run has diverged. `raised` says that it has ended in an error."""
         self.has_diverged = self.has_diverged or has_diverged(self.weights, raised)
 
     def note_load(self, path: str, is_own: bool) -> None:
         """`torch.load` is opening a file, whose weights might hide that the run has diverged."""
         if os.path.isfile(path):
-            if os.path.getsize(path) >= sum(each.numel() for each in self.weights):  # not each example of a data set
+            if os.path.getsize(path) >= sum(map(Tensor.numel, self.weights)):  # A smaller file is no checkpoint.
                 self.check_weights()
             if not is_own:
                 self.loaded.setdefault(path, os.stat(path).st_mtime_ns)
 
     def refuse_resuming(self) -> None:
+        """Raise SteepestError if the function has saved over a checkpoint that it loaded."""
         for path, changed in self.loaded.items():
             if os.path.isfile(path) and os.stat(path).st_mtime_ns != changed:
                 raise SteepestError(
@@ -87,7 +92,7 @@ class RunMonitor:
         """Refuse a loop that has ignored its run: it would still give scores, and they would be judged."""
         if not self.optimizers and self.used.isdisjoint({"name", "settings"}):
             raise SteepestError("The function never called run.optimizer(model), so every contender would be the same.")
-        if self.optimizers and not any(each.steps for each in self.optimizers):
+        if self.optimizers and not any(optimizer.steps for optimizer in self.optimizers):
             raise SteepestError("The function never called step() on the optimizer that run.optimizer() gave it.")
         if self.optimizers and recipe.tunes_warmup and "settings" not in self.used:
             raise SteepestError('To tune the warm-up, the function\'s own schedule must use run.settings["warmup"].')
@@ -244,4 +249,4 @@ class _ModeSwitch:
         return self.train(mode)
 
     def __reduce__(self) -> Any:
-        return partial, (type(self.model).train, self.model)  # a copy of the model must not switch the optimizer
+        return partial, (type(self.model).train, self.model)  # A copy of the model must not switch the optimizer.

@@ -1,4 +1,4 @@
-"""Whatever a user calls data, as one of two things: examples that can be picked by row, or a loader of batches."""
+"""Turns a task's data into one of two things: examples that can be picked by row, or a loader of batches."""
 
 import copy
 import multiprocessing
@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from torch.utils.data import (
 from steepest.errors import SteepestError
 from steepest.tasks.task import Task
 
-_SIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}  # torch cannot index those
+_SIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}  # torch cannot index those.
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -45,7 +44,7 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def leaves(batch: Any) -> list[Any]:
-    """All that a batch holds, in order."""
+    """Return all that a batch holds, in order."""
     found: list[Any] = []
 
     def note(leaf: Any) -> Any:
@@ -57,7 +56,7 @@ def leaves(batch: Any) -> list[Any]:
 
 
 def join(batches: list[Any]) -> Any:
-    """Batches of tensors, end to end."""
+    """Concatenate batches of tensors into one batch."""
     columns = (torch.cat(column) for column in zip(*map(leaves, batches), strict=True))
     return map_leaves(lambda _: next(columns), batches[0])
 
@@ -72,9 +71,8 @@ class TensorColumns:
         return len(leaves(self.tensors)[0])
 
     def fetch(self, rows: Tensor) -> Any:
-        return map_leaves(
-            lambda column: column.index_select(0, rows.to(column.device, non_blocking=True)), self.tensors
-        )
+        """Return these rows as a batch."""
+        return map_leaves(lambda part: part.index_select(0, rows.to(part.device, non_blocking=True)), self.tensors)
 
 
 @dataclass(frozen=True)
@@ -88,6 +86,7 @@ class Items:
         return len(self.dataset)
 
     def fetch(self, rows: Tensor) -> Any:
+        """Return these rows as a batch."""
         if hasattr(self.dataset, "__getitems__"):
             return self.collate(self.dataset.__getitems__(rows.tolist()))
         return self.collate([self.dataset[row] for row in rows.tolist()])
@@ -103,11 +102,12 @@ class Examples:
 
     @property
     def batch_count(self) -> int:
-        # A lone last example joins the batch before it: BatchNorm cannot train on one.
+        """The number of batches. A lone last example joins the batch before it, as BatchNorm cannot train on one."""
         whole, rest = divmod(len(self.rows), self.batch_size)
         return max(1, whole + (rest > 1))
 
     def batches(self, seed: int, shuffle: bool, epoch: int | None = None) -> Iterator[Any]:
+        """Yield the batches of one pass."""
         rows = self.rows
         if isinstance(self.store, Items):
             _set_epoch(self.store.dataset, epoch)
@@ -119,12 +119,13 @@ class Examples:
 
 @dataclass(frozen=True)
 class Loader:
-    """The user's own batches. Their order is the user's business too."""
+    """Batches that the user's own loader or function makes, in an order of its own."""
 
     make: Callable[[int], Iterable[Any]]
     batch_count: int | None = None
 
     def batches(self, seed: int, shuffle: bool, epoch: int | None = None) -> Iterator[Any]:
+        """Yield the batches of one pass."""
         batches = self.make(seed)
         _set_epoch(batches, epoch)
         yield from _reseedable(batches) if isinstance(batches, DataLoader) and batches.num_workers else batches
@@ -139,21 +140,20 @@ class Stream:
     collate: Callable[[list[Any]], Any]
 
     def __iter__(self) -> Iterator[Any]:
-        examples = iter(self.dataset)
         waiting: list[Any] = []
-        while (
-            len(waiting := waiting + list(islice(examples, self.batch_size + 2 - len(waiting)))) > self.batch_size + 1
-        ):
-            yield self.collate(waiting[: self.batch_size])
-            waiting = waiting[self.batch_size :]
+        for example in self.dataset:
+            waiting.append(example)
+            if len(waiting) == self.batch_size + 2:
+                yield self.collate(waiting[:-2])
+                waiting = waiting[-2:]
         if self.batch_size == 1:
             yield from (self.collate([example]) for example in waiting)
-        elif waiting:  # a lone last example joins the batch before it
+        elif waiting:  # A lone last example joins the batch before it.
             yield self.collate(waiting)
 
 
 def _parts(data: Any) -> list[Any]:
-    """A loader or data set, and the samplers and data sets inside it."""
+    """Return a loader or data set, and the samplers and data sets inside it."""
     found, waiting = {}, [data]
     while waiting:
         if id(part := waiting.pop()) not in found and hasattr(part, "__dict__"):
@@ -170,12 +170,12 @@ def _set_epoch(data: Any, epoch: int | None) -> None:
 
 
 def _reseedable(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A copy whose workers start afresh for each pass, and only by forking.
+    """Return a copy of a loader, whose workers start afresh for each pass, and only by forking.
 
     Any other start would run a script without a `__main__` guard again, and could not find classes that came by value.
     """
     loader = copy.copy(loader)
-    vars(loader)["persistent_workers"] = False  # past the guard that a DataLoader has on it
+    vars(loader)["persistent_workers"] = False  # A DataLoader refuses to have this set as an attribute.
     if sys.platform == "linux" and not multiprocessing.current_process().daemon:
         loader.multiprocessing_context = "fork"
     else:
@@ -187,7 +187,7 @@ Source = Examples | Loader
 
 
 def as_source(split: str, data: Any, task: Task) -> Source:
-    """Recognise the form that `data` comes in."""
+    """Return the data that the user gave for one split, as `Examples` or a `Loader`."""
     data = _formatted(split, data, task)
     if isinstance(data, IterableDataset):
         data = Stream(data, task.batch_size, task.collate or default_collate)
@@ -215,7 +215,7 @@ def as_source(split: str, data: Any, task: Task) -> Source:
 
 
 def users_objects(source: Source) -> Any:
-    """What of the user's is run to read it."""
+    """Return the user's objects that run when this source is read, or None for plain tensors."""
     if isinstance(source, Loader):
         return source.make
     return source.store if isinstance(source.store, Items) else None
@@ -248,13 +248,9 @@ def _is_columns(data: Any) -> bool:
 
 
 def _matched(split: str, data: Any, train: Any, group_by: Any) -> Any:
-    """With each frame's columns in the order of the training frame's, and without the one that names the groups."""
-    if (
-        isinstance(data, tuple | list)
-        and _is_columns(data)
-        and isinstance(train, tuple | list)
-        and len(data) == len(train)
-    ):
+    """Put each frame's columns in the order of the training frame's, and drop the one that names the groups."""
+    are_sequences = isinstance(data, tuple | list) and isinstance(train, tuple | list)
+    if are_sequences and _is_columns(data) and len(data) == len(train):
         return tuple(_matched(split, *pair, group_by) for pair in zip(data, train, strict=True))
     if isinstance(data, Mapping) and isinstance(train, Mapping):
         return {key: _matched(split, part, train.get(key), group_by) for key, part in data.items()}
@@ -271,7 +267,7 @@ def _matched(split: str, data: Any, train: Any, group_by: Any) -> Any:
 
 def _array(part: Any) -> np.ndarray:
     kinds = set(part.dtypes) if hasattr(part, "columns") else set()
-    if len(kinds) > 1 or not all(isinstance(kind, np.dtype) for kind in kinds):  # mixed, or pandas's nullable ones
+    if len(kinds) > 1 or not all(isinstance(kind, np.dtype) for kind in kinds):  # They are mixed, or nullable.
         whole = all(kind.kind in "iu" for kind in kinds) and not part.isna().any(axis=None)
         part = part.astype(np.int64 if whole else np.float64)
     return np.require(part, requirements=["C", "W"])
@@ -299,5 +295,5 @@ def _columns(split: str, data: Any) -> TensorColumns:
             f"The parts of {split} must have one row for each example, but their lengths are {lengths}."
         )
     if isinstance(tensors, tuple) and getattr(tensors[-1], "dtype", None) in (torch.int8, torch.int16, torch.int32):
-        tensors = (*tensors[:-1], tensors[-1].long())  # torch's losses take class labels as int64
+        tensors = (*tensors[:-1], tensors[-1].long())  # torch's losses take class labels as int64.
     return TensorColumns(tensors)

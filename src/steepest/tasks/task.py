@@ -1,4 +1,4 @@
-"""The description of one training job."""
+"""`Task`: a model, a loss and data, to be trained in steepest's own loop."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -117,7 +117,7 @@ class Task:
         given: Any = [self.metrics] if isinstance(self.metrics, str) else self.metrics
         if not hasattr(given, "items") and not isinstance(given, list | tuple):
             raise SteepestError(f"metrics must be a dict from names to metrics, not {given!r}.")
-        pairs = given.items() if hasattr(given, "items") else ((_name_of(each), each) for each in given)
+        pairs = given.items() if hasattr(given, "items") else zip(map(_name_of, given), given, strict=True)
         object.__setattr__(self, "metrics", named := {str(name): metric for name, metric in pairs})
         if len(named) < len(given):
             raise SteepestError("Two of metrics have one name. Give a dict.")
@@ -140,7 +140,7 @@ class Task:
             raise SteepestError(f"higher_is_better={self.higher_is_better} contradicts metric={self.metric!r}.")
 
     def _is(self, metric: str) -> bool:
-        return isinstance(self.metric, str) and self.metric == metric  # torchmetrics gives `==` another meaning
+        return isinstance(self.metric, str) and self.metric == metric  # torchmetrics gives `==` another meaning.
 
     @property
     def is_accuracy(self) -> bool:

@@ -13,8 +13,6 @@ from torch.overrides import TorchFunctionMode
 from steepest.errors import SteepestError
 from steepest.runners.task.workload import LabelUse, Repeat
 
-_REMEDY = "Pass a function with higher_is_better=True"
-
 
 class _Call(NamedTuple):
     scores: Tensor
@@ -38,6 +36,7 @@ class _CrossEntropies(TorchFunctionMode):
 
 
 def label_use(repeat: Repeat, model: nn.Module, batch: Any) -> LabelUse:
+    """Find out from one batch how the task's loss hands its targets to torch's cross-entropy."""
     if repeat.task.loss is None or not isinstance(targets := batch[-1], Tensor):
         return LabelUse()
     given = targets.flatten().long().clone()
@@ -55,7 +54,7 @@ def label_use(repeat: Repeat, model: nn.Module, batch: Any) -> LabelUse:
 
 
 def count_hits(repeat: Repeat, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    """The batch's loss; and how many predictions are right, and how many count."""
+    """Return the batch's loss, and a tensor of two numbers: how many predictions are right, and how many count."""
     use, criterion = repeat.workload.labels, repeat.workload.task.loss
     assert repeat.task.loss is not None
     with repeat.precision():
@@ -73,16 +72,15 @@ def count_hits(repeat: Repeat, model: nn.Module, batch: Any) -> tuple[Tensor, Te
 
 
 def check_labels(repeat: Repeat, model: nn.Module, batch: Any) -> None:
-    """Where the loss does its own arithmetic, only the labels' range can show that they are not class numbers."""
-    use, targets = repeat.workload.labels, batch[-1]
-    if use.are_changed or use.ignored is not None or not isinstance(outputs := model(*batch[:-1]), Tensor):
+    """Refuse accuracy on labels that are not class numbers, where the loss does its own arithmetic on them."""
+    if not repeat.task.is_accuracy or repeat.workload.labels.are_changed or repeat.workload.labels.ignored is not None:
         return
-    if outputs.shape != targets.shape:
+    if isinstance(outputs := model(*batch[:-1]), Tensor) and outputs.shape != (targets := batch[-1]).shape:
         classes, found = outputs.shape[_class_axis(outputs, targets)], set(targets.long().unique().tolist())
         if classes in found - {getattr(repeat.task.loss, "ignore_index", None)} or (classes, found) == (2, {-1, 1}):
             raise SteepestError(
                 f"Accuracy needs labels from 0 to {classes - 1}, and these run from {min(found)} to {max(found)}. "
-                f"Number them from 0. Or: {_REMEDY.lower()}."
+                "Number them from 0, or give a function as the metric, with higher_is_better=True."
             )
 
 
@@ -118,6 +116,6 @@ def _class_axis(outputs: Tensor, targets: Tensor) -> int:
 def _ambiguous(outputs: Tensor, targets: Tensor) -> SteepestError:
     return SteepestError(
         f"Accuracy is ambiguous for outputs of shape {tuple(outputs.shape)} and targets of shape "
-        f"{tuple(targets.shape)}. {_REMEDY}; for binary logits, "
+        f"{tuple(targets.shape)}. Pass a function with higher_is_better=True; for binary logits, "
         "metric=lambda outputs, targets: ((outputs.flatten() > 0) == targets.flatten()).float().mean()."
     )

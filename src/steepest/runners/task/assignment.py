@@ -1,4 +1,4 @@
-"""All that it takes to do a task's jobs, here or in a worker."""
+"""All that it takes to do a task's jobs, in this process or in a worker."""
 
 import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from steepest.execution.jobs import Ended, Job
 from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.identity.recorder import Recorder
 from steepest.isolation.snapshot import StateSnapshot
-from steepest.records import UNTRAINED, Outcome, Planned
+from steepest.records import UNTRAINED, Outcome
 from steepest.runners.task import loop
 from steepest.runners.task.checks.optimizer import probe
 from steepest.runners.task.precision import HALVES
@@ -32,124 +32,109 @@ class TaskAssignment:
 
     workload: Workload
     recipes: Mapping[str, Recipe]
-    gathered: Mapping[str, Source]  # the data sets that can be read once, in tensors
-    probes: Mapping[str, dict[str, Any]]  # settings for each optimizer that is the user's own code
+    gathered: Mapping[str, Source]  # The data sets that can be read once, as tensors.
+    shared: Sequence[Any]  # The objects that both the task's code and those data sets can reach.
+    probes: Mapping[str, dict[str, Any]]  # Usual settings for each optimizer that is the user's own code.
     threads: int
     is_large: bool
+    start: StateSnapshot
     arithmetic: Arithmetic = field(default_factory=Arithmetic.current)
-    start: StateSnapshot | None = None
-    shared: Sequence[Any] = ()  # by the task's code and the data sets that can be read once
 
     def for_workers(self, reads_once: bool | None) -> "TaskAssignment":
-        """With None, they get the data in both forms, to audit the one against the other."""
-        if reads_once is None:
-            return replace(self, start=None)
-        return replace(self, workload=self._workload({READ_ONCE} if reads_once else set()), gathered={}, start=None)
+        """Return a copy to send, with the data in one form. With None it has both, for an audit in a worker."""
+        workload = self._workload({READ_ONCE} if reads_once else ())
+        gathered = self.gathered if reads_once is None else {}
+        return replace(self, workload=workload, gathered=gathered, start=StateSnapshot())
 
     def arrive(self, device: torch.device) -> "TaskAssignment":
+        """Return the assignment as it is used in a worker that has just unpickled it."""
         self.arithmetic.adopt()
         return replace(self, start=StateSnapshot(*self.workload.state, self.recipes)).resident_on(device)
 
     def resident_on(self, device: torch.device) -> "TaskAssignment":
-        """With tensors of data moved to a GPU once, if they take under a quarter of what is free there."""
-        if device.type != "cuda":
-            return self
-        start = self.start
-        assert start is not None
+        """Return a copy whose tensors of data are on the GPU, if they take under a quarter of its free memory."""
 
         def moved(source: Source) -> Source:
-            if not (isinstance(source, Examples) and isinstance(source.store, TensorColumns)):
+            if device.type != "cuda" or not (isinstance(source, Examples) and isinstance(source.store, TensorColumns)):
                 return source
             columns = leaves(source.store)
-            if start.arrays.holds_any(columns):  # the user's code may change them as it trains
+            if self.start.arrays.holds_any(columns):  # The user's code may change them as it trains.
                 return source
             fits = sum(column.nbytes for column in columns) < torch.cuda.mem_get_info(device)[0] / 4
             return replace(source, store=map_leaves(lambda column: column.to(device), source.store)) if fits else source
 
-        sources, gathered = ({k: moved(v) for k, v in each.items()} for each in (self.workload.sources, self.gathered))
+        sources = {split: moved(source) for split, source in self.workload.sources.items()}
+        gathered = {split: moved(source) for split, source in self.gathered.items()}
         return replace(self, workload=replace(self.workload, sources=sources), gathered=gathered)
 
     def do(self, job: Job, device: torch.device) -> Ended:
-        assert self.start is not None
-        if job.is_audited and job.speedups:
-            return self._audit(job, device)
-        first, trace, was_known = job.runs[0], list[float](), self.start.data_changes
+        """Train a job's runs, or audit its speed-ups, and put the user's objects back afterwards."""
+        knew_of_changes = self.start.data_changes
         with self._isolated(device) as recorder:
-            repeat = Repeat(self._workload(job.speedups, first), first.seed, device)
-            if first.name == UNTRAINED:
-                outcomes = [loop.untrained(repeat)]
-            else:
-                settings = [(self.recipes[run.name], run.settings) for run in job.runs]
-                losses = trace if job.is_audited else None
-                outcomes = loop.train(repeat, settings, first.is_tested, job.speedups, losses, job.keeps_weights)
-        if self.start.data_changes and not was_known:  # scoring may have changed what its snapshots skipped
+            ended = self._audit(job, device) if job.is_audited and job.speedups else self._train(job, device)
+        if self.start.data_changes and not knew_of_changes:  # Scoring may have changed what its snapshots skipped.
             return self.do(job, device)
         if READ_ONCE in job.speedups and self.start.has_put_back(self.shared):
-            outcomes = [Outcome("failed", error=f"SteepestError: {DATA_CHANGED}") for _ in outcomes]
-        reading = recorder.inputs.reading
-        for outcome in outcomes:
+            failures = [Outcome("failed", error=f"SteepestError: {DATA_CHANGED}") for _ in job.runs]
+            ended = Ended(failures, objection=DATA_CHANGED)
+        ended.inputs, reading = recorder.inputs, recorder.inputs.reading
+        for outcome in ended.outcomes:
             outcome.ways, outcome.reading = sorted(job.speedups), reading
-        return Ended(outcomes, self._probe_numbers(device) + trace if job.is_audited else [], recorder.inputs)
+        if ended.trace:  # The audited run has one optimizer, and the others too may need what a worker lacks.
+            for name, settings in self.probes.items():
+                with self._isolated(device):
+                    ended.trace[:0] = probe(self.recipes[name], settings, Repeat(self.workload, PROBE_SEED, device))[1]
+        return ended
 
     def try_stack(self, device: torch.device) -> str:
-        """Return what one stacked step shows to stand in the way of stacks, or ""."""
+        """Take one stacked step. Return what stands in the way of stacks, or ""."""
         with self._isolated(device):
             return try_stack(Repeat(self.workload, PROBE_SEED, device))
 
+    def _train(self, job: Job, device: torch.device) -> Ended:
+        first, losses = job.runs[0], list[float]()
+        repeat = Repeat(self._workload(job.speedups).for_run(first), first.seed, device)
+        if first.name == UNTRAINED:
+            return Ended([loop.untrained(repeat)])
+        settings = [(self.recipes[run.name], run.settings) for run in job.runs]
+        trace = losses if job.is_audited else None
+        return Ended(loop.train(repeat, settings, first.is_tested, job.speedups, trace, job.keeps_weights), losses)
+
     def _audit(self, job: Job, device: torch.device) -> Ended:
-        """Its runs are all the same one. The outcome is the plain run's, and so is the trace if it can be trusted."""
-        assert self.start is not None
-        run, was_known, precision = job.runs[0], self.start.data_changes, self.workload.precision
-        setting = self.recipes[run.name], run.settings
+        """Audit the job's run. Return its plain outcome, with its losses if a worker can repeat them."""
+        run, precision = job.runs[0], self.workload.precision
         # Lanes run the plain loop's own kernels, so they are audited in the precision that trains. The others use
         # other kernels, whose rounding in half precision would hide what they do to the user's code.
         if precision in HALVES and LANES not in job.speedups:
             precision = "fp32"
 
-        def training(speedups: frozenset[str], size: int) -> loop.Training:
-            workload = replace(self._workload(speedups, run), precision=precision)
-            return loop.Training(Repeat(workload, run.seed, device), [setting] * size, speedups)
+        def training(speedups: Collection[str], size: int) -> loop.Training:
+            repeat = Repeat(replace(self._workload(speedups).for_run(run), precision=precision), run.seed, device)
+            return loop.Training(repeat, [(self.recipes[run.name], run.settings)] * size, speedups)
 
-        with self._isolated(device) as recorder:
-            plain, fast = partial(training, frozenset(), 1), partial(training, job.speedups, len(job.runs))
-            audited = audit(plain, fast, tolerance_for(job.speedups, precision), self.start, run.is_tested)
-            if READ_ONCE in job.speedups and self.start.has_put_back(self.shared):
-                audited.objection = DATA_CHANGED
-        if self.start.data_changes and not was_known:
-            return self._audit(job, device)
-        outcome = audited.outcomes[0] if audited.outcomes else Outcome("failed")
-        is_true_run = outcome.status == "ok" and precision == self.workload.precision
-        trace = self._probe_numbers(device) + audited.trace if is_true_run else []
-        return Ended([outcome], trace, recorder.inputs, audited.objection)
+        plain, fast = partial(training, (), 1), partial(training, job.speedups, len(job.runs))
+        ended = audit(plain, fast, tolerance_for(job.speedups, precision), self.start, run.is_tested)
+        return (
+            ended
+            if ended.outcomes[0].status == "ok" and precision == self.workload.precision
+            else replace(ended, trace=[])
+        )
 
-    def _probe_numbers(self, device: torch.device) -> list[float]:
-        """The audited run has one optimizer, and the others too may depend on something that a worker lacks."""
-        numbers = []
-        for name, settings in self.probes.items():
-            with self._isolated(device):
-                numbers += probe(self.recipes[name], settings, Repeat(self.workload, PROBE_SEED, device))[1]
-        return numbers
-
-    def _workload(self, speedups: Collection[str], run: Planned | None = None) -> Workload:
-        workload = self.workload if run is None else self.workload.for_run(run)
+    def _workload(self, speedups: Collection[str]) -> Workload:
         if READ_ONCE in speedups and self.gathered:
-            return replace(workload, sources={**workload.sources, **self.gathered})
-        return workload
+            return replace(self.workload, sources={**self.workload.sources, **self.gathered})
+        return self.workload
 
     @contextmanager
     def _isolated(self, device: torch.device) -> Iterator[Recorder]:
-        assert self.start is not None
-        with (
-            torch_settings(device, self.threads, self.workload.precision),
-            self.start,
-            Recorder() as recorder,
-        ):
+        with torch_settings(device, self.threads, self.workload.precision), self.start, Recorder() as recorder:
             yield recorder
         release_memory(device, self.is_large)
 
 
 def release_memory(device: torch.device, is_large: bool) -> None:
+    """Free the last model, which optimizers and CUDA graphs hold in reference cycles, unless it is small."""
     if is_large or device.type == "cuda":
-        gc.collect()  # optimizers and graphs hold the last model in cycles
+        gc.collect()
     if device.type == "cuda":
-        torch.cuda.empty_cache()  # each graph had a pool of its own
+        torch.cuda.empty_cache()  # Each CUDA graph had a memory pool of its own.

@@ -1,7 +1,8 @@
-"""Puts batches through a model, in the ordinary way."""
+"""The forward and backward passes of a training step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,67 +15,70 @@ from steepest.runners.task.precision import LossScale
 from steepest.runners.task.workload import Repeat, batch_length, weights
 from steepest.seeds import derive
 from steepest.tasks.sources import map_leaves
-from steepest.torch_internals import multiply_each, stored_values
+from steepest.torch_internals import foreach_mul_, stored_values
 
 Measure = Callable[[nn.Module, Any], Any]
 
 
 class Engine:
-    """Does one model's passes. Results have a leading axis, as subclasses have a row for each run."""
+    """Puts batches through one model. Results have a row for each run, because subclasses train `size` runs."""
 
-    size = 1
-
-    def __init__(self, repeat: Repeat) -> None:
-        self.repeat, self.model = repeat, repeat.new_model()
-        self.models = [self.model]  # one for each row, or one for all
+    def __init__(self, repeat: Repeat, size: int = 1) -> None:
+        self.repeat, self.size, self.model = repeat, size, repeat.new_model()
+        self.models = [self.model]  # Lanes have a model for each row.
+        self.stacked: list[Tensor] = []  # A stack has one model, and keeps the weights of its rows here.
+        self.parameters = list(self.model.parameters())
         self.scale = LossScale() if repeat.workload.precision == "fp16" else None
         self.layout: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.strays: set[nn.Parameter] = set()
-        self.parameters = list(self.model.parameters())
+        # Costly checks are made in the first two and last two steps, and some in every step of an audit.
+        self.is_inspected = self.is_audited = False
 
     def member(self, row: int, apart: bool = False) -> AbstractContextManager[Any]:
-        """While it is entered, `model` has this row's weights; if `apart`, in memory of their own."""
+        """Give `model` this row's weights for the length of a `with` block. With `apart`, they are copies."""
         return nullcontext()
 
     def apply(self, measure: Measure, batch: Any) -> Any:
-        """`measure(model, batch)` for each row."""
+        """Return `measure(model, batch)` for each row."""
         with self.layout():
             return map_leaves(lambda leaf: leaf[None], measure(self.model, batch))
 
-    def evaluate(self) -> None:
+    def eval(self) -> None:
+        """Put every row's model in evaluation mode."""
         for model in self.models:
             model.eval()
 
-    def snapshot(self, tensors: Iterable[Tensor] | None = None) -> StateSnapshot:
+    def snapshot(self, every_row: bool = False) -> StateSnapshot:
         """Save all that the user's code can change while training pauses."""
-        kept = weights(self.model) if tensors is None else tensors
-        return StateSnapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
+        models, stacked = (self.models, self.stacked) if every_row else ([self.model], [])
+        layers = (layer for model in models for layer in model.modules())
+        tensors = chain(stacked, *map(weights, models))
+        return StateSnapshot(*layers, *self.repeat.workload.state, brief=True, weights=tensors)
 
     def pause(self) -> StateSnapshot:
-        """Like `snapshot`, but of every row. The gradients are freed to make room for it."""
+        """Take a snapshot of every row. The gradients are freed to make room for it."""
         for parameter in self.parameters:
             parameter.grad = None
-        return self.snapshot()
+        return self.snapshot(every_row=True)
 
     def backward(self, batches: list[Any], step: int, create_graph: bool = False) -> Tensor:
-        """Leave the gradients of one step in the model, and return the losses. A second call repeats the masks."""
+        """Leave the gradients of one step in the model, and return the losses. A second call repeats the dropout."""
         lengths = [batch_length(batch) for batch in batches] if len(batches) > 1 else [1]
-        losses = []
+        losses, self.is_inspected = [], min(step, self.repeat.workload.steps - 1 - step) < 2
         for position, (batch, length) in enumerate(zip(batches, lengths, strict=True)):
             reseed_step(derive(self.repeat.seed, "forward", step, position), self.repeat.device)
-            is_inspected = min(step, self.repeat.workload.steps - 1 - step) < 2
-            loss = self._differentiate(batch, length / sum(lengths), position == 0, create_graph, is_inspected)
+            loss = self._differentiate(batch, length / sum(lengths), position == 0, create_graph)
             if (counted := self.repeat.counted(batch)) is not None:
-                loss = loss.where(counted.any(), loss.nan_to_num())  # a mean of no labels is NaN, but no divergence
+                loss = loss.where(counted.any(), loss.nan_to_num())  # The mean over no labels is NaN.
             losses.append(loss)
         if self.scale is not None:
             with torch.no_grad():
-                self.scale.unscale(self._gradients())
+                self.scale.unscale(self.gradient_values())
         if (limit := self.repeat.task.clip) is not None:
             self._clip(limit)
         return sum(losses[1:], losses[0])
 
-    def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
+    def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool) -> Tensor:
         """Put `share` of the loss's gradient in `.grad`, or add it unless `first`, and return the losses."""
         # A loss may call `backward` for its own ends, as an adversarial attack does. That is no part of the step.
         earlier = [None if first else parameter.grad for parameter in self.parameters]
@@ -84,11 +88,11 @@ class Engine:
             loss = self.repeat.loss(self.model, batch)
         for parameter, gradient in zip(self.parameters, earlier, strict=True):
             parameter.grad = gradient
-        if is_inspected:
+        if self.is_inspected:
             self._refuse_strays(loss)
         loss = loss if share == 1 else loss * share
         scaled = loss if self.scale is None else loss * self.scale.value
-        if create_graph:  # `backward(create_graph=True)` would warn of a cycle, which the next step breaks
+        if create_graph:  # `backward(create_graph=True)` would warn of a cycle, which the next step breaks.
             trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
             gradients = torch.autograd.grad(scaled, trainable, create_graph=True, allow_unused=True)
             for parameter, gradient in zip(trainable, gradients, strict=True):
@@ -107,7 +111,7 @@ class Engine:
                 waiting += [following for following, _ in node.next_functions]
         reached = (getattr(node, "variable", None) for node in nodes)
         found = {leaf for leaf in reached if isinstance(leaf, nn.Parameter)}.difference(self.parameters)
-        if lasting := found & self.strays:  # some models make one afresh in each pass
+        if lasting := found & self.strays:  # Some models make a new parameter in each pass.
             shapes = ", ".join(map(str, sorted({tuple(parameter.shape) for parameter in lasting})[:3]))
             raise SteepestError(
                 f"The loss depends on trainable parameters that are not the model's, with shapes such as {shapes}, and "
@@ -116,21 +120,23 @@ class Engine:
             )
         self.strays = found
 
-    def _gradients(self) -> list[Tensor]:
+    def gradient_values(self) -> list[Tensor]:
+        """Return the model's gradients, or for a sparse one its stored values."""
         for parameter in self.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
         return [stored_values(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
 
     def _clip(self, limit: float) -> None:
-        clip(self._gradients(), limit)
+        clip(self.gradient_values(), limit)
 
 
 @torch.no_grad()
 def clip(gradients: list[Tensor], limit: float) -> None:
-    multiply_each(gradients, clipping_factor(nn.utils.get_total_norm(gradients), limit))
+    """Scale the gradients in place, so that their total norm is at most `limit`."""
+    foreach_mul_(gradients, clipping_factor(nn.utils.get_total_norm(gradients), limit))
 
 
 def clipping_factor(norm: Tensor, limit: float) -> Tensor:
-    """As in `clip_grad_norm_`, which takes neither sparse nor stacked gradients."""
+    """Return the factor of `clip_grad_norm_`, which itself takes neither sparse nor stacked gradients."""
     return (limit / (norm + 1e-6)).clamp(max=1)

@@ -1,4 +1,4 @@
-"""Mixed precision."""
+"""Training in half precision: autocast, and the loss scale of fp16."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from steepest.tasks.sources import map_leaves
-from steepest.torch_internals import multiply_each
+from steepest.torch_internals import foreach_mul_
 
 _ATTENTION = functional.scaled_dot_product_attention, functional.multi_head_attention_forward
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -20,6 +20,7 @@ GROWTH_STEPS = 2000
 
 @contextmanager
 def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    """Run a forward pass in "bf16" or "fp16"."""
     with torch.autocast(device.type, HALVES[precision]), _AttentionInFp32() if device.type == "cpu" else nullcontext():
         yield
 
@@ -33,7 +34,8 @@ class LossScale:
     has_overflowed: bool = False
 
     def unscale(self, gradients: list[Tensor]) -> None:
-        multiply_each(gradients, 1 / self.value)
+        """Divide the gradients by the scale, note whether they have overflowed, and adjust the scale."""
+        foreach_mul_(gradients, 1 / self.value)
         self.has_overflowed = not torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
         self.sound_steps = 0 if self.has_overflowed else self.sound_steps + 1
         if self.has_overflowed or self.sound_steps % GROWTH_STEPS == 0:
@@ -41,6 +43,7 @@ class LossScale:
 
 
 def widened(leaf: Any) -> Any:
+    """Return a tensor of half precision as float32, and anything else as it is."""
     return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALVES.values() else leaf
 
 

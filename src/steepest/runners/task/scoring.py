@@ -1,4 +1,4 @@
-"""The loss and the metric of an engine's models on held-out data. Training sees nothing of it."""
+"""Scores models on held-out data, and undoes whatever that changes, so that training sees nothing of it."""
 
 import inspect
 import math
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -20,23 +21,29 @@ from steepest.runners.task.engine import Engine
 from steepest.runners.task.precision import widened
 from steepest.runners.task.workload import Repeat, batch_length
 from steepest.tasks.sources import join, map_leaves
+from steepest.torch_internals import BatchNorm
+
+BATCH_NORM_BATCHES = 50
 
 
 class Score(NamedTuple):
+    """A model's metric and mean loss on one split."""
+
     metric: float
     loss: float
 
     @property
     def status(self) -> Status:
+        """The status of a run that ends with this score."""
         return "diverged" if not math.isfinite(self.loss) else "ok" if math.isfinite(self.metric) else "undefined"
 
 
 @torch.no_grad()
 def score(engine: Engine, split: str) -> list[Score]:
-    """A score for each row. The user's metric is never shown a model whose loss is not finite."""
+    """Return a score for each row. The user's metric is never shown a model whose loss is not finite."""
     repeat, task = engine.repeat, engine.repeat.task
     with engine.pause() as before:
-        losses, measured, targets = _pass(engine, split, before)
+        losses, measured, targets = _measure_split(engine, split, before)
     hits = _table(measured, "hits").sum(0).tolist() if task.is_accuracy else []
 
     def metric(row: int, loss: float) -> Any:
@@ -58,36 +65,59 @@ def score(engine: Engine, split: str) -> list[Score]:
 
 
 def further_metrics(engine: Engine) -> dict[str, list[float | None]]:
-    """On the test data, each as if it were the task's own."""
+    """Return each of the task's further `metrics` for each row, on the test data."""
     repeat, task, found = engine.repeat, engine.repeat.task, {}
     try:
         for name, metric in task.metrics.items():
             scorer = {"metric": metric, "evaluate": None} if task.loss is not None else {"evaluate": metric}
             repeat.task = replace(task, **scorer, higher_is_better=True if callable(metric) else None, metrics={})
-            found[name] = [each.metric if each.status == "ok" else None for each in score(engine, "test")]
+            found[name] = [row.metric if row.status == "ok" else None for row in score(engine, "test")]
     finally:
         repeat.task = task
     return found
 
 
-def _pass(engine: Engine, split: str, before: StateSnapshot) -> tuple[list[float], list[dict[str, Any]], list[Any]]:
-    """The mean loss of each row, what was measured on each batch, and the targets if the metric needs them."""
+@torch.no_grad()
+def redo_batch_norm(engine: Engine, row: int) -> None:
+    """Compute one run's BatchNorm statistics anew, for weights other than those that it trained on."""
+    repeat = Repeat(engine.repeat.workload, engine.repeat.seed, engine.repeat.device)
+    with engine.member(row):
+        if not (layers := [layer for layer in engine.model.modules() if isinstance(layer, BatchNorm)]):
+            return
+        with engine.snapshot():  # These passes are no training steps, so they must advance no counter or queue.
+            repeat.forward(engine.model, next(repeat.training_batches()))  # The model may freeze layers as it runs.
+            layers = [layer for layer in layers if layer.training]
+            for layer in layers:
+                layer.reset_running_stats()
+                layer.momentum = None  # This gives a plain mean over the batches.
+            batches = min(BATCH_NORM_BATCHES, repeat.splits["train"].batch_count or BATCH_NORM_BATCHES)
+            for batch in islice(repeat.training_batches(), batches if layers else 0):
+                repeat.forward(engine.model, batch)
+            statistics = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
+        for buffer, value in statistics:
+            buffer.copy_(value)
+
+
+def _measure_split(
+    engine: Engine, split: str, before: StateSnapshot
+) -> tuple[list[float], list[dict[str, Any]], list[Any]]:
+    """Return each row's mean loss, what was measured on each batch, and the targets if the metric needs them."""
     repeat, task = engine.repeat, engine.repeat.task
     measured, lengths, targets = [], [], []
-    engine.evaluate()
+    engine.eval()
     for batch in repeat.held_out_batches(split):
         counted = repeat.counted(batch) if repeat.workload.labels.is_mean else None
         lengths.append(batch_length(batch) if counted is None else _set_aside(counted.sum()))
         if callable(task.metric):
             targets.append(map_leaves(Tensor.cpu, batch[-1]))
         part = engine.apply(partial(_measure, repeat), batch)
-        measured.append({name: each if name == "outputs" else _set_aside(each) for name, each in part.items()})
-        if task.batch_loss is not None:  # it is a training step, which may have learnt the batch's labels
+        measured.append({name: value if name == "outputs" else _set_aside(value) for name, value in part.items()})
+        if task.batch_loss is not None:  # It is a training step, which may have learnt the batch's labels.
             before.restore(quick=True)
-            engine.evaluate()
+            engine.eval()
     if not measured:
         raise SteepestError(f"{split} gave no batches. Its function must start afresh each time it is called.")
-    shares = list(map(int, lengths))  # only now, as reading a number makes a GPU wait
+    shares = list(map(int, lengths))  # They are read only now, as reading a number makes a GPU wait.
     table = _table(measured, "loss").flatten(1)
     # A batch with no labels has no share, and a loss of NaN.
     losses = sum((row * n for row, n in zip(table, shares, strict=True) if n), torch.zeros_like(table[0])) / sum(shares)
@@ -107,8 +137,8 @@ def _table(measured: list[dict[str, Any]], name: str) -> Tensor:
 
 
 def _takes_targets_first(metric: Callable[..., Any]) -> bool:
-    """As scikit-learn's do."""
-    with suppress(ValueError):  # a built-in with no signature
+    """The metrics of scikit-learn take the targets first."""
+    with suppress(ValueError):  # A built-in function may have no signature.
         return list(inspect.signature(metric).parameters)[:1] == ["y_true"]
     return False
 
@@ -117,9 +147,9 @@ def _measure(repeat: Repeat, model: nn.Module, batch: Any) -> dict[str, Any]:
     if repeat.task.is_accuracy:
         return dict(zip(("loss", "hits"), count_hits(repeat, model, batch), strict=True))
     loss, outputs = repeat.forward(model, batch)
-    if callable(repeat.task.metric):  # NumPy, which most metrics use, has no bf16
+    if callable(repeat.task.metric):  # NumPy, which most metrics use, has no bf16.
         return {"loss": loss, "outputs": map_leaves(lambda leaf: widened(leaf).cpu(), outputs)}
-    return {"loss": loss.clone()}  # it may be a tensor of the model's, which is about to be restored
+    return {"loss": loss.clone()}  # It may be a tensor of the model's, which is about to be restored.
 
 
 def _whole(batches: list[Any], what: str) -> Any:

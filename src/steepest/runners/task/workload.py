@@ -1,11 +1,11 @@
-"""A task with every open question settled, and one repeat's view of it."""
+"""A task whose length and splits are settled, and the models and batches that it gives for one seed."""
 
 from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,16 +22,16 @@ from steepest.tasks.sources import Examples, Source, leaves, map_leaves, users_o
 from steepest.tasks.task import Task
 from steepest.torch_internals import process_hook_tables
 
-PROBE_SEED = 0  # for probe steps, whatever the study's seed
+PROBE_SEED = 0  # The checks use this seed, whatever the study's is.
 
 
 @dataclass(frozen=True)
 class LabelUse:
     """How the loss hands the targets to torch's own cross-entropy, however that is wrapped."""
 
-    ignored: int | None = None  # the class label that it skips, if it is known to take the targets as they are
-    is_mean: bool = False  # the loss is nothing but a mean over the other labels
-    are_changed: bool = False  # as in 1…K to 0…K−1
+    ignored: int | None = None  # The label that it skips, if it is known to take the targets as they are.
+    is_mean: bool = False  # The loss is nothing but a mean over the other labels.
+    are_changed: bool = False  # It changes the labels first, as from 1…K to 0…K−1.
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,13 @@ class Workload:
     precision: str = "fp32"
     compile: bool = False
     held_out_points: int = 1
-    narrow_floats: bool = True  # float64 data meets a model that is not float64
+    narrow_floats: bool = True  # float64 data becomes float32, unless the model is float64.
     labels: LabelUse = LabelUse()
-    _rows: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False)  # of the latest seed
+    _rows: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False)  # The latest seed's splits.
 
     @property
-    def curve_split(self) -> str:
+    def curve_split(self) -> Literal["val", "test"]:
+        """The split on which learning curves are scored."""
         return "val" if "val" in (*self.sources, *(self.holdout.splits if self.holdout else ())) else "test"
 
     @property
@@ -59,10 +60,11 @@ class Workload:
         return [self.task, *map(users_objects, self.sources.values()), *process_hook_tables()]
 
     def steps_of(self, run: Planned) -> int:
+        """Return the number of steps in a run, which may be a short one."""
         return run.steps or max(1, round(run.length * self.steps))
 
     def for_run(self, run: Planned) -> "Workload":
-        """At this run's length, into which the whole schedule is compressed."""
+        """Return the workload at this run's length, into which the whole schedule is compressed."""
         if run.length == 1 and self.steps_of(run) == self.steps:
             return self
         # A short run only finds settings, so it needs no curve, unless that picks its checkpoint.
@@ -70,6 +72,7 @@ class Workload:
         return replace(self, steps=self.steps_of(run), held_out_points=points)
 
     def splits(self, seed: int) -> dict[str, Source]:
+        """Return the data of each split. Those that the user did not give are drawn with this seed."""
         if self.holdout is None:
             return self.sources
         if seed not in self._rows:
@@ -80,7 +83,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class HeldOutBatches:
     """A split's batches. Evaluation code is written for a DataLoader, so this too has a length and a `dataset`."""
 
     source: Source
@@ -103,10 +106,10 @@ class Repeat:
     def __init__(self, workload: Workload, seed: int, device: torch.device) -> None:
         self.workload, self.task, self.seed, self.device = workload, workload.task, seed, device
         self.splits = workload.splits(seed)
-        self.epoch = 0  # of the latest training batch
+        self.epoch = 0  # The latest training batch came from this epoch.
 
     def built_model(self) -> nn.Module:
-        """What the task's model function gives for this seed."""
+        """Return what the task's model function gives for this seed."""
         reseed(derive(self.seed, "model"), self.device)
         model = self.task.model if isinstance(self.task.model, nn.Module) else self.task.model()
         if not isinstance(model, nn.Module):
@@ -114,27 +117,24 @@ class Repeat:
         return model
 
     def new_model(self) -> nn.Module:
-        """Ready to train. It may be the user's own object, so the task must be restored afterwards."""
+        """Return a model that is ready to train. It may be the user's own object, so restore the task afterwards."""
         model = self.built_model()
         model.to(self.device)
-        if isinstance(self.task.loss, nn.Module):  # it may hold class weights
-            self.task.loss.to(self.device, torch.float32 if self._has_wide_loss() else None)
-        at_rest = list(_parts_at_rest(model))
+        if isinstance(loss := self.task.loss, nn.Module):  # It may hold class weights.
+            is_wide = self.workload.narrow_floats and any(tensor.dtype == torch.float64 for tensor in weights(loss))
+            loss.to(self.device, torch.float32 if is_wide else None)
+        kept_in_eval = list(_parts_kept_in_eval(model))
         if any(map(nn.parameter.is_lazy, weights(model))):
             model.eval()
             with torch.no_grad():
                 self.loss(model, next(self.training_batches()))
         model.train()
-        for part in at_rest:
+        for part in kept_in_eval:
             part.eval()
         return model
 
-    def _has_wide_loss(self) -> bool:
-        tensors = weights(cast(nn.Module, self.task.loss))
-        return self.workload.narrow_floats and any(tensor.dtype == torch.float64 for tensor in tensors)
-
     def training_batches(self) -> Iterator[Any]:
-        """Pass after pass, without end. Seeding each batch keeps it the same whatever an optimizer has drawn."""
+        """Yield batches without end. Each is seeded, so random numbers that an optimizer draws do not change it."""
         generator = torch.Generator(self.device)
         for epoch in count():
             position = -1
@@ -147,8 +147,9 @@ class Repeat:
             if position < 0:
                 raise SteepestError("train gave no batches. Its function must start afresh each time it is called.")
 
-    def held_out_batches(self, split: str) -> HeldOut:
-        return HeldOut(self.splits[split], partial(self._seeded, split, derive(self.seed, split), None))
+    def held_out_batches(self, split: str) -> HeldOutBatches:
+        """Return the batches of "val" or "test", which can be read any number of times."""
+        return HeldOutBatches(self.splits[split], partial(self._seeded, split, derive(self.seed, split), None))
 
     def _seeded(self, split: str, seed: int, epoch: int | None) -> Iterator[Any]:
         source = self.splits[split]
@@ -165,6 +166,7 @@ class Repeat:
             yield self.prepared(batch)
 
     def prepared(self, batch: Any) -> Any:
+        """Move a batch to the device, and apply the task's `prepare`."""
         batch = map_leaves(self._placed, batch)
         return batch if self.task.prepare is None else self.task.prepare(batch)
 
@@ -175,10 +177,11 @@ class Repeat:
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
     def precision(self) -> AbstractContextManager[Any]:
+        """Return the context in which forward passes run."""
         return autocast(self.device, self.workload.precision) if self.workload.precision in HALVES else nullcontext()
 
     def forward(self, model: Any, batch: Any) -> tuple[Tensor, Any]:
-        """The batch's loss without the penalty, and the model's outputs where the task exposes them."""
+        """Return the batch's loss without the penalty, and the model's outputs where the task exposes them."""
         with self.precision():
             if self.task.loss is None:
                 assert self.task.batch_loss is not None
@@ -187,29 +190,30 @@ class Repeat:
             return self.task.loss(outputs, batch[-1]), outputs
 
     def counted(self, batch: Any) -> Tensor | None:
-        """Which of the batch's class labels the loss takes in, if it is known to take such labels."""
+        """Return a mask of the class labels that the loss counts, if it is known to take such labels."""
         ignored = self.workload.labels.ignored
         return None if ignored is None or batch[-1].is_floating_point() else batch[-1] != ignored
 
     def loss(self, model: Any, batch: Any) -> Tensor:
-        """What training minimises."""
+        """Return what training minimises: the batch's loss plus any penalty."""
         loss, _ = self.forward(model, batch)
         return loss if self.task.penalty is None else loss + self.task.penalty(model)
 
 
 def weights(model: nn.Module) -> Iterator[Tensor]:
+    """Return the model's parameters and buffers."""
     return chain(model.parameters(), model.buffers())
 
 
 def changing_weights(model: nn.Module) -> list[Tensor]:
-    """All that a step may change."""
-    return [*(each for each in model.parameters() if each.requires_grad), *model.buffers()]
+    """Return the tensors that a step may change: the trainable parameters and the buffers."""
+    return [*(tensor for tensor in model.parameters() if tensor.requires_grad), *model.buffers()]
 
 
-def _parts_at_rest(model: nn.Module) -> Iterator[nn.Module]:
-    """Those that were put in evaluation mode to stay so: frozen ones, and single layers of a part that trains.
+def _parts_kept_in_eval(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the parts that were put in evaluation mode to stay so: frozen ones, and single layers of one that trains.
 
-    Any other is just as its loader left it, which a loop's `model.train()` undoes.
+    Any other part is just as its loader left it, which a loop's `model.train()` undoes.
     """
     for part in model.children():
         trains = [parameter.requires_grad for parameter in part.parameters()]
@@ -218,9 +222,9 @@ def _parts_at_rest(model: nn.Module) -> Iterator[nn.Module]:
         if not part.training and (is_frozen or is_singled_out):
             yield part
         else:
-            yield from _parts_at_rest(part)
+            yield from _parts_kept_in_eval(part)
 
 
 def batch_length(batch: Any) -> int:
-    """A batch's weight in a mean over batches: the rows of its last tensor, which is usually the targets."""
+    """Return a batch's weight in a mean over batches: the rows of its last tensor, which is usually the targets."""
     return next((len(leaf) for leaf in reversed(leaves(batch)) if isinstance(leaf, Tensor) and leaf.ndim), 1)

@@ -1,11 +1,11 @@
-"""All that is done for a task before its first run."""
+"""All that is done for a task before its first run: the checks, its identity, and estimates of its cost."""
 
 import gc
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import replace
 
 from steepest.contenders.contender import Contender
 from steepest.contenders.resolved import ResolvedOptimizer, is_tuned, resolve
@@ -16,184 +16,170 @@ from steepest.execution.torch_settings import Arithmetic, torch_settings
 from steepest.identity.fingerprint import fingerprint, survey
 from steepest.identity.readings import digest_paths
 from steepest.identity.recorder import Recorder
-from steepest.isolation.overlap import overlap
 from steepest.isolation.snapshot import StateSnapshot
 from steepest.records import SHORT_LENGTH, TaskFacts
 from steepest.runners.base import Subject
 from steepest.runners.task.assignment import TaskAssignment, release_memory
-from steepest.runners.task.checks import optimizer as optimizer_checks
-from steepest.runners.task.checks import task as task_checks
-from steepest.runners.task.checks.data import Data, stack_long_list, take_in
-from steepest.runners.task.speedups.choice import LANES, STACKS, SpeedupFit
+from steepest.runners.task.checks.data import CheckedData
+from steepest.runners.task.checks.model import build_model, check_batches, probe_gradients
+from steepest.runners.task.checks.optimizer import check_users_optimizer, probe, state_bytes, time_steps
+from steepest.runners.task.engine import Engine
+from steepest.runners.task.scoring import further_metrics, score
+from steepest.runners.task.speedups import choice
 from steepest.runners.task.workload import PROBE_SEED, Repeat, Workload
-from steepest.tasks.sources import Examples, as_source, users_objects
+from steepest.tasks.sources import Examples
 from steepest.tasks.task import Task
-from steepest.torch_internals import process_hooks
+from steepest.torch_internals import process_hook_tables, process_hooks
 
-LARGE_BYTES = 2**25  # of weights; a model this large is collected before the next is built
-_NOT_CODE = ("train", "val", "test", "name", "notes")
-
-
-@dataclass(frozen=True)
-class CheckedTask:
-    """What the checks have found out about a task."""
-
-    subject: Subject
-    assignment: TaskAssignment
-    fit: SpeedupFit
-    fitting: dict[str, set[str]]  # the optimizers that a stack or a lane can take
-    job_bytes: int
-    rehearsal: task_checks.RunRehearsal
-    slowest_steps: dict[str, float]
+LARGE_BYTES = 2**25  # A model with more bytes of weights is freed before the next is built.
+CURVE_COST = 0.04  # Scoring for the learning curves may add this share to a run.
+FEWEST_POINTS, MOST_POINTS = 4, 50  # A learning curve has so many points.
 
 
-def preflight(task: Task, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> CheckedTask:
-    with torch_settings(site.device, site.threads, site.precision):
-        checked = _Preflight(task, contenders, tuning, site).run()
-    release_memory(site.device, checked.assignment.is_large)
-    return checked
+class Preflight:
+    """Checks a task and its optimizers with a few probe steps. Raises SteepestError for any fault that they show.
 
+    Attributes:
+        subject: What the study is told about the task.
+        assignment: What trains the jobs.
+        fit: The speed-ups that could help this task.
+        optimizers_for: The names of the optimizers that stacks can take, and of those that lanes can.
+        step_seconds: The time of a whole run without its optimizer, divided by its steps.
+        reading_share: The share of that time that is spent on reading batches.
+        longest_pause: The seconds that it takes to build the model or to score it, whichever is longer.
+        slowest_steps: The most seconds that a step of each optimizer took.
+    """
 
-class _Preflight:
     def __init__(self, task: Task, contenders: Sequence[Contender], tuning: Tuning, site: Site) -> None:
-        self.task, self.contenders, self.tuning, self.site = task, contenders, tuning, site
-        given = {"train": task.train, "val": task.val, "test": task.test}
-        bare = replace(task, train=(), val=None, test=None, group_by=None)
-        self.start = StateSnapshot(bare, contenders, tuning)
-        sources = {
-            split: stack_long_list(as_source(split, data, task), task, self.start)
-            for split, data in given.items()
-            if data is not None
-        }
-        self.workload = Workload(bare, sources, None, task.steps or 0, site.precision, site.compile)
-        self.start.add(*self.workload.state)
-        self.is_large = False
-        self.fitting: dict[str, set[str]] = {STACKS: set(), LANES: set()}
+        self.site, self.is_large = site, False
+        self.optimizers_for: dict[str, set[str]] = {choice.STACKS: set(), choice.LANES: set()}
         self.slowest_steps: dict[str, float] = {}
+        with torch_settings(site.device, site.threads, site.precision):
+            bare = replace(task, train=(), val=None, test=None, group_by=None)
+            code = survey((vars(bare) | {"name": "", "notes": ()}, process_hooks()))
+            self.start = StateSnapshot(bare, contenders, tuning, *code.modules, *process_hook_tables())
+            needs_val = task.score_at == "best" or any(is_tuned(contender, tuning) for contender in contenders)
+            self.data = data = CheckedData(task, bare, needs_val, self.start)
+            self.workload = Workload(bare, data.sources, data.holdout, task.steps or 0, site.precision, site.compile)
+            self.notes = [*task.notes, *data.notes]
+            with blame("Building the model"):
+                model_digest = self._check_model()
+            with blame("A probe step"):
+                numbers = self._check_training()
+            optimizers = {contender.name: self._check_optimizer(contender, tuning) for contender in contenders}
+            decisive = code.digest, data.digest, model_digest, numbers, digest_paths(task.reads), self.workload.steps
+            key = fingerprint((*decisive, *Arithmetic.current(), site.identity))
+            recipes = {name: optimizer.recipe for name, optimizer in optimizers.items()}
+            probes = {own.name: optimizers[own.name].usual_settings for own in filter(_is_users, contenders)}
+            self.assignment = TaskAssignment(
+                self.workload, recipes, data.gathered, data.shared, probes, site.threads, self.is_large, self.start
+            )
+        self.subject = Subject(
+            self._facts(), key, optimizers, site.environment, scores_untrained=True, short_length=SHORT_LENGTH
+        )
+        release_memory(site.device, self.is_large)
 
     @contextmanager
     def fresh(self, seed: int = PROBE_SEED) -> Iterator[Repeat]:
+        """Give a repeat of the task as it was handed over, and put the user's objects back afterwards."""
         if self.is_large:
             gc.collect()
         with self.start, Recorder():
             yield Repeat(self.workload, seed, self.site.device)
 
-    def run(self) -> CheckedTask:
-        task, bare, site = self.task, self.workload.task, self.site
-        code = survey(
-            ({f.name: getattr(bare, f.name) for f in fields(bare) if f.name not in _NOT_CODE}, process_hooks())
-        )
-        self.start.add(*code.modules)
-        tuned = task.score_at == "best" or any(is_tuned(contender, self.tuning) for contender in self.contenders)
-        data = take_in(task, self.workload.sources, tuned, self.start)
-        self.workload = replace(self.workload, sources=data.sources, holdout=data.holdout)
-        shared = (
-            overlap([bare], (users_objects(data.sources[split]) for split in data.gathered)) if data.gathered else []
-        )
-        data.gathered = {} if shared is None else data.gathered
-        with blame("Building the model"):
-            model_digest, notes = self._build()
-        with blame("A probe step"):
-            with self.fresh() as repeat:
-                self.workload = task_checks.check_batches(repeat, data.gathered)  # type: ignore[arg-type]
-            with self.fresh() as repeat:
-                fit, footprint, parameters = task_checks.size_up(repeat, site, bool(data.gathered))
-                self.workload = replace(self.workload, held_out_points=task_checks.held_out_points(repeat))
-            self.is_large = footprint.weights > LARGE_BYTES
-            numbers = self._first_numbers(data)
-        with blame("Scoring the untrained model"), self.fresh() as repeat:
-            rehearsal = task_checks.rehearse(repeat)
-        entrants = {contender.name: self._enter(contender) for contender in self.contenders}
-        decisive = (
-            code.digest,
-            data.digest,
-            model_digest,
-            digest_paths(task.reads),
-            self.workload.steps,
-            *Arithmetic.current(),
-        )
-        key = fingerprint((*decisive, self._rounded(numbers + rehearsal.scores, data), site.identity))
-        facts = self._facts(parameters, [*task.notes, *data.notes, *notes])
-        recipes = {name: entrant.recipe for name, entrant in entrants.items()}
-        probes = {each.name: entrants[each.name].usual_settings for each in self.contenders if _is_users(each)}
-        assignment = TaskAssignment(
-            self.workload,
-            recipes,
-            data.gathered,
-            probes,
-            site.threads,
-            self.is_large,
-            start=self.start,
-            shared=shared or (),
-        )
-        job_bytes = (1 if fit.obstacles[STACKS] else fit.stack) * footprint.run_bytes
-        slowest = {
-            name: each + rehearsal.run_seconds / self.workload.steps for name, each in self.slowest_steps.items()
-        }
-        subject = Subject(facts, key, entrants, site.environment, scores_untrained=True, short_length=SHORT_LENGTH)
-        return CheckedTask(subject, assignment, fit, self.fitting, job_bytes, rehearsal, slowest)
-
-    def _build(self) -> tuple[str, list[str]]:
-        """A hash of the model, and what the report must say of it."""
+    def _check_model(self) -> str:
+        """Check that the seed decides the model, settle the length of a run, and return a hash of the model."""
         built = []
         for seed in PROBE_SEED, PROBE_SEED, PROBE_SEED + 1:
             with self.fresh(seed) as repeat:
-                built.append(task_checks.build(repeat))
+                built.append(build_model(repeat))
         first, again, other = built
         if first.weights != again.weights:
             raise SteepestError(
                 "The model is not repeatable: the same seeds gave two sets of initial weights. Initialise it from the "
                 "global generators of torch, NumPy or `random`."
             )
-        steps = self.workload.steps
-        if self.task.epochs is not None:
-            batches = self.workload.splits(PROBE_SEED)["train"].batch_count or 0
-            steps = math.ceil(self.task.epochs * batches / self.task.accumulate)
-        self.workload = replace(self.workload, steps=steps, narrow_floats=not first.is_float64)
-        note = "Every repeat starts from the same weights, so the verdict is about this one starting point."
-        # It may hold something incidental, such as the time.
-        digest = first.whole if first.whole == again.whole else first.weights + first.layers
-        return digest, [note] if first.weights == other.weights and not first.is_lazy else []
-
-    def _first_numbers(self, data: Data) -> list[float]:
-        tries = []
-        for _ in range(2):
-            with self.fresh() as repeat:
-                tries.append(task_checks.first_numbers(repeat))
-        if data.repeatable and not math.isclose(tries[0][0], tries[1][0], rel_tol=1e-6):
-            raise SteepestError(
-                "Training is not repeatable: the same seeds gave two different losses. Draw random numbers from the "
-                "global generators of torch, NumPy or `random`, or from the one that augment is given."
+        if first.weights == other.weights and not first.is_lazy:
+            self.notes.append(
+                "Every repeat starts from the same weights, so the verdict is about this one starting point."
             )
-        return tries[0]
+        task, splits = self.workload.task, self.workload.splits(PROBE_SEED)
+        steps = task.steps or math.ceil((task.epochs or 0) * (splits["train"].batch_count or 0) / task.accumulate)
+        points = _curve_points(task, steps, splits[self.workload.curve_split].batch_count)
+        self.workload = replace(self.workload, steps=steps, held_out_points=points, narrow_floats=not first.is_float64)
+        # The model may hold something incidental, such as the time at which it was built.
+        return first.whole if first.whole == again.whole else first.weights + first.layers
 
-    def _rounded(self, numbers: list[float], data: Data) -> list[str]:
-        """They give away what no hash can see, such as a patched library. A GPU's sums vary in their last digits."""
-        digits = 6 if self.site.device.type == "cpu" else 2
-        return [f"{number:.{digits}g}" for number in numbers] if data.repeatable else []
+    def _check_training(self) -> list[str]:
+        """Check and time the passes through the model. Return losses, norms of gradients and scores, as text.
 
-    def _enter(self, contender: Contender) -> ResolvedOptimizer:
+        Those numbers give away changes that no hash can see, such as a patched library.
+        """
+        with self.fresh() as repeat:
+            self.workload = check_batches(repeat, self.data.gathered)
+        with self.fresh() as repeat:
+            self.fit = choice.fit(repeat, self.site, bool(self.data.gathered))
+        self.is_large = self.fit.weight_bytes > LARGE_BYTES
+        with self.fresh() as repeat:
+            first, _, _ = probe_gradients(Engine(repeat))
+        with self.fresh() as repeat:
+            started, engine = time.perf_counter(), Engine(repeat)
+            self.longest_pause = time.perf_counter() - started
+            self.parameters = sum(tensor.numel() for tensor in engine.parameters if tensor.requires_grad)
+            numbers, batch_seconds, reading_seconds = probe_gradients(engine)
+            if self.data.is_repeatable and not math.isclose(first[0], numbers[0], rel_tol=1e-6):
+                raise SteepestError(
+                    "Training is not repeatable: the same seeds gave two different losses. Draw random numbers from "
+                    "the global generators of torch, NumPy or `random`, or from the one that augment is given."
+                )
+            # Scoring comes after training batches, as it does in a run.
+            fixed_seconds = self.longest_pause
+            with blame("Scoring the untrained model"):
+                fixed_seconds += self._check_scoring(engine, numbers)
+        self.step_seconds = fixed_seconds / self.workload.steps + repeat.task.accumulate * batch_seconds
+        self.reading_share = repeat.task.accumulate * reading_seconds / self.step_seconds
+        digits = 6 if self.site.device.type == "cpu" else 2  # A GPU's sums vary in their last digits.
+        return [f"{number:.{digits}g}" for number in numbers] if self.data.is_repeatable else []
+
+    def _check_scoring(self, engine: Engine, numbers: list[float]) -> float:
+        """Add the untrained model's scores to `numbers`, and return the seconds that a run spends on scoring."""
+        workload, total = self.workload, 0.0
+        for split, times in ({"test": 1} | {workload.curve_split: workload.held_out_points}).items():
+            started = time.perf_counter()
+            (result,) = score(engine, split)
+            seconds = time.perf_counter() - started
+            if math.isnan(result.loss):
+                raise SteepestError(
+                    f"The untrained model's loss on the {split} data is NaN, so every run would count as diverged. "
+                    "Look for NaN in that data, or a batch with no label that the loss counts."
+                )
+            numbers += result
+            self.longest_pause, total = max(self.longest_pause, seconds), total + times * seconds
+        further_metrics(engine)
+        return total
+
+    def _check_optimizer(self, contender: Contender, tuning: Tuning) -> ResolvedOptimizer:
+        """Take probe steps with an optimizer, and return it with what they cost."""
         name = contender.name
         with blame(f"A probe step with {name}"):
             with self.fresh() as repeat:
-                entrant = resolve(contender, self.tuning, repeat.new_model)
+                resolved = resolve(contender, tuning, repeat.new_model)
             if _is_users(contender):
-                entrant = optimizer_checks.check_users_optimizer(name, entrant, self.fresh)
+                resolved = check_users_optimizer(name, resolved, self.fresh)
             with self.fresh() as repeat:
-                training, numbers = optimizer_checks.probe(entrant.recipe, entrant.usual_settings, repeat)
-                usual, self.slowest_steps[name] = optimizer_checks.time_steps(training) if numbers else (None, 0.0)
-        learner, factory = training.learners[0], getattr(entrant.recipe.factory, "func", entrant.recipe.factory)
+                training, numbers = probe(resolved.recipe, resolved.usual_settings, repeat)
+                usual_seconds, self.slowest_steps[name] = time_steps(training) if numbers else (None, 0.0)
+        learner, factory = training.learners[0], getattr(resolved.recipe.factory, "func", resolved.recipe.factory)
         is_stock = isinstance(factory, type) and factory.__module__.startswith(("steepest.optim.", "torch.optim."))
-        if learner.ordinary and is_stock and contender.groups is None:
-            self.fitting[STACKS].add(name)
-        if learner.ordinary:
-            self.fitting[LANES].add(name)
-        facts = replace(entrant.facts, step_seconds=usual, state_bytes=optimizer_checks.state_bytes(learner.optimizer))
-        return replace(entrant, facts=facts)
+        if learner.is_ordinary:
+            self.optimizers_for[choice.LANES].add(name)
+            if is_stock and contender.groups is None:
+                self.optimizers_for[choice.STACKS].add(name)
+        facts = replace(resolved.facts, step_seconds=usual_seconds, state_bytes=state_bytes(learner.optimizer))
+        return replace(resolved, facts=facts)
 
-    def _facts(self, parameters: int, notes: list[str]) -> TaskFacts:
-        task, workload, splits = self.task, self.workload, self.workload.splits(PROBE_SEED)
-        curve_split: Any = workload.curve_split
+    def _facts(self) -> TaskFacts:
+        task, workload, splits = self.workload.task, self.workload, self.workload.splits(PROBE_SEED)
         return TaskFacts(
             name=task.name,
             metric=task.metric_name,
@@ -201,13 +187,22 @@ class _Preflight:
             steps=int(workload.steps),
             epochs=task.epochs and int(task.epochs),
             batch_size=int(task.batch_size) if isinstance(splits["train"], Examples) else None,
-            parameters=parameters,
+            parameters=self.parameters,
             examples={split: len(part.rows) if isinstance(part, Examples) else None for split, part in splits.items()},
             split_afresh=list(workload.holdout.splits) if workload.holdout and not task.ordered else [],
-            curve_split=curve_split,
-            notes=notes,
+            curve_split=workload.curve_split,
+            notes=self.notes,
             score_at=task.score_at,
         )
+
+
+def _curve_points(task: Task, steps: int, held_out_batches: int | None) -> int:
+    """Choose how often a run is scored on held-out data."""
+    if task.score_at == "best" and (task.epochs or 0) >= FEWEST_POINTS - 1:  # People keep a checkpoint for each epoch.
+        return min(task.epochs or 0, steps)
+    # A training batch costs about as much as three held-out ones.
+    affordable = int(CURVE_COST * 3 * steps * task.accumulate / (held_out_batches or math.inf))
+    return min(max(FEWEST_POINTS, affordable), MOST_POINTS, steps)
 
 
 def _is_users(contender: Contender) -> bool:

@@ -19,9 +19,9 @@ from steepest.optim.engine.graphs import capture
 from steepest.runners.task.engine import Engine, Measure, clip
 from steepest.runners.task.workload import Repeat, changing_weights, weights
 from steepest.tasks.sources import join, leaves, map_leaves
-from steepest.torch_internals import add_each, copy_each
+from steepest.torch_internals import foreach_add_, foreach_copy_
 
-MOST_GRAPHS = 2  # of a lane; batches of further shapes go through the model itself
+MOST_GRAPHS = 2  # A lane captures so many graphs. Batches of further shapes go through the model itself.
 _PLAIN_VALUES = type(None), bool, int, float, str
 
 
@@ -29,12 +29,14 @@ class LaneEngine(Engine):
     """Gives each batch to several models. Without a GPU there is no graph to capture, and they take turns."""
 
     def __init__(self, repeat: Repeat, size: int) -> None:
-        super().__init__(repeat)
-        self.size, self.models = size, [self.model, *(repeat.new_model() for _ in range(size - 1))]
+        super().__init__(repeat, size)
+        self.models += [repeat.new_model() for _ in range(size - 1)]
         changing = [tensor.data_ptr() for model in self.models for tensor in changing_weights(model)]
         if size > 1 and set(changing[: len(changing) // size]) & set(changing[len(changing) // size :]) - {0}:
             raise SteepestError("the model function gives each run some of the same weights")
-        self.lanes = [(_CapturedLane if repeat.device.type == "cuda" else _Lane)(self, model) for model in self.models]
+        self.lanes = [
+            (_CapturedLane if repeat.device.type == "cuda" else _Lane)(repeat, model) for model in self.models
+        ]
 
     @contextmanager
     def member(self, row: int, apart: bool = False) -> Iterator[None]:
@@ -46,21 +48,16 @@ class LaneEngine(Engine):
 
     def apply(self, measure: Measure, batch: Any) -> Any:
         def one(model: nn.Module) -> Any:
-            reseed_step(self.seed, self.repeat.device)  # where a plain run's generators stand
+            reseed_step(seed, self.repeat.device)  # A plain run's generators would stand here.
             return map_leaves(lambda leaf: leaf[None], measure(model, map_leaves(_cloned, batch)))
 
-        self.seed = torch.initial_seed()
+        seed = torch.initial_seed()
         return join([one(model) for model in self.models])
 
-    def pause(self) -> StateSnapshot:
-        layers = (layer for model in self.models for layer in model.modules())
-        tensors = (tensor for model in self.models for tensor in weights(model))
-        return StateSnapshot(*layers, *self.repeat.workload.state, brief=True, weights=tensors)
-
-    def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
+    def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool) -> Tensor:
         seed = torch.initial_seed()
         # The audit's lanes are alike, so they would not show each other's writes to a tensor of the task's.
-        shared = StateSnapshot(*self.repeat.workload.state, brief=True) if is_inspected and self.size > 1 else None
+        shared = StateSnapshot(*self.repeat.workload.state, brief=True) if self.is_inspected and self.size > 1 else None
         try:
             losses = [lane.differentiate(batch, share, first, seed) for lane in self.lanes]
         finally:
@@ -76,8 +73,8 @@ class LaneEngine(Engine):
 
 
 class _Lane:
-    def __init__(self, lanes: LaneEngine, model: nn.Module) -> None:
-        self.repeat, self.model = lanes.repeat, model
+    def __init__(self, repeat: Repeat, model: nn.Module) -> None:
+        self.repeat, self.model = repeat, model
         self.trainable: list[Tensor] = []
         self.gradients: list[Tensor] = []
 
@@ -93,13 +90,13 @@ class _Lane:
         loss = self.repeat.loss(self.model, batch) * share
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         found = torch.autograd.grad(loss, trainable, allow_unused=True)
-        used = [(parameter, each) for parameter, each in zip(trainable, found, strict=True) if each is not None]
+        used = [(parameter, grad) for parameter, grad in zip(trainable, found, strict=True) if grad is not None]
         if not self.trainable:
             self.trainable = [parameter for parameter, _ in used]
             self.gradients = [torch.zeros_like(parameter) for parameter in self.trainable]
         if [id(parameter) for parameter, _ in used] != list(map(id, self.trainable)):
             raise SteepestError("the parameters that have gradients change from step to step")
-        (copy_each if first else add_each)(self.gradients, [each for _, each in used])
+        (foreach_copy_ if first else foreach_add_)(self.gradients, [grad for _, grad in used])
         self._attach()
         return loss.detach().reshape(1)
 
@@ -110,8 +107,8 @@ class _Lane:
 
 
 class _CapturedLane(_Lane):
-    def __init__(self, lanes: LaneEngine, model: nn.Module) -> None:
-        super().__init__(lanes, model)
+    def __init__(self, repeat: Repeat, model: nn.Module) -> None:
+        super().__init__(repeat, model)
         self.stream = torch.cuda.Stream()
         self.generator = torch.cuda.default_generators[torch.cuda.current_device()]
         # A replay reads its seed from tensors that belong to the generator's state, so lanes must not share one.
@@ -147,14 +144,14 @@ class _CapturedLane(_Lane):
         kept = [*weights(self.model), *self.gradients]
         before = StateSnapshot(*self.model.modules(), *self.repeat.workload.state, brief=True, weights=kept)
         with torch.autocast("cuda", enabled=False, cache_enabled=False):
-            with before:  # cuBLAS and cuDNN set themselves up on this stream, which they cannot in a capture
+            with before:  # cuBLAS and cuDNN set themselves up on this stream, which a capture forbids.
                 self._refill(map_leaves(_cloned, batch), share, first)
                 with _refusing_waits():
                     self._refill(map_leaves(_cloned, batch), share, first)
             try:
                 with before:
                     graph, loss = capture(lambda: self._refill(slots, share, first), self.stream)
-            except torch.AcceleratorError as error:  # the device is still of use after this one
+            except torch.AcceleratorError as error:  # The device is still usable after this error.
                 raise SteepestError(f"the step cannot be captured in a CUDA graph ({error})") from error
         tensors = [*weights(self.model)]
         addresses = [tensor.data_ptr() for tensor in tensors]
@@ -174,14 +171,14 @@ class _CapturedLane(_Lane):
 
 
 def _form(batch: Any) -> tuple[Any, ...] | None:
-    """What batches must share for one graph to serve them. None if a replay could not be given all of this one."""
+    """Return what batches must share for one graph to serve them, or None if this batch cannot be replayed."""
     form: list[Any] = []
     for leaf in leaves(batch):
         if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested:
             form.append((leaf.shape, leaf.dtype))
         elif type(leaf) in _PLAIN_VALUES:
             form.append(repr(leaf))
-        else:  # an object may hold tensors, and the graph would go on reading those of the first batch
+        else:  # An object may hold tensors, and the graph would go on reading those of the first batch.
             return None
     return tuple(form)
 
@@ -190,7 +187,7 @@ def _form(batch: Any) -> tuple[Any, ...] | None:
 def _refusing_waits() -> Iterator[None]:
     """A step that reads a tensor's value cannot be a graph."""
     mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

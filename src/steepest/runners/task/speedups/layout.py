@@ -1,4 +1,4 @@
-"""Channels-last, in which a CPU pools several times as fast. Convolutions alone gain nothing by it."""
+"""The channels-last memory format, in which a CPU pools several times as fast. Convolutions alone gain nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ _POOLS = functional.max_pool2d, torch.max_pool2d
 
 
 class ChannelsLast(TorchFunctionMode):
-    """From each convolution to the pooling after it, which is where `view` and dropout usually come next."""
+    """Uses the format from each convolution to the next max-pool, after which `view` and dropout usually come."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.conv2d and args and args[0].ndim == 4:
@@ -22,6 +22,8 @@ class ChannelsLast(TorchFunctionMode):
 
 
 class PoolFinder(TorchFunctionMode):
+    """Notes whether a forward pass has a max-pool that the format would speed up."""
+
     found = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -30,7 +32,7 @@ class PoolFinder(TorchFunctionMode):
 
 
 def _channels_last(images: Tensor) -> Tensor:
-    if images.shape[1] == 1:  # both layouts at once, and then torch goes by the strides
+    if images.shape[1] == 1:  # One channel is in both formats at once, and then torch goes by the strides.
         batch, _, height, width = images.shape
         return images.reshape(batch, height, width, 1).permute(0, 3, 1, 2)
     return images.contiguous(memory_format=torch.channels_last)

@@ -9,29 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from steepest.errors import SteepestError
-from steepest.isolation.snapshot import StateSnapshot
 from steepest.runners.task.engine import Engine, Measure, clipping_factor
-from steepest.runners.task.speedups.stacked_calls import Lookout, StackedCalls
+from steepest.runners.task.speedups.stacked_calls import CheckedStackedCalls, StackedCalls
 from steepest.runners.task.workload import Repeat, weights
 from steepest.torch_internals import tensor_tables
 
 
 class StackedEngine(Engine):
-    """There is one model, whose Python runs once for a step, as in a plain run. Only its tensors have rows.
+    """Trains a stack. There is one model, whose Python code runs once in a step, and only its tensors have rows.
 
     A member's weights and gradients are rows of the stacked tensors, so it takes any optimizer that updates in place.
     No operation mixes rows: a member that fills with NaN leaves the others alone.
     """
 
     def __init__(self, repeat: Repeat, size: int) -> None:
-        super().__init__(repeat)
-        self.size, self.is_audited = size, False
+        super().__init__(repeat, size)
         frozen = {parameter for parameter in self.parameters if not parameter.requires_grad}
         self.own = [tensor for tensor in weights(self.model) if tensor not in frozen]
         index = {tensor: place for place, tensor in enumerate(self.own)}
         tables = [table for layer in self.model.modules() for table in tensor_tables(layer)]
-        self.slots = [(table, name, index[each]) for table in tables for name, each in table.items() if each in index]
-        self.stacked = [torch.stack([each.detach()] * size).requires_grad_(each.requires_grad) for each in self.own]
+        self.slots = [(table, name, index[own]) for table in tables for name, own in table.items() if own in index]
+        self.stacked = [torch.stack([own.detach()] * size).requires_grad_(own.requires_grad) for own in self.own]
         self.trainable = [tensor for tensor in self.stacked if tensor.requires_grad]
         self.gradients = [torch.zeros_like(tensor) for tensor in self.trainable]
         self.members = [self._tensors_of(row) for row in range(size)]
@@ -46,7 +44,7 @@ class StackedEngine(Engine):
 
     def member(self, row: int, apart: bool = False) -> Any:
         tensors = self.members[row]
-        return self._holding([_like(each, each.detach().clone()) for each in tensors] if apart else tensors)
+        return self._holding([_like(tensor, tensor.detach().clone()) for tensor in tensors] if apart else tensors)
 
     @contextmanager
     def _holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
@@ -62,16 +60,13 @@ class StackedEngine(Engine):
 
     def apply(self, measure: Measure, batch: Any) -> Any:
         def one(*row: Tensor) -> Any:
-            with self._holding(row), Lookout(self.own) if self.is_audited else StackedCalls():
+            with self._holding(row), CheckedStackedCalls(self.own) if self.is_audited else StackedCalls():
                 return measure(self.model, batch)
 
         return torch.vmap(one, randomness="same")(*self.stacked)
 
-    def pause(self) -> StateSnapshot:
-        return self.snapshot([*self.stacked, *weights(self.model)])
-
-    def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool, is_inspected: bool) -> Tensor:
-        with _without_loops() if is_inspected or self.is_audited else nullcontext():
+    def _differentiate(self, batch: Any, share: float, first: bool, create_graph: bool) -> Tensor:
+        with _without_loops() if self.is_inspected or self.is_audited else nullcontext():
             losses = self.apply(self.repeat.loss, batch).reshape(-1)
         losses = losses if share == 1 else losses * share
         for total, gradient in zip(self.gradients, torch.autograd.grad(losses.sum(), self.trainable), strict=True):
@@ -88,11 +83,11 @@ class StackedEngine(Engine):
 @contextmanager
 def _without_loops() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members
+        warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the members.
         yield
 
 
 def _like(own: Tensor, values: Tensor) -> Tensor:
     tensor = nn.Parameter(values, own.requires_grad) if isinstance(own, nn.Parameter) else values
-    vars(tensor).update(vars(own))  # tags such as `_no_weight_decay`
+    vars(tensor).update(vars(own))  # These are tags such as `_no_weight_decay`.
     return tensor

@@ -1,4 +1,4 @@
-"""The calls to torch under `vmap`: two in quicker forms, and those that it would answer wrongly."""
+"""Calls to torch under `vmap`: two that have quicker forms there, and those that it would answer wrongly."""
 
 import sys
 from collections.abc import Callable
@@ -14,11 +14,13 @@ from steepest.torch_internals import is_under_vmap
 
 FEW_CLASSES = 64
 WIDE_INPUT = 128
-_HIDDEN = "requires_grad", "grad", "grad_fn", "is_leaf"  # vmap answers as if there were no autograd
+_HIDDEN = "requires_grad", "grad", "grad_fn", "is_leaf"  # vmap answers these as if there were no autograd.
 _PLAIN_MEAN = {"size_average": None, "reduce": None, "reduction": "mean", "label_smoothing": 0}
 
 
 class StackedCalls(TorchFunctionMode):
+    """Replaces a wide first layer and a plain cross-entropy with forms that are quicker in a stack."""
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and len(args) == 3 and _is_wide_first_layer(*args[:2]):
             return _first_layer(*args)
@@ -29,8 +31,8 @@ class StackedCalls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Lookout(StackedCalls):
-    """Objects to code that a stack misleads without an error. Its effect may be nil at the audit's rate alone."""
+class CheckedStackedCalls(StackedCalls):
+    """Also objects to code that a stack silently misleads, which may not show at the audit's learning rate."""
 
     def __init__(self, unstacked: list[Tensor]) -> None:
         self.unstacked = set(map(id, unstacked))
@@ -42,8 +44,8 @@ class Lookout(StackedCalls):
             if is_under_vmap(args[0]) and not asker.startswith("torch."):
                 raise SteepestError(f"the task reads a tensor's {attribute}, which a stack hides")
         elif attribute in (None, "data", "T", "mT"):
-            given = (each if isinstance(each, list | tuple) else [each] for each in (*args, *(kwargs or {}).values()))
-            if any(id(part) in self.unstacked for each in given for part in each):
+            given = (arg if isinstance(arg, list | tuple) else [arg] for arg in (*args, *(kwargs or {}).values()))
+            if any(id(part) in self.unstacked for parts in given for part in parts):
                 raise SteepestError("the task keeps one of the model's tensors in a variable of its own")
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -60,7 +62,7 @@ def _first_layer(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, ignored: int) -> Tensor:
-    """torch's own runs in Python there, and its softmax is slow along rows as short as ten classes."""
+    """Under vmap torch's own version runs in Python, and its softmax is slow along rows as short as ten classes."""
     counted = targets != ignored
     precision = torch.promote_types(logits.dtype, torch.float32)
     picked = logits.mT.contiguous().log_softmax(0, precision).gather(0, (targets * counted)[None])
