@@ -81,7 +81,7 @@ def package_stamp(name: str) -> str:
     found: list[str] = []
     with suppress(ImportError, ValueError):  # A module may have been made up at run time.
         if spec := importlib.util.find_spec(name):
-            found += spec.submodule_search_locations or [spec.origin or ""]
+            found += map(str, spec.submodule_search_locations or [spec.origin or ""])
     if not (places := [Path(place) for place in found if os.path.isabs(place) and is_library_file(place)]):
         return ""
     digest = hashlib.sha256(ascii(_required_versions(name)).encode())
