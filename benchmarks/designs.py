@@ -45,7 +45,7 @@ class Sweep:
 
     def regret(self, names: Sequence[str], name: str, lr: float) -> float:
         """How far the advice is behind the best optimizer at its best learning rate, in SDs between seeds."""
-        return (self._losses(name, lr, 1.0)[1].mean() - min(self.best[each] for each in names)) / self.sd
+        return (self._losses(name, lr, 1.0)[1].mean() - min(self.best[other] for other in names)) / self.sd
 
 
 class Played(NamedTuple):

@@ -39,7 +39,7 @@ def digits() -> tuple[torch.Tensor, torch.Tensor]:
 
 def characters():
     """The next character of Python's own help text, from the six before it."""
-    text = torch.tensor([min(ord(each), 127) for each in " ".join("".join(topics.values()).split())])
+    text = torch.tensor([min(ord(char), 127) for char in " ".join("".join(topics.values()).split())])
     windows = text.unfold(0, 7, 1)[torch.randperm(len(text) - 6, generator=torch.Generator().manual_seed(0))]
     layers = lambda: [nn.Embedding(128, 8), nn.Flatten(), *mlp(48, 128)]  # noqa: E731
     return layers, windows[:, :6], windows[:, 6], F.cross_entropy, len(windows) - 16_000

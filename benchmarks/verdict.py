@@ -153,7 +153,7 @@ def main(studies: int) -> None:
     for name, world in (WORLDS | HARD_WORLDS).items():
         rates = [error_rates(world, {repeats: False}, 2000) for repeats in (3, 10)]
         rates += [study_error_rates(world, studies, is_tuned) for is_tuned in (False, True)]
-        rows[name] = [max(each[promise] for promise in PROMISES) for each in rates]
+        rows[name] = [max(design[promise] for promise in PROMISES) for design in rates]
     show(["optimizers", "grid, 3 repeats", "grid, 10 repeats", "default, no tuning", "default"], rows)
 
     print("False overall winners in a suite: the worst of 2 or 5 optimizers and 3 or 10 repeats, 2,000 suites each\n")

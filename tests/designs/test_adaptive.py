@@ -37,7 +37,7 @@ def play(loss, optimizers=("adamw", "muon"), higher_is_better=False, **options):
         rounds.append(runs)
         for run in runs:
             study.tell(run, loss(run))
-    results, runs = study.results(), [run for each in rounds for run in each]
+    results, runs = study.results(), [run for asked in rounds for run in asked]
     whole = [run for run in runs if run.length == 1]
     cost = sum(run.length for run in runs)
     findings = results.study.summary.findings

@@ -112,7 +112,7 @@ def ending(outcome, names, untrained=None):
     for name in names:
         for run in runs_of(study, name):
             run.outcome = outcome
-    study.untrained = [untrained or each for each in study.untrained]
+    study.untrained = [untrained or start for start in study.untrained]
     return study
 
 

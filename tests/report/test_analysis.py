@@ -53,8 +53,7 @@ def test_tuning_never_sees_the_test_metric(make_study):
     def choices():
         standings = analyse(study).standings
         return {
-            each.name: (each.finding.settings, each.finding.edges, [run.trial for run in each.kept])
-            for each in standings
+            own.name: (own.finding.settings, own.finding.edges, [run.trial for run in own.kept]) for own in standings
         }
 
     before = choices()
@@ -118,5 +117,5 @@ def test_only_refusing_the_pilots_highest_rates_is_forgiven(make_study, trials, 
 
 def test_the_verdict_is_judges_with_the_studys_options(make_study):
     analysis = analyse(make_study(baseline="sgd", sequential=True))
-    scores = {each.name: each.scores for each in analysis.standings}
+    scores = {standing.name: standing.scores for standing in analysis.standings}
     assert analysis.verdict == judge(scores, sequential=True, baseline="sgd", resolution=1 / 1000)

@@ -18,7 +18,7 @@ def test_a_full_disk_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
         write_atomically(path, "new")
-    assert {each: each.read_bytes() for each in path.parent.iterdir()} == {path: "old é\n".encode()}
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == {path: "old é\n".encode()}
 
 
 def test_a_written_file_has_ordinary_permissions(tmp_path):
@@ -36,6 +36,6 @@ def test_plain_names_are_kept_and_reserved_ones_are_not():
 @given(st.text() | st.text("aA-_ ./", max_size=80))
 def test_names_are_portable_and_distinct_even_without_case(text):
     texts = {text, text.upper(), text.lower(), text + ".", text + " ", safe_name(text)}
-    names = {safe_name(each) for each in texts}
+    names = {safe_name(variant) for variant in texts}
     assert len(names) == len(texts)
     assert all(re.fullmatch(r"[a-z0-9_][a-z0-9_~-]{0,63}", name) for name in names)

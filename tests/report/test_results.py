@@ -58,7 +58,7 @@ def test_the_frames_and_files_agree_with_pandas_own_reduction_of_the_runs(saved)
     kept = runs.loc[runs.groupby(["optimizer", "repeat"])["val"].idxmax()]
     means = kept.groupby("optimizer")["test"].mean().to_dict()
     assert results.summary.set_index("optimizer")["mean"].to_dict() == pytest.approx(means)
-    assert {each["name"]: each["mean"] for each in read_json(results)["optimizers"]} == pytest.approx(means)
+    assert {row["name"]: row["mean"] for row in read_json(results)["optimizers"]} == pytest.approx(means)
     last = results.curves.query("kept and split == 'val' and step == 100")
     assert sorted(last["metric"]) == pytest.approx(sorted(kept["val"]))
 

@@ -124,7 +124,7 @@ def test_a_script_whose_tuning_is_in_doubt_is_not_called_tuned(saved, results_of
 def test_a_single_learning_rate_is_not_called_both_ends_of_a_search(saved, results_of):
     study = saved("adaptive-winner").study
     edges = {"adam": [Edge("lr", "high", 0.1)], "nadam": [Edge("lr", "low", 0.01), Edge("lr", "high", 0.01)]}
-    findings = {name: replace(each, edges=edges.get(name, [])) for name, each in study.summary.findings.items()}
+    findings = {name: replace(own, edges=edges.get(name, [])) for name, own in study.summary.findings.items()}
     text = told(results_of(replace(study, summary=replace(study.summary, findings=findings))))
     assert re.findall(r"(\w+) end of the search for (.*?\))\.", text) == [("high", "adam (0.1)")]
     assert "Only one lr has been tried for nadam (0.01)." in text
@@ -138,7 +138,7 @@ def test_short_runs_are_marked_and_never_scored(saved):
     assert set(results.curves.query("kept")["length"]) == {1}
     document = json.loads((results.folder / "results.json").read_text())
     assert [run["length"] for run in document["runs"]] == results.runs["length"].tolist()
-    figure = next(each for each in full_page(results.analysis).figures if each.name == "learning-rate")
+    figure = next(chart for chart in full_page(results.analysis).figures if chart.name == "learning-rate")
     assert sum(row.get("kind") == "short run" for row in figure.spec["data"]["values"]) == short
 
 

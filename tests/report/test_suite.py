@@ -63,7 +63,7 @@ def test_many_tasks_fit_a_terminal_and_are_saved(make_study, suite_of):
 def test_studies_with_uneven_seeds_are_combined_by_their_verdicts(saved, suite_of):
     winner = saved("adaptive-winner").study
     suite = suite_of(one=winner, two=winner)
-    assert min(len(each.scores) for each in suite["one"].analysis.ranked) < 3
+    assert min(len(standing.scores) for standing in suite["one"].analysis.ranked) < 3
     assert (suite.verdict.winner, suite.summary["mean_rank"].tolist()) == ("adam", [1, 2, 3])
 
     mixed = suite_of(one=replace(winner, baseline=None), two=saved("adaptive-tie").study)

@@ -102,7 +102,7 @@ def _has_columns(paper: Paper, names: Collection[str]) -> bool:
 
 
 def reproduction_class(tasks: Collection[str]) -> "Callable[..., Reproduction] | None":
-    """What a suite of these tasks is opened as, if they are columns of one paper."""
+    """Return the class that opens a suite of these tasks, if they are columns of one paper."""
     for paper in PAPERS.values():
         if tasks and _has_columns(paper, tasks):
             from steepest.papers.reproduction import Reproduction

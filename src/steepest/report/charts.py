@@ -126,7 +126,7 @@ def interval_figure(
         label = row.name if left <= mean <= right else f"{row.name}: {mean:.4g}"
         look = {"name": _keyed(index, label), "colour": BLUE if row.stands_out else SLATE}
         dots += [point(value, "circle", **look | {"colour": GREY}) for value in row.dots]
-        bars.append({"x": low, "x2": high, **look})
+        bars.append({"x": max(low, left), "x2": min(high, right), **look})
         marks += [point(limit, "", **look) for limit in (low, high) if not left <= limit <= right]
         marks.append(point(mean, "diamond" if row.stands_out else "circle", **look))
     colour = {"color": {"field": "colour", "type": "nominal", "scale": None}}
