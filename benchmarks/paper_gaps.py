@@ -21,8 +21,8 @@ from steepest.papers.training import contenders
 from steepest.tasks.builtin.datasets import FACE, LFW, load_images
 from steepest.tasks.builtin.downloads import fetch_unpacked
 from steepest.tasks.builtin.vision import image_task
-from steepest.tasks.image_folder import tree
 from steepest.tasks.image_folder.images import read_images
+from steepest.tasks.image_folder.layout import scan
 from steepest.tasks.image_folder.reading import ImageSet
 
 LFW_CROP = 83, 92, 166, 175  # the framing of Sanderson and Lovell's LFWcrop, which comes in the paper's 64×64
@@ -32,7 +32,7 @@ PRINTED_LOSS = 3.019e-4  # Tato and Nkambou's, for Adam's last step
 
 def faces(crop):
     """Split as scikit-learn's `train_test_split(random_state=42)` splits the photos in the order of their names."""
-    people = [person.images() for person in tree.scan(fetch_unpacked(LFW, "lfw")).subfolders]
+    people = [person.images for person in scan(fetch_unpacked(LFW, "lfw")).subfolders]
     people = sorted(sorted(photos) for photos in people if len(photos) >= 30)
     labels = torch.tensor([label for label, photos in enumerate(people) for _ in photos])
     pixels = torch.from_numpy(read_images([photo for photos in people for photo in photos], 64, crop))
@@ -84,7 +84,7 @@ def tato(names, factor):
     images = load_images("mnist", labelled=True)
     task = replace(image_task(images, "tato", "tato"), artifacts=partial(batch_losses, images.splits["train"]))
     return task, [
-        replace(each, fixed=each.fixed | {"lr": each.fixed["lr"] * factor}) for each in contenders(TATO, names)
+        replace(entry, fixed=entry.fixed | {"lr": entry.fixed["lr"] * factor}) for entry in contenders(TATO, names)
     ]
 
 

@@ -20,8 +20,8 @@ from steepest.tasks.builtin.downloads import (
     reading,
     unnested,
 )
-from steepest.tasks.image_folder import tree
 from steepest.tasks.image_folder.images import Box, image_sizes, read_images
+from steepest.tasks.image_folder.layout import scan
 from steepest.tasks.image_folder.reading import ImageSet, Pair
 
 _IDX_NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
@@ -142,8 +142,8 @@ def _split_in_quarters(classes: Sequence[Sequence[Path]], side: int, crop: Box |
 def _lfw(labelled: bool) -> ImageSet:
     folder = fetch_unpacked(LFW, "lfw")
     least, title, whole = (30, "LFW's set of people with 30 or more", 2_370) if labelled else (1, "LFW", 13_233)
-    folders = [person for person in tree.scan(folder).subfolders if person.name != folder.name]  # not a nested copy
-    people = [images for person in folders if len(images := person.images()) >= least]
+    folders = [person for person in scan(folder).subfolders if person.name != folder.name]  # That would be a copy.
+    people = [person.images for person in folders if len(person.images) >= least]
     remedy = f"Put the original photos in {folder / '<person>'}, or move the folder away to download them."
     if len(people) < 2:
         raise SteepestError(f"{folder} lacks LFW's folders of {least} or more images. {remedy}")
@@ -181,7 +181,7 @@ def _flowers() -> ImageSet:
     if not folder.is_dir():
         _download_flowers(folder)
     folder = unnested(folder)
-    classes = [tree.scan(folder / name).images() for name in _FLOWER_CLASSES]
+    classes = [scan(folder / name).images for name in _FLOWER_CLASSES]
     if not all(classes):
         raise SteepestError(f"{folder / _FLOWER_CLASSES[classes.index([])]} holds no images.")
     return _checked(_split_in_quarters(classes, 96), len(classes), "Kaggle Flowers", 4_317)

@@ -14,6 +14,7 @@ from steepest.tasks.task import Task
 
 
 def mlp() -> nn.Module:
+    """Build the demo's model."""
     return nn.Sequential(nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 10))
 
 

@@ -20,6 +20,7 @@ CHARACTERS = 1_115_394
 
 
 def next_character_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the mean cross-entropy over all positions of all windows."""
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 

@@ -1,7 +1,7 @@
 """A user's folder of images, decoded and sorted into splits and classes."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from steepest.errors import SteepestError
-from steepest.tasks.image_folder import tree
 from steepest.tasks.image_folder.images import read_images
-from steepest.tasks.image_folder.layout import ImagesByClass, find_images, find_splits
+from steepest.tasks.image_folder.layout import find_images, scan
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -25,40 +24,37 @@ class ImageSet:
     notes: Sequence[str] = ()
 
 
-def _in_order_of_content(pixels: np.ndarray, labels: list[int]) -> Pair:
-    """Sort the examples by class and then by pixels, so that the names and formats of the files decide nothing."""
-    order = sorted(range(len(labels)), key=lambda row: (labels[row], hashlib.sha256(pixels[row].data).digest()))
-    return torch.from_numpy(pixels[order]), torch.tensor(labels)[order]
-
-
-def _class_notes(splits: dict[str, tree.Folder], images: dict[str, ImagesByClass]) -> list[str]:
-    """Write the report's notes on the classes that were found, and on what the held-out splits lack."""
-    counts = [f"{name} ({sum(len(split[name]) for split in images.values()):,})" for name in images["train"]]
-    notes = [f"The {len(counts):,} classes and their numbers of images: {tree.short_list(counts)}."]
-    for split, folder in splits.items():
-        if split not in images:
-            notes.append(f"{folder.name}/ has no class folders, so the {split} split is taken off the training images.")
-        elif absent := [name for name, files in images[split].items() if not files]:
-            notes.append(f"{folder.name}/ lacks some classes, so its scores leave them out: {tree.short_list(absent)}.")
-    return notes
-
-
 def read_folder(path: Path, *, labelled: bool) -> ImageSet:
     """Decode every image below `path`. Unless the images are `labelled`, they need no class folders."""
-    root = tree.scan(path)
-    if not root.images():
-        raise SteepestError(f"{path} holds no images.")
-    folders = find_splits(root)
-    found = find_images(folders, labelled=labelled)
-    files = {
-        split: [(label, image) for label, images in enumerate(classes.values()) for image in images]
-        for split, classes in found.items()
-    }
-    paths = [image for examples in files.values() for _, image in examples]
-    pixels = np.split(read_images(paths), np.cumsum([len(examples) for examples in files.values()])[:-1])
-    splits = {
-        split: _in_order_of_content(images, [label for label, _ in examples])
-        for (split, examples), images in zip(files.items(), pixels, strict=True)
-    }
-    notes = _class_notes(folders, found) if labelled else []
-    return ImageSet(splits, len(found["train"]), notes + tree.left_out_notes(root, set(paths)))
+    root = scan(path)
+    if not root.images:
+        raise SteepestError(f"{path} holds no images. Their names must end in a suffix such as .jpg or .png.")
+    found = find_images(root, labelled=labelled)
+    paths = [image for classes in found.values() for images in classes.values() for image in images]
+    pixels, splits = read_images(paths), {}
+    for split, classes in found.items():
+        labels = [label for label, images in enumerate(classes.values()) for _ in images]
+        own, pixels = np.split(pixels, [len(labels)])
+        # The examples are sorted by their pixels, so that the names and formats of the files decide nothing.
+        order = np.lexsort(([hashlib.sha256(image.data).hexdigest() for image in own], labels))
+        splits[split] = torch.from_numpy(own[order]), torch.tensor(labels)[order]
+
+    notes = list(_notes_on_classes(found)) if labelled else []
+    unlabelled = sorted(set(root.images) - set(paths))
+    for what, files in ("Unlabelled images", unlabelled), ("Files of no supported image format", root.other_files):
+        if files:
+            names = [file.relative_to(path).as_posix() for file in files]
+            notes.append(f"{what} were left out: {_first_few(names)}.")
+    return ImageSet(splits, len(found["train"]), notes)
+
+
+def _notes_on_classes(found: dict[str, dict[str, list[Path]]]) -> Iterator[str]:
+    counts = [f"{name} ({sum(len(split[name]) for split in found.values()):,})" for name in found["train"]]
+    yield f"The {len(counts):,} classes and their numbers of images: {_first_few(counts)}."
+    for split, classes in found.items():
+        if absent := [name for name, images in classes.items() if not images]:
+            yield f"The {split} split lacks some classes, so its scores leave them out: {_first_few(absent)}."
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")

@@ -12,12 +12,13 @@ from steepest.tasks.task import Task
 
 
 def mlp(widths: Sequence[int]) -> nn.Sequential:
+    """Build linear layers of these widths, with a GELU between each two."""
     layers = [layer for inputs, outputs in pairwise(widths) for layer in (nn.Linear(inputs, outputs), nn.GELU())]
     return nn.Sequential(*layers[:-1])
 
 
 def autoencoder(widths: Sequence[int]) -> nn.Module:
-    """`widths` run from the pixels to the code, which is linear."""
+    """Build an autoencoder whose `widths` run from the pixels to the code, which is linear."""
     return nn.Sequential(*mlp(widths), *mlp(widths[::-1]), nn.Sigmoid())
 
 

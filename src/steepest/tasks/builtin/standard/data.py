@@ -33,8 +33,9 @@ def image_splits(data_set: str, small: bool) -> tuple[list[Pair], list[str]]:
 
 
 def standardise(batch: Pair) -> Pair:
+    """Give a batch of CIFAR-10's images a mean near 0 and a standard deviation near 1."""
     images, labels = batch
-    return (images - 120.0) / 64, labels  # CIFAR-10's mean and standard deviation, roughly
+    return (images - 120.0) / 64, labels
 
 
 def shift_and_flip(batch: Pair, generator: torch.Generator) -> Pair:

@@ -18,6 +18,8 @@ SPEAKERS, TOKENS = 10, 24
 
 
 class Classifier(nn.Module):
+    """A copy of a pretrained encoder, whose mean output a linear layer turns into a logit for each speaker."""
+
     def __init__(self, encoder: Any) -> None:
         super().__init__()
         self.encoder, self.head = copy.deepcopy(encoder).train(), nn.Linear(encoder.config.hidden_size, SPEAKERS)
@@ -27,13 +29,14 @@ class Classifier(nn.Module):
 
 
 def pretrained(small: bool) -> tuple[Any, Any]:
+    """Load the tokenizer and the encoder from Hugging Face: BERT-Tiny if `small`, and otherwise MiniLM."""
     name = SMALL_ENCODER if small else ENCODER
     try:
         from transformers import AutoTokenizer, BertModel, logging
     except ImportError:
         raise SteepestError("The standard suite needs steepest's standard extra: `pip install transformers`.") from None
     verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # or it lists the heads that are left out
+    logging.set_verbosity_error()  # Otherwise it lists the heads that are left out.
     try:
         return AutoTokenizer.from_pretrained(name), BertModel.from_pretrained(name, add_pooling_layer=False)
     except OSError as error:
@@ -43,16 +46,16 @@ def pretrained(small: bool) -> tuple[Any, Any]:
 
 
 def passages(text: str, tokenizer: Any) -> tuple[Tensor, Tensor]:
-    """All that each speaker says, cut into passages of one length, so that none needs padding."""
+    """Cut all that each speaker says into passages of one length, so that none needs padding."""
     said: dict[str, str] = defaultdict(str)
     for speaker, _, speech in (paragraph.strip().partition(":\n") for paragraph in text.split("\n\n")):
         said[speaker] += f"{speech}\n"
     longest = sorted(said.values(), key=len)[-SPEAKERS:]
     tokens = tokenizer(longest, add_special_tokens=False, verbose=False).input_ids
-    rows = [torch.tensor(each).unfold(0, TOKENS - 2, TOKENS - 2) for each in tokens]
+    rows = [torch.tensor(speech).unfold(0, TOKENS - 2, TOKENS - 2) for speech in tokens]
     inputs = nn.functional.pad(torch.cat(rows), (1, 1), value=tokenizer.sep_token_id)
     inputs[:, 0] = tokenizer.cls_token_id
-    return inputs, torch.cat([torch.full((len(each),), label) for label, each in enumerate(rows)])
+    return inputs, torch.cat([torch.full((len(own),), label) for label, own in enumerate(rows)])
 
 
 @torch.no_grad()
@@ -60,7 +63,7 @@ def task(small: bool) -> Task:
     """Build the task of the `standard` suite, or with `small` that of `standard-small`."""
     (tokenizer, encoder), (text, notes) = pretrained(small), read_plays()
     inputs, labels = passages(text, tokenizer)
-    if small:  # only the top layer learns, so the outputs of those below are computed once
+    if small:  # Only the top layer learns, so the outputs of those below are computed once.
         top = copy.deepcopy(encoder.encoder)
         del top.layer[:-1], encoder.encoder.layer[-1]
         inputs, encoder = encoder(inputs).last_hidden_state, top

@@ -10,11 +10,12 @@ from steepest.tasks.task import Task
 
 
 def normed_convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
+    """Build a convolution that is followed by batch normalization."""
     return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
 class Residual(nn.Module):
-    """A block that widens also halves the image's sides."""
+    """Two convolutions and a skip connection. A block that adds channels also halves the image's sides."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -27,6 +28,7 @@ class Residual(nn.Module):
 
 
 def resnet(widths: Sequence[int], first_stride: int) -> nn.Module:
+    """Build a ResNet for ten classes, with a residual block for each of the `widths`."""
     return nn.Sequential(
         normed_convolution(3, widths[0], stride=first_stride),
         nn.ReLU(),

@@ -12,6 +12,8 @@ PATCH = 4
 
 
 class VisionTransformer(nn.Module):
+    """Turns square RGB images into logits for ten classes."""
+
     def __init__(self, side: int, width: int, heads: int, depth: int) -> None:
         super().__init__()
         self.patches = nn.Linear(3 * PATCH**2, width)
