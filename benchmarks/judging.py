@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from steepest.imported.assessing import VerdictOptions, assess
-from steepest.imported.lengths import Row
+from steepest.imported.assessment import assess
+from steepest.imported.runs import Options, Row
 from steepest.stats import judge
 
 PROMISES = ("regret", "winner", "shortlist", "gaps")
@@ -45,12 +45,12 @@ class World:
             )
             if random.random() >= self.missing:
                 name = seed if self.paired else next(unused)
-                rows.append(Row(str(optimizer), (setting,), name, "finished", float(score), len(rows)))
+                rows.append(Row(str(optimizer), (("x", setting),), name, "finished", float(score)))
             return score
 
         for optimizer, seeds in enumerate(self.seeds):
             first, settings = self.first or seeds, range(len(self.means[optimizer]))
-            best = int(np.argmax([sum(run(optimizer, each, seed) for seed in range(first)) for each in settings]))
+            best = int(np.argmax([sum(run(optimizer, x, seed) for seed in range(first)) for x in settings]))
             for seed in range(first, seeds):
                 run(optimizer, best, seed)
         return rows
@@ -74,7 +74,7 @@ WORLDS = {
     "12 against 1, 3 seeds": World([[0], FLAT], [3, 3]),
     "12 against 1, unpaired": World([[AHEAD], FLAT], [5, 5], paired=False),
     "12 noisy settings against 1 steady": World([[AHEAD], FLAT], [8, 8], [1, 5], luck=0),
-    "4 optimizers with peaks": World([[each + AHEAD for each in PEAK], PEAK, PEAK, PEAK], [4] * 4),
+    "4 optimizers with peaks": World([[mean + AHEAD for mean in PEAK], PEAK, PEAK, PEAK], [4] * 4),
     "a fifth of the runs crash": World([[AHEAD] * 3, FLAT[:6], FLAT[:3]], [7] * 3, missing=0.2),
     "sweep on one seed, then 3 more": World([[AHEAD] * 2, FLAT], [4, 4], first=1),
     "sweep on one seed, then 2 more": World([[AHEAD] * 2, FLAT], [3, 3], first=1),
@@ -83,7 +83,7 @@ WORLDS = {
     "3, 6 and 20 shared seeds": World([[AHEAD], [0], [0]], [3, 6, 20], luck=3),
     "unpaired, 3 noisy against 20 steady": World([[0], [0]], [3, 20], [5, 1], paired=False, luck=0),
     "unpaired, 6 optimizers, uneven": World([[AHEAD]] + [[0]] * 5, [3, 4, 5, 8, 12, 20], [3, 1], paired=False),
-    "one ahead by 3 SD, with peaks": World([PEAK, [each + 3 for each in PEAK], PEAK], [8] * 3),
+    "one ahead by 3 SD, with peaks": World([PEAK, [mean + 3 for mean in PEAK], PEAK], [8] * 3),
     "one ahead by 3 SD, unpaired": World([[0], [3], [0]], [5, 8, 6], paired=False, luck=0),
 }
 
@@ -96,17 +96,18 @@ def error_rates(world: World, studies: int) -> dict[str, float]:
     """
     random, counts = np.random.default_rng(0), Counter[str]()
     for _ in range(studies):
-        assessment = assess(world.draw(random), VerdictOptions(True, baseline="0", resolution=0.0))
+        assessment = assess(world.draw(random), Options(True, baseline="0", resolution=0.0))
         if (verdict := assessment.verdict) is None:
             continue
         names = sorted([verdict.leader, *verdict.leads])
-        shown = {name: world.means[int(name)][assessment.choices[name].settings[0]] for name in names}
+        shown = {name: world.means[int(name)][assessment.choices[name].settings[0][1]] for name in names}
         peaks = {name: max(world.means[int(name)]) for name in names}
         counts.update(broken(verdict, shown) | broken(verdict, peaks))
         counts["found"] += verdict.winner == max(peaks, key=peaks.get)
-        runs = {name: assessment.groups[name][assessment.choices[name].settings].values() for name in names}
+        runs = {name: list(choice.tried[choice.settings].values()) for name, choice in assessment.choices.items()}
+        runs = {name: runs[name] for name in names}
         fewest = min(map(len, runs.values()))
-        naive = judge({name: [same[0].score for same in each][:fewest] for name, each in runs.items()}, resolution=0)
+        naive = judge({name: scores[:fewest] for name, scores in runs.items()}, resolution=0)
         counts["naive"] += bool(broken(naive, shown))
     return {key: counts[key] / studies for key in (*PROMISES, "found", "naive")}
 

@@ -33,8 +33,11 @@ def test_a_log_counts_at_its_last_epoch_with_its_peak_learning_rate(judged, scor
 def test_a_log_of_several_learning_rates_must_tell_its_runs_apart(judged, scores, log):
     both = pd.concat([log.assign(run=1), log.assign(run=2, lr=log.lr * 3, val_loss=log.val_loss + 1)])
     assert scores(judged(both.to_csv())) == ENDS
-    with pytest.raises(SteepestError, match="add a column called run"):
+    with pytest.raises(SteepestError, match="Add a column called run"):
         judged(both.drop(columns="run").to_csv())
+    late = both.assign(lr=both.run / 10).query("run == 1 or epoch > 0").drop(columns="run")
+    with pytest.raises(SteepestError, match="Add a column called run"):  # The second rate looks like a schedule's.
+        judged(late.to_csv())
     steady = both.assign(lr=both.run / 10).drop(columns="run")
     assert scores(judged(steady.to_csv())) == ENDS
 
@@ -78,7 +81,7 @@ def test_a_run_that_ended_before_its_replicates_is_left_out(judged, words, log):
 
 def test_an_optimizer_with_only_short_runs_is_asked_about(judged, words, log):
     table = log[(log.optimizer == "adamw") | (log.epoch < 2)].to_csv()
-    with pytest.raises(SteepestError, match=r"'1' for epoch, where this run of sgd ends .* --shorter keep"):
+    with pytest.raises(SteepestError, match=r"a run of sgd that made fewer steps .* --shorter keep"):
         judged(table)
     assert judged(table, shorter="keep").verdict.winner == "adamw"
     assert judged(table, shorter="skip").verdict is None
@@ -96,6 +99,20 @@ def test_a_sweep_of_batch_sizes_is_no_log(judged, scores, log):
     small = ends.assign(batch_size=32, step=200, val_loss=ends.val_loss + 1)
     results = judged(pd.concat([small, ends.assign(batch_size=64, step=100)]).to_csv(), shorter="keep")
     assert (scores(results), results.recommended["sgd"]["batch_size"]) == (ENDS, 64)
+
+
+def test_a_sweep_with_early_stopping_is_no_log(judged, scores, log):
+    ends = log[log.epoch == 3].drop(columns="mystery")
+    too_high = ends.assign(lr=1.0, epoch=3, val_loss=9.0)
+    sweep = pd.concat([too_high, ends.assign(lr=0.1, epoch=range(20, 28))])
+    results = judged(sweep.to_csv(), shorter="keep")
+    assert (scores(results), results.recommended["sgd"]) == (ENDS, {"lr": 0.1})
+
+
+def test_the_last_steps_of_one_curve_are_no_replicates(judged, scores):
+    curves = [(name, step, 1 + 1 / step) for name, gap in (("adamw", 4), ("sgd", 5)) for step in range(gap, 2001, gap)]
+    results = judged([("optimizer", "step", "val_loss"), *curves])
+    assert (results.verdict, scores(results)) == (None, {"adamw": [1.0005], "sgd": [1.0005]})
 
 
 def test_a_log_by_tokens_counts_at_its_end(judged, scores, log):

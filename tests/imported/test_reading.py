@@ -25,6 +25,7 @@ SAVED = {
     "two files joined": LONG.replace("adam,0", "optimizer,seed,val_loss\nadam,0"),
     "headings as words": LONG.replace("optimizer,seed,val_loss", "Optimiser,Random Seed,Val Loss"),
     "spellings": LONG.replace("adam,1", "ADAM.,1.0").replace("adam,2", "ａｄａｍ\u200b,２"),
+    "full-width digits": LONG.replace("1.254", "１．２５４"),
     "an index": "".join(f"{row or ''},{line}\n" for row, line in enumerate(LONG.splitlines())),
     "an index in the middle": "".join(
         line.replace(",", f",{row or ''},", 1) for row, line in enumerate(LONG.splitlines(True))
@@ -49,17 +50,17 @@ def test_a_table_as_people_save_it(judged, scores, form):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("1.254", "about 1.254", "Row 3 of runs.csv has 'about 1.254' for val_loss. Write one number"),
+        ("1.254", "about 1.254", "Row 3 has 'about 1.254' for val_loss. Write one number"),
         ("1.254", "1.254 0.01", "Row 3 .* Write one number"),
-        ("1.254", "1,254", "Row 3 of runs.csv has more cells than the header"),
-        ("1.254", '"1,25"', "Row 2 .* '1.213' for val_loss, whose decimal mark is unclear"),
+        ("1.254", "1,254", "Row 3 has more cells than the header"),
+        ("1.254", '"1,25"', "Row 3 has '1,25' for val_loss. Write one number, such as 1234.5"),
         ("1.254", "12.5%", "Give all a %, or none"),
         ("1.254", '"1.254', "Check its quotes"),
-        ("muon,1", ",1", "Row 3 .* Fill in the optimizer"),
-        ("optimizer", "who", "Name it with --optimizer. The columns of runs.csv are: who, seed, val_loss"),
+        ("muon,1", ",1", "Row 3 names no optimizer. Fill it in"),
+        ("optimizer", "who", "with --score and --optimizer. .* The columns are: who, seed and val_loss"),
         ("val_loss", "valid_loss", "Did you mean valid_loss"),
         ("muon,1", "muon,Mittel", "Row 3 .* 'Mittel' for seed. Delete the row"),
-        ("seed", "dataset", "differ in their dataset: 0, 1, 2, 3. Judge one at a time with --where"),
+        ("seed", "dataset", "differ in their dataset: 0, 1, 2 and 3. Judge one at a time with --where"),
         ("seed", "state", "Row 2 .* '0' for state. Write finished"),
     ],
 )
@@ -76,7 +77,7 @@ def test_other_encodings(judged, scores):
 
 def test_a_comma_before_three_digits_needs_other_evidence(judged, scores):
     quoted = [("optimizer", "seed", "val_loss"), *((n, s, f'"{loss}"'.replace(".", ",")) for n, s, loss in RUNS)]
-    with pytest.raises(SteepestError, match=r"Row 2 .* '1,213' .* decimal mark is unclear"):
+    with pytest.raises(SteepestError, match=r"Row 2 has '1,213' .* such as 1234.5"):
         judged(quoted)
     assert scores(judged([*quoted, ("adam", 9, 987.5)]))["muon"][0] == 1213
 
@@ -100,7 +101,7 @@ def test_a_table_of_runs_as_wandbs_page_exports_it(judged, scores, words):
     results = judged([[f'"{cell}"' for cell in row] for row in (header.split(), *rows, rows[1])])
     assert scores(results) == LOSSES
     assert results.recommended["muon"] == {"lr": 0.01}
-    for note in ("pruned runs are left out: 3 of adam", "name no optimizer", "Copies"):
+    for note in ("pruned runs are left out: 3 of adam", "name no optimizer", "are copies"):
         assert note in words(results)
 
 
@@ -167,7 +168,7 @@ def test_wide_headings_that_look_like_other_things(judged):
     rows = [(n, 0.1, 1 + n / 7, 2 + n / 9, 3 - n / 8, "fine") for n in range(3)]
     results = judged([("Run", "Learning rate", "Momentum", "New optimizer", "Adam loss", "Notes"), *rows], settings=[])
     assert list(results.recommended) == ["Momentum", "New optimizer", "Adam loss"]
-    with pytest.raises(SteepestError, match="A table needs a row for each run"):
+    with pytest.raises(SteepestError, match="Name the columns with --score"):
         judged("seed,val_acc,train_loss\n1,0.9,0.1\n2,0.8,0.2\n3,0.7,0.1")
 
 
@@ -192,7 +193,7 @@ def test_two_columns_of_seeds_are_asked_about_unless_they_agree(judged, scores):
 
 
 def test_an_unlabelled_row_of_means_is_no_run(judged):
-    with pytest.raises(SteepestError, match=r"Row 6 .* the mean of the rows above"):
+    with pytest.raises(SteepestError, match=r"Row 6 is the mean of the rows above"):
         judged(SAVED["wide without seeds"] + "\n1.22125,1.325\n0.03,0.02")
     assert judged("a,b\n0.90,0.80\n0.92,0.84\n0.91,0.82").verdict.repeats == 3
 
@@ -209,10 +210,10 @@ def test_rates_join_however_they_are_spelled_and_slips_are_refused(judged, score
     def with_rate(rate):
         return judged([*table[:2], (*table[2][:2], rate, *table[2][3:]), *table[3:]])
 
-    for rate in ("1E-03", "0.0010000000474974513", '"0,001"'):
+    for rate in ("1E-03", "0.0010000000474974513"):
         assert scores(with_rate(rate)) == LOSSES
     for rate in ("", "#REF!", "about 0.001"):
-        with pytest.raises(SteepestError, match=f"Row 3 of runs.csv has '{rate}' for learning_rate"):
+        with pytest.raises(SteepestError, match="Row 3 has no number for learning_rate"):
             with_rate(rate)
 
 
@@ -236,7 +237,7 @@ def test_a_grid_without_seeds_has_no_replicates(judged):
 
 def test_a_column_that_is_new_in_each_run_is_asked_about(judged):
     rows = [("optimizer", "zeta", "val_loss"), *((name, n / 7, loss) for n, (name, _, loss) in enumerate(RUNS))]
-    with pytest.raises(SteepestError, match=r'settings or measurements: zeta.* --setting none.* --setting "zeta"'):
+    with pytest.raises(SteepestError, match=r"settings or measurements: zeta.* --setting none.* name every setting"):
         judged(rows)
     assert judged(rows, settings="zeta").verdict is None
     assert judged(rows, settings=[]).verdict.leader == "muon"
@@ -247,8 +248,8 @@ def test_a_column_that_is_new_in_each_run_is_asked_about(judged):
     [
         ("Step", (100, 200, 300, 400), "a chart's export"),
         ("adam - loss__MIN", (0.4, 0.3, 0.2, 0.1), "a chart's export"),
-        ("blocks", (6, 12, 24, 48), 'different experiments. Pass --seed "blocks"'),
-        ("Network", ("small", "base", "large", "huge"), 'different experiments. Pass --seed "Network"'),
+        ("blocks", (6, 12, 24, 48), 'different experiments apart. Pass --seed "blocks"'),
+        ("Network", ("small", "base", "large", "huge"), 'different experiments apart. Pass --seed "Network"'),
         ("", ("small", "base", "large", "huge"), "different experiments"),
         ("model", ("small", "base", "large", "huge"), "Judge one at a time"),
     ],
@@ -260,6 +261,33 @@ def test_rows_that_a_column_tells_apart_are_not_taken_for_seeds(judged, scores, 
     if "--seed" in message:
         assert judged(rows, seed=heading).verdict.winner == "muon"
         assert judged(rows, settings=heading).verdict is None
+
+
+def test_a_log_with_a_column_for_each_optimizer_or_seed(judged, scores):
+    pairs = list(enumerate(zip(*LOSSES.values(), strict=True)))
+    rows = [(seed, epoch, muon + 2 - epoch, adam + 2 - epoch) for seed, (muon, adam) in pairs for epoch in range(3)]
+    assert scores(judged([("seed", "epoch", *LOSSES), *rows])) == LOSSES
+    rows = [(name, e, 0.1 / (1 + e), *(loss + 2 - e for loss in LOSSES[name])) for name in LOSSES for e in range(3)]
+    assert scores(judged([("optimizer", "epoch", "lr", *(f"seed {seed}" for seed in range(4))), *rows])) == LOSSES
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "values"),
+    [
+        (";", ("1.234,5", "987,25", "1,5E+03"), [1234.5, 987.25, 1500]),
+        ("\t", ("1,234", "0,987", "2"), [1.234, 0.987, 2]),
+        ("\t", ("1,234", "987.5", "1 500"), [1234, 987.5, 1500]),
+    ],
+)
+def test_decimal_and_thousands_marks(judged, scores, separator, cells, values):
+    lines = [f"muon{separator}adam", *(f"{cell}{separator}{9000 + row}" for row, cell in enumerate(cells))]
+    assert scores(judged("\n".join(lines)))["muon"] == values
+
+
+@pytest.mark.parametrize("table", [{}, {"optimizer": [], "val_loss": []}, {"optimizer": ["mean"], "val_loss": [1]}])
+def test_a_frame_without_runs(table):
+    with pytest.raises(SteepestError, match=r"holds no runs|No row"):
+        steepest.judge(pd.DataFrame(table), False, score="val_loss")
 
 
 def test_numbered_columns_are_not_taken_for_seeds(judged):

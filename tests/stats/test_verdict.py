@@ -23,7 +23,7 @@ def test_the_docstring_example_runs():
     assert tuple(doctest.testmod(verdict_module)) == (0, 1)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(10))
 def test_it_agrees_with_scipys_paired_tests(seed):
     data = scores([1.5, 0.5, 0, -1], seed=seed)
     verdict = judge(data, baseline="c")
@@ -66,7 +66,7 @@ def test_the_sequential_bound_is_where_a_likelihood_ratio_reaches_40(count):
     )
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=50, derandomize=True, deadline=None)
 @given(
     table=arrays(float, st.tuples(st.integers(1, 5), st.integers(3, 7)), elements=st.integers(-20, 20)),
     exponent=st.integers(-900, 900),

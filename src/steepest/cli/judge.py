@@ -33,18 +33,27 @@ def judge(
     out: Out = None,
 ) -> None:
     """Give the verdict and the report for runs that were made elsewhere."""
-    from steepest.imported.assessing import VerdictOptions
     from steepest.imported.results import judge_table
-    from steepest.imported.runs import Columns
+    from steepest.imported.runs import Options
 
     if maximize == minimize:
         raise SteepestError("Say which way is better, with one of --minimize and --maximize.")
-    if unclear := [each for each in where or () if "=" not in each]:
+    if unclear := [condition for condition in where or () if "=" not in condition]:
         raise SteepestError(f"--where takes COLUMN=VALUE, not {unclear[0]!r}.")
-    settings = [] if setting == ["none"] else setting or None
-    columns = Columns(score, optimizer, seed, settings, dict(each.split("=", 1) for each in where or ()))
-    answers = {"blank": blank, "failed": failed, "shorter": shorter}
-    results = judge_table(file, columns, answers, VerdictOptions(maximize, sequential, baseline), out)
+    options = Options(
+        maximize,
+        sequential,
+        baseline,
+        score=score,
+        optimizer=optimizer,
+        seed=seed,
+        settings=[] if setting == ["none"] else setting or None,
+        where=dict(condition.split("=", 1) for condition in where or ()),
+        blank=blank,
+        failed=failed,
+        shorter=shorter,
+    )
+    results = judge_table(file, options, out)
     Console().print(results)  # The verdict comes first, as drawing the report takes longer than all the rest.
     results.save()
     print(f"\nReport: {results.folder / 'report.html'}")

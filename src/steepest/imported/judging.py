@@ -66,24 +66,20 @@ def judge(  # type: ignore[misc]
     'muon'
     """
     if higher_is_better not in (True, False):
-        raise SteepestError(
-            "judge must be told higher_is_better: True for an accuracy, or False for a loss or an error."
-        )
-    answers = {"blank": blank, "failed": failed, "shorter": shorter}
+        raise SteepestError("judge must be told higher_is_better: True for an accuracy, or False for a loss.")
+    of_tables: dict[str, Any] = {"score": score, "optimizer": optimizer, "seed": seed, "where": where}
+    of_tables |= {"blank": blank, "failed": failed, "shorter": shorter}
+    of_tables["settings"] = [settings] if isinstance(settings, str) else settings
     if isinstance(scores, str | os.PathLike) or (hasattr(scores, "columns") and hasattr(scores, "index")):
         # A dict does without pandas and the report's libraries.
-        from steepest.imported.assessing import VerdictOptions
-        from steepest.imported.results import judge_table
-        from steepest.imported.runs import Columns
+        from steepest.imported.results import Options, judge_table
 
-        columns = Columns(score, optimizer, seed, [settings] if isinstance(settings, str) else settings, where or {})
-        options = VerdictOptions(bool(higher_is_better), sequential, baseline, resolution, negligible)
-        results = judge_table(scores, columns, answers, options, out)
+        options = Options(bool(higher_is_better), sequential, baseline, resolution, negligible, **of_tables)
+        results = judge_table(scores, options, out)
         if out:
             results.save()
         return results
-    of_tables = {"score": score, "optimizer": optimizer, "seed": seed, "settings": settings, "where": where, "out": out}
-    if given := [name for name, value in (of_tables | answers).items() if value is not None]:
+    if given := [name for name, value in (of_tables | {"out": out}).items() if value is not None]:
         raise SteepestError(f"`{given[0]}` is for a path or a pandas frame, and this is a {type(scores).__name__}.")
     return stats.judge(
         scores, higher_is_better, sequential=sequential, baseline=baseline, resolution=resolution, negligible=negligible

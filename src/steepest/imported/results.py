@@ -2,18 +2,17 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from steepest.errors import SteepestError, unknown
 from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE, safe_name, write_atomically
-from steepest.imported.assessing import QUESTIONS, VerdictOptions, settle
-from steepest.imported.runs import Columns, read_runs, spelling
-from steepest.imported.summarizing import to_record
+from steepest.imported.assessment import QUESTIONS, settle
+from steepest.imported.record import to_record
+from steepest.imported.runs import Options, read_runs, spelling
 from steepest.imported.table import read_file, read_frame
-from steepest.records import StudyRecord
+from steepest.records import StudyRecord, TaskFacts
 from steepest.report.study import FIGURE_NAMES
 from steepest.results import EXPORTS, Results
 from steepest.stats.verdict import check_options
@@ -57,25 +56,21 @@ def _cannot_build(*_: Any) -> NoReturn:
     raise SteepestError("These runs were made elsewhere, so steepest cannot build their optimizers. See `recommended`.")
 
 
-def judge_table(
-    table: Any,
-    columns: Columns,
-    answers: Mapping[str, str | None],
-    options: VerdictOptions,
-    out: str | os.PathLike[str] | None,
-) -> ImportedResults:
-    """Nothing is saved yet. `steepest.judge` describes the arguments."""
-    for option, counting in QUESTIONS.values():
-        if answers[option] not in (None, counting, "skip"):
-            raise unknown(f"value of {option}", str(answers[option]), (counting, "skip"))
-    source = Path(table).expanduser() if isinstance(table, str | os.PathLike) else None
-    runs = read_runs(read_file(source, columns.is_heading) if source else read_frame(table), columns)
-
-    names = {spelling(name): name for name in {row.optimizer for row in runs.rows}}
+def judge_table(table: Any, options: Options, out: str | os.PathLike[str] | None) -> ImportedResults:
+    """Judge a path or a frame, and save nothing yet. `steepest.judge` describes the arguments."""
+    for _, option, *answers in QUESTIONS.values():
+        if (answer := getattr(options, option)) not in (None, *answers):
+            raise unknown(f"value of {option}", answer, answers)
+    source, notes = Path(table).expanduser() if isinstance(table, str | os.PathLike) else None, list[str]()
+    cells = read_file(source) if source else read_frame(table)
+    rows, metric = read_runs(cells, options, has_nans=not (source or options.blank), notes=notes)
+    names = {spelling(name): name for name in {row.optimizer for row in rows}}
     if options.baseline is not None:
         options = replace(options, baseline=names.get(spelling(options.baseline), options.baseline))
     check_options(sorted(names.values()), options.baseline, options.resolution, options.negligible)
-    record = to_record(*settle(runs, answers, options), options)
+    task = TaskFacts.of_own_loop(source.name if source else "the frame", metric, options.higher_is_better)
     title = Path(source.name.removesuffix(".gz")).stem if source else "frame"
     folder = Path(out).expanduser() if out else DEFAULT_FOLDER / safe_name(f"{title}-judged")
-    return ImportedResults(record, folder, source and source.absolute())
+    return ImportedResults(
+        to_record(*settle(rows, options), task, options, notes), folder, source and source.absolute()
+    )

@@ -2,292 +2,219 @@
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from steepest.errors import SteepestError, unknown
-from steepest.imported import wide
-from steepest.imported.cells import Ending, ending_of, has_decimal_commas, is_word, read_scores, read_values
-from steepest.imported.headings import Role, bare, find, is_learning_rate, matching, role, roles, words
-from steepest.imported.lengths import Row, changing_settings, ends_of_curves, group, mark_short_runs
-from steepest.imported.table import TextTable
+import pandas as pd
 
-_STATISTIC = re.compile(
-    r"(grand |sub ?)?total|totals|sum|mean|average|avg|median|(std?|standard) ?(dev\w*|err\w*)?|sd|sem?"
+from steepest.analysis.tuning import is_number
+from steepest.analysis.words import listing
+from steepest.errors import SteepestError
+from steepest.imported import logs, wide
+from steepest.imported.meanings import (
+    Role,
+    find_column,
+    having,
+    is_learning_rate,
+    is_word,
+    matching,
+    roles_of,
+    state_of,
+    value_of,
+    values_of,
+    without_prefix,
+    words,
 )
-_SETS_LENGTH = re.compile(r"(.* )?(batch ?size|bs|epochs|steps|iters)")
+from steepest.imported.table import refuse, to_number
+
+_STATISTIC = r"(grand |sub ?)?totals?|sum|mean|average|avg|median|(std?|standard) ?(dev\w*|err\w*)?|sd|sem?"
+_BLOWN_UP = 1e300  # Some stores keep an infinity as the largest float.
 
 
 @dataclass(frozen=True)
-class Columns:
-    """The names that the user gave."""
+class Options:
+    """The options of `steepest.judge`, which describes them."""
 
+    higher_is_better: bool
+    sequential: bool = False
+    baseline: str | None = None
+    resolution: float | None = None
+    negligible: float | None = None
     score: str | None = None
     optimizer: str | None = None
     seed: str | None = None
     settings: Sequence[str] | None = None
-    where: Mapping[str, Any] = field(default_factory=dict)
-
-    def is_heading(self, cell: str) -> bool:
-        named = [name for name in (self.score, self.optimizer, self.seed) if name]
-        return role(cell) in ("optimizer", "seed") or any(matching(name, [cell]) for name in named)
-
-
-@dataclass(frozen=True)
-class Runs:
-    """What a table holds, and how it was read."""
-
-    table: TextTable
-    score: str  # the heading of the scores
-    metric: str
-    rows: list[Row]
-    settings: list[str]  # the names of the values in each row's `settings`
-    lengths: list[str]  # the headings of the values in each row's `length`
-    notes: list[str]
-    has_nans: bool = False  # whether an empty score is a frame's NaN, which has diverged unless the user says not
+    where: Mapping[str, Any] | None = None
+    blank: str | None = None
+    failed: str | None = None
+    shorter: str | None = None
 
 
-def read_runs(table: TextTable, named: Columns) -> Runs:
-    for name, wanted in named.where.items():
-        table = _select(table, find(name, table.headings), str(wanted))
-    optimizer = find(named.optimizer, table.headings) if named.optimizer else _find_optimizer(table)
-    seeds = [name for name in table.headings if role(name) == "seed"]
-    seed = find(named.seed, table.headings) if named.seed else _find(table, seeds, "seed")
-    table, notes = _drop_other_rows(table, optimizer, seed)
+class Row(NamedTuple):
+    """One run of a table."""
 
-    if named.score and matching(named.score, table.headings):
-        if optimizer is None:
-            raise SteepestError(f"Found no column that holds the optimizers. Name it with --optimizer. {_has(table)}")
-        runs = _read_rows(table, named, optimizer, find(named.score, table.headings), seed, notes)
-        return replace(runs, has_nans=table.is_frame)
-    stacked = wide.stack_seeds(table) if optimizer else wide.stack_optimizers(table, named.settings, seed)
-    if stacked is None and optimizer and named.score:
-        raise unknown("column", named.score, table.headings)
-    if stacked is None:
+    optimizer: str
+    settings: tuple[tuple[str, Any], ...]  # the items of a dict
+    seed: Hashable  # Where no seed is given, a tuple stands for it, which pairs with no other run.
+    state: str  # as `state_of` gives it, or "short" if it made fewer steps than others for no stated reason
+    score: float  # NaN if it has none
+    number: int = 0  # in the table
+
+
+def read_runs(table: pd.DataFrame, options: Options, has_nans: bool, notes: list[str]) -> tuple[list[Row], str]:
+    """Return a table's runs and their metric, and add to the `notes`. If it `has_nans`, an empty score was a NaN."""
+    if table.empty:
+        raise SteepestError("The table holds no runs.")
+    for name, wanted in (options.where or {}).items():
+        cells = table[find_column(name, table)]
+        table = table[[value_of(cell) == value_of(str(wanted).strip()) for cell in cells]]
+        if table.empty:
+            raise SteepestError(f"No run has {wanted!r} for {name}. There are: {listing(sorted(set(cells)), 12)}.")
+    optimizer = find_column(options.optimizer, table) if options.optimizer else _find_by_role("optimizer", table)
+    seed = find_column(options.seed, table) if options.seed else _find_by_role("seed", table)
+    table = _drop_other_rows(table, optimizer, seed, notes)
+
+    stacked, metric = None, options.score or "score"
+    if not (options.score and matching(options.score, table.columns)):
+        stacked = wide.stack_seeds(table) if optimizer else wide.stack_optimizers(table, options.settings, seed)
+    if stacked is not None:
+        # A frame also has NaN where it pads lists of different lengths, at their ends.
+        has_nans &= all(table.iloc[:, -1] if optimizer else table.iloc[-1])
+        table, optimizer, seed, score = stacked, optimizer or "optimizer", "seed", wide.SCORE
+    elif not (optimizer and options.score):
         raise SteepestError(
-            "A table needs a row for each run, with its columns named by --score and --optimizer; or a column for each "
-            f'optimizer; or a column for each seed, with headings like "seed 1". {_has(table)}'
+            "Name the columns with --score and --optimizer. Or give a column for each optimizer, or one for each seed "
+            f'with headings like "seed 1". The columns are: {listing(list(table.columns), 40)}.'
         )
-    runs = _read_rows(
-        stacked, named, optimizer or "optimizer", wide.SCORE, "seed" if optimizer else seed or "seed", notes
-    )
-    # A frame also pads lists of different lengths with NaN, at their ends.
-    is_padded = "" in (table.frame.iloc[:, -1] if optimizer else table.frame.iloc[-1]).tolist()
-    return replace(runs, metric=named.score or "score", has_nans=table.is_frame and not is_padded)
-
-
-def _read_rows(
-    table: TextTable, named: Columns, optimizer: str, score: str, seed: str | None, notes: list[str]
-) -> Runs:
-    """Read a table that has a row for each run, or for each step of each run."""
-    if score in (optimizer, seed):
+    elif (score := find_column(options.score, table)) in (optimizer, seed):
         raise SteepestError(f"{score} names the optimizer or the seed, so it cannot be the score.")
-    kinds = {name: kind for name, kind in roles(table.headings).items() if name not in (optimizer, score, seed)}
-    given = [find(name, kinds) for name in named.settings or ()]
-    kinds.update(dict.fromkeys(given, "setting"))
+    else:
+        metric = without_prefix(score)
 
-    def having(*wanted: Role) -> list[str]:
-        return [name for name, kind in kinds.items() if kind in wanted]
-
-    # Each column is read by itself.
-    if kinds.get("loss") == "measure" and all(map(is_word, table["loss"])):
-        kinds["loss"] = "setting"  # It names the loss function.
-    possible = given if named.settings is not None else having("setting", "problem", "unknown")
-    comma = has_decimal_commas(table, [score, *filter(is_learning_rate, possible)])
-    values = {name: read_values(table[name], comma) for name in (*possible, *having("length"))}
-    settings = [name for name in possible if name in given or is_learning_rate(name) or len(set(values[name])) > 1]
-    lengths = [name for name in having("length") if len(set(values[name])) > 1]
-    names = _read_names(table[optimizer])
-    seeds = _read_seeds(table, seed, bool(named.seed)) if seed and seed in table.headings else [None] * len(names)
-    endings = _read_endings(table, having("state")[:1], read_scores(table, score, comma))
-    ids = [table[name] for name in having("run")]
-    rows = [
-        Row(
-            names[position],
-            tuple(values[name][position] for name in settings),
-            seeds[position],
-            ending,
-            value,
-            position,
-            tuple(column[position] for column in ids),
-            tuple(v if isinstance(v := values[name][position], int | float) else -1 for name in lengths),
-            is_declared,
-        )
-        for position, (ending, value, is_declared) in enumerate(endings)
-    ]
-    runs = Runs(table, score, bare(score), rows, settings, lengths, notes)
-
-    # Then a log is reduced to its runs, whose settings and lengths are held against each other.
-    runs = _reduce_log(runs, kinds, is_given=named.settings is not None)
-    _check_settings(runs, kinds, is_tracked=bool(having("state")))
-    if runs.settings and named.settings is None:
-        notes.append(f"Taken as settings: {_some(runs.settings)}. To choose others, use --setting.")
-    if set(seeds) == {None}:
+    others = table.drop(columns=[name for name in (optimizer, seed, score) if name])
+    given = [find_column(name, others) for name in options.settings or ()]
+    roles = roles_of(others)
+    roles.update(dict.fromkeys(given, "setting"))
+    states = [name for name in having(roles, "state") if name == without_prefix(name)]
+    runs = _read_outcomes(table, score, states, "diverged" if has_nans else "blank")
+    runs["optimizer"] = _read_names(table[optimizer])
+    runs["seed"] = values_of(table, [seed])[seed] if seed else None
+    if not options.seed and runs["seed"].map(is_number).any():
+        advice = f'. Delete the row if it is no run, or else pass --seed "{seed}".'
+        refuse(table, runs["seed"].map(type).isin([str]), advice, seed)
+    if runs["seed"].isna().all():
         notes.append("No seeds are given, so each run is taken to have its own. If a column has them, use --seed.")
-    return replace(runs, rows=mark_short_runs(runs.rows), settings=_short_names(runs.settings))
 
-
-def _reduce_log(runs: Runs, kinds: Mapping[str, Role], is_given: bool) -> Runs:
-    if (changing := changing_settings(runs.rows)) is None:
-        return runs
-    # A batch size or a number of epochs makes the lengths differ, and so looks like a schedule in a table of runs.
-    changing -= {place for place, name in enumerate(runs.settings) if _SETS_LENGTH.fullmatch(words(bare(name)))}
-    if (ends := ends_of_curves(runs.rows, changing)) is None:
-        if changing and not is_given:
-            name = runs.settings[min(changing)]
-            raise SteepestError(
-                f"In {runs.table.name}, {name} differs from one {runs.lengths[0]} to another. If each row is a run, "
-                "name each setting with --setting. If the rows are a log, add a column called run to number them."
-            )
-        return runs
-    if len(ends) == len(runs.rows):
-        return runs
-    # A column of an unknown kind that changes in the course of a run is a measurement.
-    kept = [place for place, name in enumerate(runs.settings) if place not in changing or kinds[name] != "unknown"]
-    peaks = [runs.settings[place] for place in kept if place in changing]
-    runs.notes.append(f"The table is read as a log of {len(ends):,} runs, each judged at its last {runs.lengths[0]}.")
-    if peaks:
-        runs.notes.append(f"Settings that change during a run are given at their peak: {_some(peaks)}.")
-    rows = [row._replace(settings=tuple(row.settings[place] for place in kept)) for row in ends]
-    return replace(runs, rows=rows, settings=[runs.settings[place] for place in kept])
-
-
-def _check_settings(runs: Runs, kinds: Mapping[str, Role], is_tracked: bool) -> None:
-    table, rows = runs.table, runs.rows
-    known = [place for place, name in enumerate(runs.settings) if kinds[name] == "setting"]
-
-    def count_groups(places: list[int]) -> int:
-        return len(group(rows, lambda row: (row.optimizer, *(row.settings[place] for place in places))))
-
-    unclear = []
-    for place, name in enumerate(runs.settings):
-        if kinds[name] == "problem" and len(problems := sorted(set(table[name]) - {""})) > 1:
-            raise SteepestError(
-                f"The runs in {table.name} differ in their {name}: {_some(problems)}. Judge one at a time with "
-                f'--where "{name}={problems[0]}", or name it with --setting if the best of them should count.'
-            )
-        # An unknown column is a setting if its values come again. If not, a search looks just like a measurement.
-        if kinds[name] == "unknown" and count_groups([*known, place]) > max(count_groups(known), len(rows) / 2):
-            unclear.append(name)
-        if is_learning_rate(name):
-            _check_learning_rates(runs, place, is_tracked)
-    if unclear:
-        others = [f'--setting "{name}"' for name in runs.settings if name not in unclear]
-        with_first = " ".join([*others, f'--setting "{unclear[0]}"'])
-        raise SteepestError(
-            f"In {table.name}, these differ between runs, and may be settings or measurements: {_some(unclear)}. "
-            f"If they were measured, pass {' '.join(others) or '--setting none'}. If not, add each, as in {with_first}."
-        )
-
-
-def _check_learning_rates(runs: Runs, place: int, is_tracked: bool) -> None:
-    """A slip would take a run away from its replicates, and merged cells would join runs of different rates."""
-    numeric = {row.optimizer for row in runs.rows if isinstance(row.settings[place], int | float)}
-    for row in runs.rows:
-        rate = row.settings[place]
-        is_slip = not is_tracked if rate is None else isinstance(rate, str) and not re.fullmatch(r"\w+|[\[({].*", rate)
-        if is_slip and row.optimizer in numeric and row.ending == "finished":
-            raise runs.table.error(row.position, runs.settings[place], '. Write a number, or a word such as "default".')
-
-
-def _drop_other_rows(table: TextTable, optimizer: str | None, seed: str | None) -> tuple[TextTable, list[str]]:
-    """Leave out rows that are labelled as statistics, remarks, a tracker's runs of other kinds, and copies of a row."""
-    frame, kinds = table.frame, set(map(role, table.headings))
-    label = optimizer or table.headings[0]
-    is_nameless = frame[label].map(lambda cell: optimizer is not None and ending_of(cell) == "blank")
-    is_one_cell = (frame != "").sum(axis=1) == 1
-    first = frame.iloc[:, 0].where(is_nameless | is_one_cell, "")  # It may label such a row.
-    labels = frame[[label, seed or label]].assign(**{"": first})
-    statistics = {cell for cell in set(labels.to_numpy().flat) if _STATISTIC.fullmatch(words(cell))}
-    is_statistic = labels.isin(statistics).any(axis=1)
-    is_remark = first.map(is_word) & is_one_cell & (frame.shape[1] > 2 or not optimizer)
-    is_nameless &= ~is_statistic & ~is_remark
-    if is_nameless.any() and not {"state", "run"} & kinds:
-        raise table.error(int(is_nameless.argmax()), label, ". Fill in the optimizer, or delete the row.")
-    left_out = {
-        "Rows of means or totals": is_statistic,
-        "Rows that name no optimizer": is_nameless,
-        "Copies of an earlier row": frame.duplicated() & ("run" in kinds),
-    }
-    notes = [f"{what} are left out: {rows.sum():,}." for what, rows in left_out.items() if rows.any()]
-    return table.only(not any(reasons) for reasons in zip(is_remark, *left_out.values(), strict=True)), notes
-
-
-def _read_endings(
-    table: TextTable, states: list[str], scores: Sequence[float | Ending]
-) -> list[tuple[Ending, float | None, bool]]:
-    """Each row's ending, its score, and whether a state gave the ending. A tracker keeps a score of any run."""
-    endings: list[tuple[Ending, float | None, bool]] = []
-    for position, (cell, score) in enumerate(
-        zip(table[states[0]] if states else [""] * len(scores), scores, strict=True)
-    ):
-        if (state := ending_of(cell)) is None:
-            raise table.error(
-                position, states[0], ". Write finished, diverged, failed or running, or rename the column."
-            )
-        is_declared = state != "blank"
-        if score == "diverged" or state in ("finished", "blank"):  # A script may well exit on a NaN.
-            state = "finished" if isinstance(score, float) else score
-        endings.append((state, score if isinstance(score, float) and state != "diverged" else None, is_declared))
-    return endings
-
-
-def _read_seeds(table: TextTable, heading: str, is_named: bool) -> list[Any]:
-    seeds = read_values(table[heading], False)
-    worded = [position for position, seed in enumerate(seeds) if isinstance(seed, str)]
-    if worded and not is_named and any(isinstance(seed, int) for seed in seeds):
-        raise table.error(worded[0], heading, f'. Delete the row if it is no run, or else pass --seed "{heading}".')
-    return seeds
+    found = having(roles, "setting", "problem", "unknown") if options.settings is None else []
+    found = [name for name in found if is_learning_rate(name) or len(set(map(value_of, set(table[name])))) > 1]
+    runs, settings = logs.reduce_to_ends(runs, values_of(table, given or found), table, roles, notes)
+    _check_settings(settings, runs, roles)
+    if found := [name for name in found if name in settings]:
+        notes.append(f"Taken as settings: {listing(found, 12)}. To choose others, use --setting.")
+    return _to_rows(runs, settings), metric
 
 
 def spelling(optimizer: str) -> str:
-    """The same for names that differ only in case, spacing or a full stop."""
+    """Return the same text for names that differ only in case, spacing or a full stop."""
     return " ".join(unicodedata.normalize("NFKC", optimizer).casefold().split()).rstrip(".")
 
 
-def _read_names(cells: list[str]) -> list[str]:
+def _find_by_role(role: Role, table: pd.DataFrame) -> str | None:
+    """Find the column of optimizers or seeds. Several will do if they tell the same rows apart."""
+    found = having(roles_of(table), role)
+    if role == "optimizer":
+        found = [name for name in found if any(map(is_word, table[name]))]  # "New optimizer" may head its scores.
+        synonyms = [name for name in table.columns if words(name) in ("method", "algorithm", "algo", "solver")]
+        found = [name for name in found if words(name).startswith("opt")] or found or synonyms
+    varying = [name for name in found if table[name].nunique() > 1]
+    if (table[varying].nunique() < len(table[varying].drop_duplicates())).any():
+        raise SteepestError(f"The {role} could be in {' or '.join(varying)}. Name one with --{role}.")
+    return next(iter(varying or sorted(found, key=lambda name: not any(table[name]))), None)
+
+
+def _drop_other_rows(table: pd.DataFrame, optimizer: str | None, seed: str | None, notes: list[str]) -> pd.DataFrame:
+    """Leave out remarks, rows that are labelled as statistics, a tracker's runs of other kinds, and copies of a row."""
+    roles, first = set(roles_of(table).values()), table.iloc[:, 0]
+    is_full = (table.iloc[:, 1:] != "").any(axis=1)
+    table = table[is_full | first.isin(first[is_full]) | ~first.map(is_word).astype(bool)]
+    is_named = table[optimizer].map(state_of) != "blank" if optimizer else pd.Series(False, table.index)
+    labels = [table.iloc[:, 0].mask(is_named, ""), *(table[name] for name in (optimizer, seed) if name)]
+    statistics = {cell for column in labels for cell in set(column) if re.fullmatch(_STATISTIC, words(cell))}
+    is_statistic = pd.concat(labels, axis=1).isin(statistics).any(axis=1)
+    is_nameless = ~is_named & ~is_statistic & bool(optimizer)
+    if not roles & {"state", "run"}:
+        refuse(table, is_nameless, "names no optimizer. Fill it in, or delete the row.")
+    is_copy = table.duplicated() & ("run" in roles)
+    if (is_statistic | is_nameless).all():
+        raise SteepestError("No row of the table is a run of an optimizer.")
+    left_out = {"hold means or totals": is_statistic, "name no optimizer": is_nameless, "are copies": is_copy}
+    notes += [f"Rows that {what} are left out: {rows.sum():,}." for what, rows in left_out.items() if rows.any()]
+    return table[~(is_statistic | is_nameless | is_copy)]
+
+
+def _read_names(cells: pd.Series) -> pd.Series:
     """Give each optimizer the way of typing its name that is commonest."""
-    counts = Counter(cells)
-    commonest = {spelling(cell): cell for cell in sorted(counts, key=lambda cell: (counts[cell], cell))}
-    names = {cell: commonest[spelling(cell)] for cell in counts}
-    return [names[cell] for cell in cells]
+    names = cells.value_counts().sort_index().sort_values(kind="stable").index
+    commonest = {spelling(name): name for name in names}
+    return cells.map({name: commonest[spelling(name)] for name in names})
 
 
-def _find(table: TextTable, found: list[str], what: str) -> str | None:
-    """The one column that tells the rows apart as finely as all that were found do together."""
-    varying = [name for name in found if len(set(table[name])) > 1]
-    kinds = len(table.frame[varying].drop_duplicates())
-    if any(len(set(table[name])) < kinds for name in varying):
-        raise SteepestError(f"The {what} could be in {' or '.join(varying)}. Name one with --{what}.")
-    return next(iter(varying or sorted(found, key=lambda name: not table[name][0])), None)
+def _read_outcomes(table: pd.DataFrame, score: str, states: list[str], empty: str) -> pd.DataFrame:
+    """Read each row's score and state. `empty` is the state of a run that has neither."""
+    numbers, said = table[score].map(to_number).astype(float), table[score].map(state_of)
+    is_unread = numbers.isna() & (said.isna() | (said == "finished"))
+    refuse(table, is_unread, ". Write one number, such as 1234.5, or nan if the run diverged.", score)
+    is_finite = numbers.abs() < _BLOWN_UP
+    if (is_percentage := table[score].str.endswith("%")).any():
+        refuse(table, is_finite & ~is_percentage, ", where others have a percentage. Give all a %, or none.", score)
+    by_score = said.fillna("diverged").mask(is_finite, "finished")
+    by_state = table[states[0]].map(state_of) if states else pd.Series("blank", table.index)
+    for name in states[:1]:
+        refuse(table, by_state.isna(), ". Write finished, diverged, failed or running, or rename the column.", name)
+    # A tracker keeps a score of any run, and a script may well exit on a NaN.
+    state = by_score.where(by_state.isin(["finished", "blank"]) | (by_score == "diverged"), by_state)
+    columns = {"score": numbers.where(is_finite & (state != "diverged")), "state": state.replace("blank", empty)}
+    return pd.DataFrame(columns).assign(is_scored=by_score != "blank", has_state=by_state != "blank")
 
 
-def _find_optimizer(table: TextTable) -> str | None:
-    # "New optimizer" may head a column of scores.
-    found = [name for name in table.headings if role(name) == "optimizer" and any(map(is_word, table[name]))]
-    found = [name for name in found if words(bare(name)).startswith("opt")] or found
-    others = [name for name in table.headings if words(bare(name)) in ("method", "algorithm", "algo", "solver")]
-    return _find(table, found or others, "optimizer")
+def _check_settings(settings: pd.DataFrame, runs: pd.DataFrame, roles: dict[str, Role]) -> None:
+    def count_groups(*names: str) -> int:
+        return len(set(zip(runs["optimizer"], *(settings[name] for name in names), strict=True)))
+
+    for name in settings.columns:
+        values = settings[name]
+        if roles[name] == "problem" and len(problems := sorted(map(str, set(values) - {None}))) > 1:
+            raise SteepestError(
+                f"The runs differ in their {name}: {listing(problems, 12)}. Judge one at a time with --where "
+                f'"{name}={problems[0]}", or name it with --setting if the best of them should count.'
+            )
+        if is_learning_rate(name):  # A slip would part a run from its replicates, and merged cells would join others.
+            is_text = values.map(lambda value: bool(re.match(r"\w+$|[\[({]", str(value or ""))))
+            has_number = values.map(is_number)
+            is_slip = ~(has_number | is_text | (values.isna() & runs["has_state"])) & (runs["state"] == "finished")
+            is_slip &= has_number.groupby(runs["optimizer"]).transform("any")
+            refuse(settings, is_slip, f'has no number for {name}. Write one, or a word such as "default".')
+    # An unknown column is a setting if its values come again. If not, a search looks just like a measurement.
+    known = [name for name in settings.columns if roles[name] == "setting"]
+    most = max(count_groups(*known), len(runs) / 2)
+    if unclear := [name for name in settings.columns.drop(known) if count_groups(*known, name) > most]:
+        others = " ".join(f'--setting "{name}"' for name in settings.columns.drop(unclear))
+        raise SteepestError(
+            f"These columns differ between runs, and may be settings or measurements: {listing(unclear, 12)}. If they "
+            f"were measured, pass {others or '--setting none'}. If not, name every setting, each with --setting."
+        )
 
 
-def _select(table: TextTable, name: str, wanted: str) -> TextTable:
-    *values, value = read_values([*table[name], wanted.strip()])
-    if value not in values:
-        raise SteepestError(f"No run has {wanted!r} for {name}. There are: {_some(sorted(set(table[name])))}.")
-    return table.only(each == value for each in values)
-
-
-def _short_names(settings: list[str]) -> list[str]:
-    """Without prefixes, and with the learning rate as "lr", unless two would then be the same."""
-    short = ["lr" if is_learning_rate(name) else bare(name) for name in settings]
-    return [each if short.count(each) == 1 else name for name, each in zip(settings, short, strict=True)]
-
-
-def _has(table: TextTable) -> str:
-    return f"The columns of {table.name} are: {_some(table.headings, 40)}."
-
-
-def _some(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join([*names[:most], "..."] if len(names) > most else names)
+def _to_rows(runs: pd.DataFrame, settings: pd.DataFrame) -> list[Row]:
+    short = ["lr" if is_learning_rate(name) else without_prefix(name) for name in settings.columns]
+    names = short if len(set(short)) == len(short) else list(settings.columns)
+    items = [tuple(item for item in zip(names, row, strict=True) if item[1] is not None) for row in settings.to_numpy()]
+    runs = runs.assign(settings=pd.Series(items, runs.index), number=runs.index)
+    # Without seeds, a score that never changes comes from a script that fixes its own seed, and so is one run.
+    varies = runs.groupby(["optimizer", "settings"], sort=False)["score"].transform("nunique", dropna=False) > 1
+    rows = map(Row._make, runs[list(Row._fields)].itertuples(index=False))
+    return [
+        row._replace(seed=(row.optimizer, row.settings, row.number if is_own else 0)) if row.seed is None else row
+        for row, is_own in zip(rows, varies, strict=True)
+    ]

@@ -9,7 +9,7 @@ _MOST_UNSEEN_STEPS = 8  # between the two closest scores
 
 
 def resolution_of(scores: ArrayLike, examples: int | None = None) -> float:
-    """0 for scores that vary freely. Otherwise their step, which is one of the test `examples` if that fits.
+    """Return the step between possible `scores`, or 0 if they vary freely. One of the test `examples` is tried first.
 
     Coarse scores tie, or differ by the same amount in a few repeats, and a t-test would take that for certainty.
     """

@@ -23,7 +23,14 @@ class Arrival(NamedTuple):
 
 
 def arrival(times: np.ndarray, merits: np.ndarray, target: np.ndarray | float, resolution: float = 0.0) -> Arrival:
-    """`merits` has a row for each seed and a column for each time, all above 0. `target` may have one for each seed."""
+    """Find when the mean of several seeds' best scores so far reaches a target, with a 95% interval.
+
+    Args:
+        times: When the scores were measured, all above 0.
+        merits: Scores of which higher is better, with a row for each seed and a column for each time.
+        target: The merit to reach, or one for each seed.
+        resolution: The step between possible scores.
+    """
     ahead = np.maximum.accumulate(merits, axis=1) - np.reshape(target, (-1, 1))
     means, spreads = mean_and_spread(ahead.T)
     margins = np.maximum(spreads, resolution) * margin_factor(len(merits), ERROR_RATE / 2, False)
@@ -44,7 +51,7 @@ def arrival(times: np.ndarray, merits: np.ndarray, target: np.ndarray | float, r
 
 
 def speedup(own: Arrival, baseline: Arrival) -> Interval | None:
-    """The baseline's time over the other's. 0 if only the baseline gets there, and infinite if only the other does."""
+    """Divide the baseline's time by an optimizer's `own`. If only one of them gets there, that is 0 or infinite."""
     if own.time == baseline.time == inf or (own.is_early and baseline.is_early):
         return None
     if inf in (own.time, baseline.time):
@@ -54,17 +61,17 @@ def speedup(own: Arrival, baseline: Arrival) -> Interval | None:
 
 
 def ratio(some: np.ndarray, others: np.ndarray) -> Interval:
-    """The geometric mean of paired ratios."""
+    """Return the geometric mean of the paired ratios `some / others`, with its 95% interval."""
     return Interval(*map(exp, mean_interval(np.log(some / others))))
 
 
 def product(one: Interval, other: Interval) -> Interval:
-    """On the log scale, the distances to their limits add as standard errors do (Zou and Donner's MOVER)."""
+    """Multiply two estimates. Log distances to the limits add as standard errors do (Zou and Donner's MOVER)."""
     if one.mean in (0, inf):
         return Interval(one.mean, one.low * other.low, one.high * other.high)
 
     def distance(side: int) -> float:
-        return hypot(*(log(each[side] / each.mean) if each[side] else inf for each in (one, other)))
+        return hypot(*(log(factor[side] / factor.mean) if factor[side] else inf for factor in (one, other)))
 
     mean = one.mean * other.mean
     return Interval(mean, mean * exp(-distance(1)), mean * exp(distance(2)))

@@ -10,7 +10,8 @@ from itertools import combinations
 
 import numpy as np
 
-from steepest.stats.intervals import ERROR_RATE, FEWEST_REPEATS, margin_factor, mean_and_spread
+from steepest.stats.intervals import ERROR_RATE, FEWEST_REPEATS, Interval, margin_factor, mean_and_spread
+from steepest.stats.resolution import resolution_of
 from steepest.stats.verdict import Lead, Pairs, Verdict, conclude, differences
 
 Scores = Mapping[Hashable, float]  # by seed
@@ -39,8 +40,8 @@ class _UnevenPairs(Pairs):
         return unbeaten if len(unbeaten) > 1 else doubtful
 
 
-def shared_seeds(some: Scores, others: Scores, diverged: Collection[Hashable] = ()) -> list[Hashable]:
-    """The seeds on which two are compared pair by pair.
+def _shared_seeds(some: Scores, others: Scores, diverged: Collection[Hashable]) -> list[Hashable]:
+    """List the seeds on which two optimizers are compared pair by pair.
 
     There are none if that would leave out most of the fewer scores, or a seed on which either has `diverged`.
     """
@@ -49,11 +50,23 @@ def shared_seeds(some: Scores, others: Scores, diverged: Collection[Hashable] = 
     return shared if are_enough and set(diverged) <= set(shared) else []
 
 
+def chosen_interval(scores: np.ndarray, choices: int, higher_is_better: bool, sequential: bool) -> Interval | None:
+    """Return the mean of the best of several `choices`, with its 95% interval, or None if the scores are too few.
+
+    The interval is wider on the worse side, by as much as choosing may have flattered the mean.
+    """
+    if len(scores) < FEWEST_REPEATS:
+        return None
+    mean, spread = map(float, mean_and_spread(scores))
+    better, worse = (spread * margin_factor(len(scores), ERROR_RATE / 2 / n, sequential) for n in (1, choices))
+    below, above = (worse, better) if higher_is_better else (better, worse)
+    return Interval(mean, mean - below, mean + above)
+
+
 def judge_uneven(
     scores: Mapping[str, Scores],
     choices: Mapping[str, int],
     higher_is_better: bool,
-    step: float = 0.0,
     *,
     diverged: Mapping[str, Collection[Hashable]] | None = None,
     sequential: bool = False,
@@ -61,19 +74,21 @@ def judge_uneven(
     resolution: float | None = None,
     negligible: float | None = None,
 ) -> Verdict:
-    """Judge three or more scores of each. With the same seeds for all and one choice each, this is `judge`.
+    """Judge three or more scores of each optimizer. With the same seeds for all and one choice each, this is `judge`.
 
-    `step` is the one between possible scores: `resolution` if that was given, and else as told from the scores.
-    `diverged` gives each optimizer's seeds whose scores stand in for runs that diverged.
+    `choices` gives the number of settings that each optimizer's was chosen from, and `diverged` its seeds whose scores
+    stand in for runs that diverged. `judge` describes the other arguments.
     """
     names, sign, size = list(scores), 1 if higher_is_better else -1, len(scores)
-    means, spreads = np.transpose([mean_and_spread(np.array(list(each.values()))) for each in scores.values()])
+    lost = {name: set((diverged or {}).get(name, ())) for name in names}
+    seen = [score for name in names for seed, score in scores[name].items() if seed not in lost[name]]
+    step = resolution_of(seen) if resolution is None else resolution
+    means, spreads = np.transpose([mean_and_spread(np.array(list(scores[name].values()))) for name in names])
     lead, parts, counts = np.zeros((size, size)), np.zeros((2, size, size)), np.full((2, size, size), FEWEST_REPEATS)
     for row, column in combinations(range(size), 2):
         some, others = scores[names[row]], scores[names[column]]
-        failures = [seed for index in (row, column) for seed in (diverged or {}).get(names[index], ())]
-        if seeds := shared_seeds(some, others, failures):
-            gap, spread = mean_and_spread(differences(*(np.array([each[s] for s in seeds]) for each in (some, others))))
+        if seeds := _shared_seeds(some, others, lost[names[row]] | lost[names[column]]):
+            gap, spread = mean_and_spread(differences(*np.array([(some[seed], others[seed]) for seed in seeds]).T))
             noise, sizes = np.array([max(float(spread), step), 0]), (len(seeds), len(seeds))
         else:
             gap = differences(means[row], means[column])
@@ -87,7 +102,7 @@ def judge_uneven(
     leader = np.lexsort((-sign * means, -worst))[0]
     order = np.lexsort((lead[leader], np.arange(size) != leader))
     names, most = [names[index] for index in order], max(map(len, scores.values()))
-    lead, parts, counts = (each[..., order, :][..., order] for each in (lead, parts, counts))
+    lead, parts, counts = (table[..., order, :][..., order] for table in (lead, parts, counts))
     pairs = _UnevenPairs(lead, np.hypot(*parts), parts, counts, np.array([choices[name] for name in names]), most)
     own = means[order], spreads[order]
     verdict = conclude(pairs, names, own, most, sign, step, sequential, baseline, resolution, negligible)

@@ -83,6 +83,7 @@ class Pairs:
         return self.spread * margin_factor(repeats, error_rate, sequential)
 
     def leader_wins(self, repeats: int, sequential: bool) -> bool:
+        """Whether the leader beats every rival."""
         beats = self.lead[0] > self.margins(repeats, ERROR_RATE / 2, sequential)[0]
         return 0 < beats.sum() == len(beats) - 1
 
@@ -91,7 +92,7 @@ class Pairs:
         return self.lead[:, 0] + self.margins(repeats, ERROR_RATE / len(self.lead), sequential)[0]
 
     def unbeaten(self, repeats: int, sequential: bool) -> np.ndarray:
-        """A wrong winner also takes the best off the shortlist, so this test has only the other half of the rate."""
+        """List those that no other beats. A wrong winner uses up half of the error rate, so this has the rest."""
         margins = self.margins(repeats, ERROR_RATE / 2 / max(len(self.lead) - 1, 1), sequential)
         return np.flatnonzero(~(self.lead > margins).any(axis=0))
 
@@ -108,13 +109,13 @@ def judge(
     """Judge scores that are paired by position and independent from one position to the next.
 
     Args:
-        scores: three or more scores for each name.
-        higher_is_better: false for a loss or an error.
-        sequential: keep the promises however often the scores are judged as more arrive.
-        baseline: the name that `gaps` are measured from.
-        resolution: the step between possible scores, such as 1/500 for accuracy on 500 examples. By default it is
+        scores: Three or more scores for each name.
+        higher_is_better: False for a loss or an error.
+        sequential: Keep the promises however often the scores are judged as more arrive.
+        baseline: The name that `gaps` are measured from.
+        resolution: The step between possible scores, such as 1/500 for accuracy on 500 examples. By default it is
             told from the scores. With 0, coarse scores that differ by the same amount each time look like certainty.
-        negligible: the largest gap that does not matter. By default it is half the standard deviation of the
+        negligible: The largest gap that does not matter. By default it is half the standard deviation of the
             steadiest shortlisted scores or 1% of the leader's mean, whichever is less, and at least `resolution`.
 
     >>> judge({"a": [0.941, 0.952, 0.933, 0.94], "b": [0.912, 0.93, 0.904, 0.918]}).winner
@@ -135,6 +136,7 @@ def judge(
 def check_options(
     names: Collection[str], baseline: str | None, resolution: float | None, negligible: float | None
 ) -> None:
+    """Refuse a baseline that is not among the `names`, and a `resolution` or `negligible` that is no distance."""
     if baseline is not None and baseline not in names:
         raise unknown("baseline", baseline, map(str, names))
     for name, value in (("resolution", resolution or 0.0), ("negligible", negligible or 0.0)):
@@ -154,7 +156,7 @@ def conclude(
     resolution: float | None,
     negligible: float | None,
 ) -> Verdict:
-    """`names`, and their `own` means and standard deviations, are in the order of `pairs`."""
+    """Give the verdict on `pairs`. The `names`, and their `own` means and standard deviations, are in that order."""
     won = pairs.leader_wins(repeats, sequential)
     shortlist = np.array([0]) if won else pairs.unbeaten(repeats, sequential)
     most_ahead = pairs.most_ahead(repeats, sequential)
@@ -178,17 +180,17 @@ def conclude(
 
 
 def too_small_to_matter(best: float, spreads: Iterable[float], resolution: float) -> float:
-    """The default of `negligible`."""
+    """Return the largest gap that does not matter by default, given the best mean and the standard deviations."""
     return float(max(resolution, min(min(spreads) / 2, abs(best) / 100)))
 
 
 def differences(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Exactly 0 where they differ by arithmetic alone."""
+    """Subtract `others` from `some`, with exactly 0 where they differ by rounding errors alone."""
     return np.where(np.abs(some - others) > _ROUNDING * np.abs(some), some - others, 0)
 
 
 def _as_table(scores: Mapping[str, ArrayLike]) -> np.ndarray:
-    """A row for each name and a column for each repeat."""
+    """Check the scores, and return them with a row for each name and a column for each repeat."""
     if not hasattr(scores, "items") or len(scores) == 0:
         raise SteepestError('judge needs scores by name, such as {"adam": [0.94, 0.95, 0.93], "sgd": [...]}.')
     rows: list[np.ndarray] = []
