@@ -17,7 +17,7 @@ from optimizers_field import CYCLE, FACTORING, RULES, WHOLE_TENSOR, ours, rivals
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steepest import optim
-from steepest.optim.engine import bundles, cuda, graphs, planner
+from steepest.optim.engine import batches, bundles, cuda, graphs
 
 ELEMENTWISE = ("adamw", "momentum", "nadam", "lion")
 STEP_ROWS = {
@@ -83,7 +83,7 @@ def count_launches(build, shapes):
     optimizer = build(params)
     with (
         Launches() as launches,
-        mock.patch.dict(planner.LAUNCHERS, meta=launches.launcher()),
+        mock.patch.dict(batches.LAUNCHERS, meta=launches.launcher()),
         mock.patch.object(bundles.Bundle, "on_stacks", launches.on_stacks()),
     ):
         for _ in range(2):

@@ -97,8 +97,8 @@ def race(functions, budget, multiple=1):
     if multiple * sum(once) > 5:
         return once
     # A single call finds the caches cold, and would make the turns too short.
-    once = [seconds(f, 20 * multiple) if each < TURN / 20 else each for f, each in zip(functions, once, strict=True)]
-    calls = [multiple * max(1, int(TURN / (multiple * each))) for each in once]
+    once = [seconds(f, 20 * multiple) if took < TURN / 20 else took for f, took in zip(functions, once, strict=True)]
+    calls = [multiple * max(1, int(TURN / (multiple * took))) for took in once]
     rounds = max(3, int(budget / TURN))
     times = [[seconds(f, count) for f, count in zip(functions, calls, strict=True)] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]

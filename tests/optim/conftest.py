@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -16,6 +17,14 @@ def _one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _only_new_objects():
+    """Matrix optimizers look for their model among all living objects, and pytest's own are hundreds of thousands."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

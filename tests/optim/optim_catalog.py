@@ -12,7 +12,7 @@ from torch import nn
 
 from steepest import optim
 from steepest.optim import matrix
-from steepest.optim.engine import cuda, planner
+from steepest.optim.engine import batches, cuda
 
 CLASSES = {
     name: value
@@ -36,7 +36,7 @@ MATRIX = [name for name, value in CLASSES.items() if issubclass(value, optim.Mat
 
 
 def without_a_model(build, *args, **kwargs):
-    """Most tests' tensors belong to no model, and looking for one takes longer than the test."""
+    """Let shapes and names decide the roles, even where a test keeps its tensors in a module."""
     with mock.patch.object(matrix, "models_holding", return_value=[]):
         return build(*args, **kwargs)
 
@@ -59,7 +59,7 @@ def on_path(path):
             import triton.language as tl
 
             stack.enter_context(mock.patch.dict(os.environ, TRITON_INTERPRET="1"))
-            stack.enter_context(mock.patch.dict(planner.LAUNCHERS, cpu=cuda.TritonLauncher))
+            stack.enter_context(mock.patch.dict(batches.LAUNCHERS, cpu=cuda.TritonLauncher))
             # Triton chooses between compiling and interpreting as it decorates a function: its own when it is imported,
             # and ours when they are built, perhaps for a real GPU.
             stack.enter_context(

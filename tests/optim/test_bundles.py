@@ -23,7 +23,7 @@ from optim_catalog import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steepest import optim
-from steepest.optim.engine import bundler, cuda
+from steepest.optim.engine import cuda, planner
 from steepest.optim.rules import prodigy
 
 SEPARABLE = [name for name in WHOLE_TENSOR if name != "Prodigy"]
@@ -54,13 +54,14 @@ def test_together_is_each_alone_also_when_gradients_come_and_go(name, float64):
 @pytest.mark.parametrize("name", WHOLE_TENSOR)
 def test_a_large_model_is_stepped_in_parts_that_share_their_scratch_memory(name, float64, monkeypatch):
     expected = trajectory(RULES[name], 5, SHAPES)
-    monkeypatch.setattr(bundler, "LARGEST", 128)
+    monkeypatch.setattr(planner, "LARGEST", 128)
     params = make_params(SHAPES)
     optimizer = RULES[name](params)
     assert_close(train(optimizer, params, 5), expected, 1e-9)
-    assert max(len(own._bundles) for own in optimizer._bundlers.values()) > 1
-    for own in optimizer._bundlers.values():
-        memories = [stack.work.untyped_storage() for bundle in own._bundles for stack in bundle.stacks]
+    planners = [own for key, own in optimizer._planners.items() if isinstance(key, tuple)]  # These make bundles.
+    assert max(len(own.batches) for own in planners) > 1
+    for own in planners:
+        memories = [stack.work.untyped_storage() for bundle in own.batches for stack in bundle.stacks]
         assert len({memory.data_ptr() for memory in memories}) <= 1
         assert all(memory.nbytes() <= 128 * 8 for memory in memories)
 

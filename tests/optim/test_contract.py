@@ -29,17 +29,24 @@ from torch.optim import lr_scheduler
 SHAPES = [(3, 3), (5,)]
 
 
-# The slow paths share all but the arithmetic with the fused one, so only tests of that take every rule through them.
-ARITHMETIC = ("test_agrees_with_the_tensor_path_in_double_precision",)
+# The slow paths share all but the arithmetic with the fused one, so only one test takes every rule through them.
+ARITHMETIC = "test_agrees_with_the_tensor_path_in_double_precision"
+ON_SLOW_PATHS = (
+    "test_resumes_exactly",
+    "test_schedulers_set_the_rate",
+    "test_leaves_all_else_as_it_was_and_tells_autograd",
+)
 ONE_OF_EACH_KIND = ("momentum", "NAdam", "LAMB", "Muon")
 
 
 def pytest_generate_tests(metafunc):
-    every = metafunc.function.__name__ in ARITHMETIC
-    cases = []
+    test, cases = metafunc.function.__name__, []
     for path in PATHS:
         (label,), marks = ((path,), ()) if isinstance(path, str) else (path.values, path.marks)
-        names = RULES if every or label in ("fused", "cuda") else ONE_OF_EACH_KIND
+        if label in ("foreach", "triton") and test != ARITHMETIC:
+            names = ONE_OF_EACH_KIND if test in ON_SLOW_PATHS else ()
+        else:  # torch.compile sees only `step`, which all but Eve inherit.
+            names = (*ONE_OF_EACH_KIND, "Eve") if test == "test_steps_inside_torch_compile" else RULES
         cases += [pytest.param(name, label, marks=marks) for name in names]
     metafunc.parametrize(("name", "path"), cases)
 
@@ -171,7 +178,7 @@ def test_copies_go_on_independently(build):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_resumes_exactly(build, dtype):
     params = make_params(SHAPES, dtype)
-    optimizer = build(params)
+    optimizer = build(params, weight_decay=0.1)
     train(optimizer, params, 2)
     weights, state = through_a_file((values(params), optimizer.state_dict()))
     resumed = build([torch.nn.Parameter(weight) for weight in weights], lr=0.123)

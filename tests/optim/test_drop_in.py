@@ -137,6 +137,25 @@ def test_sparse_gradients_follow_torch(name, settings):
     assert_close(run(optim), run(torch.optim))
 
 
+def test_a_sparse_gradient_touches_only_its_rows_beside_a_dense_one():
+    table, bias = torch.zeros(3, 2), torch.zeros(2)
+    optimizer = optim.Adagrad([table, bias], lr=1, eps=0)  # A row that was stepped without a gradient would be 0/0.
+    table.grad, bias.grad = torch.tensor([[0.0, 0], [2, -3], [0, 0]]).to_sparse(1), torch.ones(2)
+    optimizer.step()
+    assert (table.tolist(), bias.tolist()) == ([[0, 0], [-1, 1], [0, 0]], [-1, -1])
+    assert [state["step"] for state in optimizer.state.values()] == [1, 1]
+
+
+def test_a_gradient_that_turns_sparse_touches_only_its_rows():
+    table = torch.zeros(2, 1)
+    optimizer, table.grad = optim.SGD([table], lr=1), torch.ones(2, 1)
+    optimizer.step()
+    optimizer.param_groups[0]["lr"] = torch.inf  # A row that was stepped without a gradient would take inf × 0.
+    table.grad = torch.tensor([[0.0], [1]]).to_sparse(1)
+    optimizer.step()
+    assert table.tolist() == [[-1], [-torch.inf]]
+
+
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "Adafactor"])
 def test_differentiable_steps_have_the_derivative_of_finite_differences(name, float64):
     def two_steps(start, grad, lr):
@@ -162,6 +181,7 @@ def test_differentiable_steps_have_the_derivative_of_finite_differences(name, fl
         ("Adam", {"lr": torch.ones(2)}, "one element"),
         ("AdamW", {"weight_decay": -1}, "Invalid weight_decay"),
         ("Adadelta", {"rho": 2}, "Invalid rho"),
+        ("AdaBound", {"gamma": 0}, r"Invalid gamma: 0 is not in \(0, 1\]"),
         ("Adafactor", {"eps": (None, -1)}, "Invalid epsilon"),
         ("AAdam", {"variant": "new"}, "Invalid variant"),
         ("Muon", {"adjust_lr_fn": "other"}, "Invalid adjust_lr_fn"),

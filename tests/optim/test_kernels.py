@@ -39,8 +39,18 @@ def program_of(name, sixteen_bit=False):
     return program_for(optimizer.rule, optimizer.param_groups[0], list(optimizer.counters.values()), sixteen_bit)
 
 
+VECTORISED = ["amsbound", "SCAdagrad", "aadam-revised", "RAdam", "ADOPT"]
+
+
+def test_the_kernels_that_are_checked_for_vectorisation_have_every_operation_in_use():
+    def operations(names):
+        return {instruction.operation for name in names for instruction in program_of(name).instructions}
+
+    assert operations(ELEMENTWISE) == operations(VECTORISED)
+
+
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, torch.float32) for name in ELEMENTWISE), ("AdamW", torch.bfloat16)]
+    ("name", "dtype"), [*((name, torch.float32) for name in VECTORISED), ("AdamW", torch.bfloat16)]
 )
 def test_cpu_kernels_are_vectorised_in_single_precision(name, dtype):
     code = str(machine_code.compile_module(cpu.kernel_source(program_of(name, dtype.itemsize == 2), dtype)))
@@ -218,25 +228,32 @@ def test_a_cache_that_cannot_be_written_costs_only_time(cache):
     assert [cache(), cache()] == [1, 1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forking is safe only on Linux")
 def test_processes_race_for_a_cold_cache_and_a_warm_start_is_light(tmp_path, script_env):
     script = """
-import sys, torch
+import multiprocessing, sys, torch
 from steepest.optim import Adam
-p = torch.zeros(3)
-p.grad = torch.ones(3)
-optimizer = Adam([p], lr=1, eps=0)
-optimizer.step()
-optimizer.zero_grad()
-optimizer.load_state_dict(optimizer.state_dict())
-print(round(p.sum().item(), 4), "numba" in sys.modules, "torch._dynamo" in sys.modules)
+
+def step():
+    p = torch.zeros(3)
+    p.grad = torch.ones(3)
+    optimizer = Adam([p], lr=1, eps=0)
+    optimizer.step()
+    optimizer.zero_grad()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert round(p.sum().item(), 4) == -3
+
+racers = [multiprocessing.get_context("fork").Process(target=step) for _ in range(2)]
+for racer in racers:
+    racer.start()
+for racer in racers:
+    racer.join()
+step()
+print(*(racer.exitcode for racer in racers), "numba" in sys.modules, "torch._dynamo" in sys.modules)
 """
-
-    def start():
-        env = script_env | {"STEEPEST_CACHE": str(tmp_path)}
-        return subprocess.Popen([sys.executable, "-c", script], env=env, stdout=subprocess.PIPE, text=True)
-
-    assert [process.communicate()[0].split()[0] for process in [start(), start()]] == ["-3.0", "-3.0"]
-    assert start().communicate()[0].split() == ["-3.0", "False", "False"]
+    env = script_env | {"STEEPEST_CACHE": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", script], env=env, text=True, timeout=120)
+    assert output.split() == ["0", "0", "False", "False"]
     assert len(list((tmp_path / "kernels").iterdir())) == 1
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from steepest import optim
-from steepest.optim.engine import planner
+from steepest.optim.engine import batches
 
 SMALL = 256e6
 FACTORED = ["SOAP", "KLSOAP", "Shampoo", "Kron"]
@@ -69,7 +69,7 @@ def measure(name, shapes, **options):
     options |= {"precondition_frequency": 1} if name in FACTORED else {}
     optimizer = without_a_model(CLASSES[name], named, **options)
     with PeakMemory() as memory, pytest.MonkeyPatch.context() as patch:
-        patch.setitem(planner.LAUNCHERS, "meta", Kernel)
+        patch.setitem(batches.LAUNCHERS, "meta", Kernel)
         for _ in range(2):
             optimizer.step()
     state = sum(value.nbytes for own in optimizer.state.values() for value in own.values() if value.is_meta)

@@ -62,17 +62,15 @@ def test_every_option_of_a_later_group_acts_or_is_refused(name, float64):
         return torch.cat([value.flatten() for value in train(optimizer, params, 13)]), optimizer.defaults
 
     plain, defaults = run()
-    ignored = []
     for option in {*inspect.signature(CLASSES[name]).parameters, "decoupled_weight_decay"} & defaults.keys():
         if option in ELSEWHERE or (name, option) in ELSEWHERE:
             continue
         try:
             changed, _ = run(**{option: another(option, defaults[option])})
         except ValueError as error:
-            ignored += [option] * (option not in str(error))
+            assert option in str(error)  # noqa: PT017
         else:
-            ignored += [option] * torch.equal(changed, plain)
-    assert not ignored
+            assert not torch.equal(changed, plain), option
 
 
 def test_prodigys_groups_share_one_estimate():

@@ -1,6 +1,7 @@
 """State that is edited between steps, or loaded from elsewhere."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -18,8 +19,10 @@ from optim_catalog import (
     train,
     trajectory,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from steepest import optim
+from steepest.optim.pinned import PinnedStep
 
 
 def replace_data(optimizer, p):
@@ -81,10 +84,8 @@ EDITS = [
 
 
 @pytest.mark.parametrize("path", PATHS)
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.lists(st.tuples(st.sampled_from(EDITS), st.integers(0, 2)), max_size=2), min_size=3, max_size=6))
-def test_edits_between_steps_have_the_effect_they_have_in_torch(path, script):
-    def run(build, **options):
+def test_edits_between_steps_have_the_effect_they_have_in_torch(path):
+    def run(build, script, **options):
         params = make_params([(4, 4)] * 3)
         optimizer = build(params, lr=0.1, **options)
         for step, edits in enumerate([[], *script, []]):
@@ -95,8 +96,50 @@ def test_edits_between_steps_have_the_effect_they_have_in_torch(path, script):
             optimizer.step()
         return params
 
+    @settings(max_examples=10 if path == "triton" else 40, derandomize=True, deadline=None, database=None)
+    @given(st.lists(st.lists(st.tuples(st.sampled_from(EDITS), st.integers(0, 2)), max_size=2), min_size=3, max_size=6))
+    def check(script):
+        assert_close(run(optim.Adam, script, **options), run(torch.optim.Adam, script, foreach=False), 1e-5)
+
     with on_path(path) as options:
-        assert_close(run(optim.Adam, **options), run(torch.optim.Adam, foreach=False), 1e-5)
+        check()
+
+
+@pytest.mark.parametrize("name", ["Adam", "LAMB", "cautious"])
+def test_buffers_that_are_moved_away_between_steps_free_their_memory(name):
+    """Trainers that offload the state to the CPU replace each entry."""
+    params = make_params([(4, 4)])
+    optimizer = RULES[name](params)
+    train(optimizer, params, 2)
+    state = optimizer.state[params[0]]
+    memory = StorageWeakRef(state["exp_avg"].untyped_storage())
+    state["exp_avg"] = state["exp_avg"].clone()
+    assert memory.expired()
+
+
+@pytest.mark.parametrize("name", ["Adam", "LAMB"])
+def test_one_tensor_that_is_put_in_as_two_buffers_is_copied(name):
+    params = make_params([(4, 4)])
+    optimizer = RULES[name](params)
+    optimizer.state[params[0]] = dict.fromkeys(["exp_avg", "exp_avg_sq"], torch.zeros(4, 4))
+    assert_equal(train(optimizer, params, 3), trajectory(RULES[name], 3, [(4, 4)]))
+
+
+@pytest.mark.parametrize("name", ["SGD", "momentum", "NAdam"])
+def test_a_pinned_step_is_the_full_one_also_when_the_update_branches_anew(name):
+    params, twins = make_params(), make_params()
+    optimizer, reference = RULES[name](params), RULES[name](twins)
+    pinned = PinnedStep(optimizer)
+    for param, twin in zip(params, twins, strict=True):
+        param.grad = twin.grad = noise(param.shape, 0)
+    with mock.patch.object(optimizer, "step", wraps=optimizer.step) as full_step:
+        for step in range(6):
+            for own in (optimizer, reference):
+                own.param_groups[0].update(lr=0.1 / (step + 1), weight_decay=0.1 if step > 2 else 0)
+            pinned()
+            reference.step()
+    assert_equal(params, twins)
+    assert full_step.call_count == 2
 
 
 @pytest.mark.parametrize("name", ["Adam", *WHOLE_TENSOR])

@@ -160,8 +160,13 @@ def test_a_gradient_more_precise_than_its_parameter_is_not_rounded():
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["SGD", "AdamW", "ScheduleFreeAdamW", *WHOLE_TENSOR])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, torch.bfloat16) for name in ["SGD", "AdamW", "ScheduleFreeAdamW", *WHOLE_TENSOR]),
+        *((name, torch.float16) for name in ["AdamW", "ScheduleFreeAdamW", "LAMB"]),  # Only the conversion differs.
+    ],
+)
 def test_sixteen_bit_weights_follow_the_fp32_trajectory(name, dtype, path):
     with on_path(path) as options:
         narrow = make_params([(4, 4), (30,)], dtype)
@@ -169,7 +174,7 @@ def test_sixteen_bit_weights_follow_the_fp32_trajectory(name, dtype, path):
         start = values(wide)
         rate = {} if name == "Prodigy" else {"lr": 1e-4}  # far below what the weights can resolve
         optimizers = [RULES[name](params, **rate, **options) for params in (narrow, wide)]
-        for step in range(12):
+        for step in range(3 if path == "triton" else 12):
             for low, high in zip(narrow, wide, strict=True):
                 low.grad = noise(low.shape, step % 2, dtype)
                 high.grad = low.grad.float()

@@ -2,40 +2,31 @@
 
 import contextlib
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, TypeAlias, TypedDict
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map_only
-from typing_extensions import Unpack
 
+from steepest.optim.arguments import (
+    Closure,
+    Group,
+    Options,
+    Params,
+    Unpack,
+    as_plain_value,
+    check_common_values,
+    check_value,
+)
 from steepest.optim.engine import layout
-from steepest.optim.engine.bundler import Bundler
 from steepest.optim.engine.bundles import Bundle
-from steepest.optim.engine.program import is_sequence
+from steepest.optim.engine.counters import State
+from steepest.optim.engine.planner import Planner
 from steepest.optim.engine.torch_versions import may_be_compiling
-
-Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
-Group: TypeAlias = dict[str, Any]
-Closure: TypeAlias = Callable[[], Any]
-
-
-class Options(TypedDict, total=False):
-    """Keyword arguments that every optimizer takes."""
-
-    maximize: bool
-    foreach: bool | None
-    fused: bool | None
-    capturable: bool
-    differentiable: bool
-    cautious: bool
-    graph: bool
 
 
 class ModelGroups(list[Group]):
@@ -44,41 +35,14 @@ class ModelGroups(list[Group]):
     former: list[list[Tensor]]
 
 
-_NOT_NEGATIVE = {
-    "lr": "learning rate",
-    "eps": "epsilon value",
-    "weight_decay": "weight_decay value",
-    "adamw_lr_ratio": "adamw_lr_ratio",
-    "adamw_eps": "adamw_eps",
-}
-
-
-def check_range(name: str, value: Any, low: float = 0, high: float = math.inf, *, open_low: bool = False) -> None:
-    """Refuse a hyperparameter outside [low, high], or (low, high] if `open_low`."""
-    if isinstance(value, Tensor) and value.numel() != 1:
-        raise ValueError(f"Invalid {name}: a tensor must have one element")
-    if not low <= value <= high or (open_low and value == low):
-        raise ValueError(f"Invalid {name}: {value} is outside {'(' if open_low else '['}{low}, {high}]")
-
-
-def check_beta(name: str, value: Any) -> None:
-    if not 0 <= value < 1:
-        raise ValueError(f"Invalid {name}: {value} is outside [0, 1)")
-
-
-def _plain(value: Any) -> Any:
-    """A library's own kind of sequence as a tuple of Python numbers, which a `weights_only` load accepts."""
-    if not is_sequence(value) or isinstance(value, tuple | list | Tensor):
-        return value
-    return tuple(value.tolist() if isinstance(value, np.ndarray) else value)
-
-
 def world_size() -> int:
+    """Count the processes of torch.distributed. Without it there is one."""
     distributed = torch.distributed
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
 
 def average_over_processes(tensor: Tensor) -> Tensor:
+    """Give the mean of a tensor over all processes of torch.distributed."""
     share = tensor.contiguous() / world_size()
     torch.distributed.all_reduce(share)
     return share
@@ -98,12 +62,13 @@ def eager(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def plain_arithmetic() -> Iterator[None]:
-    """No autograd, and no autocast lowering the precision of matrix products."""
+    """Turn off autograd, and autocast, which would lower the precision of matrix products."""
     with torch.no_grad(), torch._C._DisableAutocast():
         yield
 
 
 def has_hooks(optimizer: Optimizer) -> bool:
+    """Tell whether any hook would run before or after the optimizer's step."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
@@ -136,14 +101,17 @@ class BaseOptimizer(Optimizer):
         graph: Whether a step's matrix products are replayed as a CUDA graph. This has not been tested on a GPU.
     """
 
-    counters: ClassVar[dict[str, float]] = {"step": 0.0}
+    allowed_values: ClassVar[Mapping[str, Container[Any]]] = {}
+    """A `Range` or a list of choices for hyperparameters. `lr`, `betas`, `eps` and `weight_decay` need none."""
+
+    counters: ClassVar[Mapping[str, float]] = {"step": 0.0}
     """State that is one number for each parameter, with its first value. `step` is advanced before each update."""
 
     recordable: ClassVar[bool] = False
     """Whether the step can be captured in a CUDA graph, or differentiated."""
 
     always_decouples: ClassVar[bool] = False
-    """Whether the rule has no form with L2 decay."""
+    """Whether the optimizer has no form with L2 decay. Its groups then get `decoupled_weight_decay=True`."""
 
     shared_options: ClassVar[tuple[str, ...]] = ()
     """Options that have one value for all groups."""
@@ -160,9 +128,11 @@ class BaseOptimizer(Optimizer):
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
         defaults = {"weight_decay": 0.0, "maximize": False, **defaults, **options}
-        defaults = {key: _plain(value) for key, value in defaults.items()}
+        if self.always_decouples:
+            defaults.setdefault("decoupled_weight_decay", True)
+        defaults = {key: as_plain_value(value) for key, value in defaults.items()}
         self.check_group(defaults)
-        self._bundlers: dict[Hashable, Bundler] = defaultdict(Bundler)
+        self._planners: dict[Hashable, Planner] = defaultdict(Planner)
         if isinstance(params, ModelGroups):
             self._former_groups = params.former
         super().__init__(params, defaults)
@@ -171,27 +141,35 @@ class BaseOptimizer(Optimizer):
         super().__setstate__(state)
         for group in (self.defaults, *self.param_groups):  # It may have been pickled by an older release.
             group.update(self.checkpoint_defaults | group)
-        self._bundlers = defaultdict(Bundler)
+        self._planners = defaultdict(Planner)
 
     def initial_state(self, name: str, param: Tensor, group: Group) -> float | Tensor:
-        """What the buffer `name` starts as."""
+        """Give what a buffer starts as: a number, or a tensor of the parameter's shape.
+
+        Args:
+            name: The buffer's key in the state.
+            param: The parameter that it belongs to.
+            group: That parameter's group.
+        """
         return 0.0
 
     def has_momentum(self, group: Group) -> bool:
-        """Whether a step can go against the gradient, so that `cautious` has something to mask."""
-        return False
+        """Tell whether a step can go against the gradient, so that `cautious` has something to mask.
+
+        Args:
+            group: The defaults, or a parameter group.
+        """
+        return "betas" in group or "beta1" in group or bool(group.get("momentum"))
 
     def check_group(self, group: Group) -> None:
-        """Refuse bad hyperparameters, in the defaults or in any one group."""
-        for key, name in _NOT_NEGATIVE.items():
-            values: Any = group.get(key)
-            for value in values if key == "eps" and is_sequence(values) else [values]:
-                if value is not None:
-                    check_range(name, value)
-        for index, beta in enumerate(group.get("betas", ())):
-            check_beta(f"beta parameter at index {index}", beta)
-        for beta in group.get("adamw_betas", ()):
-            check_beta("adamw_betas", beta)
+        """Raise an error for bad hyperparameters. Extend this for checks that `allowed_values` cannot express.
+
+        Args:
+            group: The defaults, or a new parameter group with the defaults filled in.
+        """
+        check_common_values(group)
+        for name, allowed in self.allowed_values.items():
+            check_value(name, group[name], allowed)
         for other in ("foreach", "differentiable"):
             if group.get("fused") and group.get(other):
                 raise RuntimeError(f"`fused` and `{other}` cannot be `True` together.")
@@ -207,21 +185,40 @@ class BaseOptimizer(Optimizer):
             raise ValueError("cautious=True goes with neither capturable=True nor differentiable=True")
 
     def bundles(self, key: Hashable, params: list[Tensor]) -> Iterator[Bundle]:
-        """Sort parameters into bundles for a whole-tensor step. `key` tells this list from the optimizer's others."""
-        return self._bundlers[key].bundles(self, params, [False] * len(params), self.counters)
+        """Sort parameters into bundles for a step that needs whole tensors. Use it inside `plain_arithmetic()`.
+
+        Args:
+            key: What tells this list from the optimizer's others, such as its group's index.
+            params: The parameters, which all have gradients.
+        """
+        return self._planners["bundles", key].bundles(self, params, [False] * len(params), self.counters)
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
-        """Update `params`: those of `param_groups[index]` that have gradients."""
+        """Update one group's parameters. Subclasses define this.
+
+        Args:
+            index: The group's position in `param_groups`.
+            params: Those of its parameters that have gradients.
+            group: Its hyperparameters.
+        """
         raise NotImplementedError
 
     def step_groups(self, loss: Any) -> None:
-        """Update all groups. `loss` is what the closure returned, if there was one."""
+        """Update all groups. Extend this to compute values for the whole model first.
+
+        Args:
+            loss: What the closure returned, or None if `step` got no closure.
+        """
         for index, group in enumerate(self.param_groups):
             self.step_group(index, with_gradients(group), group)
 
     @_observable
     def step(self, closure: Closure | None = None) -> Any:
-        """Update the parameters that have gradients, and return what `closure` returns."""
+        """Update the parameters that have gradients, and return what `closure` returns.
+
+        Args:
+            closure: A function that computes the gradients and returns the loss.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -244,26 +241,42 @@ class BaseOptimizer(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and len(param_group) > 1:
-            param_group.update({key: _plain(param_group[key]) for key in self.defaults.keys() & param_group})
+            param_group.update({key: as_plain_value(param_group[key]) for key in self.defaults.keys() & param_group})
             self.check_group(self.defaults | param_group)
         for key in self.shared_options if self.param_groups and isinstance(param_group, dict) else ():
             if param_group.setdefault(key, first := self.param_groups[0][key]) != first:
                 raise ValueError(f"{type(self).__name__} has one {key} for all groups: give it to the optimizer")
         self._add_param_group(param_group)
 
-    def complete_state(self, param: Tensor, state: dict[str, Any], group: Group) -> dict[str, Any]:
-        """A parameter's saved state in this rule's form. Other packages count the steps in the group."""
+    def complete_state(self, param: Tensor, state: State, group: Group) -> State:
+        """Give a parameter's saved state in this optimizer's form. Other packages count the steps in the group.
+
+        Args:
+            param: The parameter that is being loaded.
+            state: Its state in the checkpoint, which must not be changed.
+            group: Its group in the checkpoint.
+        """
         count = group.get("step", group.get("k"))
         return state if count is None or "step" not in self.counters else {"step": count} | state
 
-    def check_loaded(self, param: Tensor, state: dict[str, Any], group: Group) -> None:
-        """Refuse a parameter's saved state if it is not this rule's."""
+    def check_loaded(self, param: Tensor, state: State, group: Group) -> None:
+        """Raise a ValueError if a parameter's saved state is not this optimizer's.
+
+        Args:
+            param: The parameter that is being loaded.
+            state: What `complete_state` gave for it.
+            group: Its group in the checkpoint.
+        """
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a checkpoint. If it is refused, the optimizer is as it was."""
+        """Load a copy of a checkpoint. If it is refused, the optimizer is as it was.
+
+        Args:
+            state_dict: What `state_dict()` gave, here or in torch.optim's class of the same name.
+        """
         # torch would cast the state to each parameter's dtype, rounding that of 16-bit weights. So the state is
         # taken out after the user's hooks have seen it, and put in before they look again.
-        states: dict[Tensor, dict[str, Any]] = {}
+        states: dict[Tensor, State] = {}
 
         def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             rest = dict(saved["state"])
@@ -295,7 +308,11 @@ class BaseOptimizer(Optimizer):
         return [len(group["params"]) for group in self.param_groups]
 
     def complete_group(self, saved: Group) -> Group:
-        """Fill in the switches that older checkpoints lack. A missing number means another optimizer wrote it."""
+        """Fill in the switches that older checkpoints lack. A missing number means that another optimizer wrote it.
+
+        Args:
+            saved: A parameter group in the checkpoint, which must not be changed.
+        """
         saved = self.checkpoint_defaults | saved
         missing = {key: value for key, value in self.defaults.items() if key not in saved}
         if foreign := [key for key, value in missing.items() if not isinstance(value, bool | None)]:
@@ -319,4 +336,5 @@ def is_blank_step(optimizer: Optimizer) -> bool:
 
 
 def with_gradients(group: Group) -> list[Tensor]:
+    """List the group's parameters that have gradients."""
     return [param for param in group["params"] if param.grad is not None]

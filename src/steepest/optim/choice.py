@@ -11,10 +11,10 @@ class Assignment(NamedTuple):
     """One tensor of a matrix optimizer, and the update rule that it gets."""
 
     name: str
-    shape: tuple[int, ...]  # empty while a lazy layer has none
+    shape: tuple[int, ...]  # It is empty while a lazy layer has none.
     role: Role
     rule: str
-    skipped_axes: tuple[int, ...] = ()  # those that are too long for a square preconditioner
+    skipped_axes: tuple[int, ...] = ()  # These are too long for a square preconditioner.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, check_range, with_gradients
+from steepest.optim.arguments import NOT_NEGATIVE, Group, check_value
+from steepest.optim.base import with_gradients
 from steepest.optim.matrix import MatrixOptimizer
 from steepest.optim.roles import MATRIX_ROLES, Role
 
@@ -24,7 +25,7 @@ class AxisLimit(NamedTuple):
 
     longest: int
     squares_per_axis: int
-    keeps_proportion: bool  # whether long axes are left out until the tensor's own state is small enough
+    keeps_proportion: bool  # If so, long axes are left out until the tensor's own state is small enough.
 
     def axes(self, shape: Sequence[int]) -> list[int]:
         """List the axes that get square factors."""
@@ -57,7 +58,7 @@ class FactoredOptimizer(MatrixOptimizer):
     def check_group(self, group: Group) -> None:
         super().check_group(group)
         if not isinstance(limit := group["max_precondition_dim"], str):
-            check_range("max_precondition_dim", limit)
+            check_value("max_precondition_dim", limit, NOT_NEGATIVE)
         elif limit not in ("auto", "short"):
             raise ValueError(f"Invalid max_precondition_dim: {limit!r} is not a number, 'auto' or 'short'")
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, ModelGroups
+from steepest.optim.arguments import Group
+from steepest.optim.base import ModelGroups
 from steepest.optim.engine import layout
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)

@@ -1,4 +1,4 @@
-"""The base class of rules for hidden matrices, which leave a model's other tensors to AdamW."""
+"""The base class of optimizers for hidden matrices, which leave a model's other tensors to AdamW."""
 
 import weakref
 from collections.abc import Mapping
@@ -7,26 +7,23 @@ from typing import Any, ClassVar, get_args
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range, plain_arithmetic
+from steepest.optim.arguments import Group, Options, Params, Range, Unpack, check_value
+from steepest.optim.base import plain_arithmetic
 from steepest.optim.choice import Assignment, RuleChoice
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine.bundles import Bundle
+from steepest.optim.engine.counters import State
 from steepest.optim.engine.layout import refuse_flattened
 from steepest.optim.groups import parameter_groups
 from steepest.optim.ops import Value
 from steepest.optim.roles import MATRIX_ROLES, NamedRole, Role, models_holding, role_by_name, survey
 from steepest.optim.rules.adam import Adam
-from steepest.optim.wholetensor import State
 
-_RANGES = {
-    "momentum": (0, 1),
-    "ns_steps": (0, 99),
-    "precondition_frequency": (1,),
-}
+_RANGES = {"momentum": Range(0, 1), "ns_steps": Range(0, 99), "precondition_frequency": Range(1)}
 
 
 class MatrixOptions(Options, total=False):
-    """Keyword arguments that every matrix rule takes."""
+    """The keyword arguments that every matrix optimizer takes. `MatrixOptimizer` explains them."""
 
     model: nn.Module | None
     roles: Mapping[str, Role] | None
@@ -50,10 +47,13 @@ class MatrixOptimizer(ElementwiseOptimizer):
     takes_model: ClassVar[bool] = True
     """Whether a study passes the model to the constructor, in place of its parameters."""
 
-    recordable: ClassVar[bool] = False
-    always_decouples: ClassVar[bool] = True
-    multiplies_matrices: ClassVar[bool] = True
-    matrix_counters: ClassVar[dict[str, float]] = {"step": 0.0}
+    recordable = False
+    always_decouples = True
+    multiplies_matrices = True
+
+    matrix_counters: ClassVar[Mapping[str, float]] = {"step": 0.0}
+    """What `counters` is to the other tensors, for the hidden matrices."""
+
     matrix_state: ClassVar[str]
     """The prefix of a state key that only hidden matrices have, by which a checkpoint shows a tensor's role."""
 
@@ -77,7 +77,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
         self._assign_roles()
         names = [tensor.name for tensor in self.choice().tensors]
         for pattern, role in patterns.items():
-            _check_role(role)
+            check_value("role", role, list(get_args(Role)))
             if not any(fnmatchcase(name, pattern) for name in names):
                 raise ValueError(f"Invalid roles: {pattern!r} matches no parameter. They have names like {names[0]!r}")
 
@@ -91,30 +91,62 @@ class MatrixOptimizer(ElementwiseOptimizer):
 
     @staticmethod
     def groups_of(model: nn.Module) -> list[Group]:
-        """Make the parameter groups for a `model` that was passed in place of its parameters."""
+        """Make the parameter groups for a model that was passed in place of its parameters.
+
+        Args:
+            model: The model.
+        """
         return parameter_groups(model)
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
-        """Update the hidden matrices in `bundle`, with the hyperparameters of `group`. Subclasses define this."""
+        """Update hidden matrices. Subclasses define this, and end it with `descend_along_work`.
+
+        Args:
+            bundle: The matrices, with their gradients and state.
+            group: Their parameter group.
+        """
         raise NotImplementedError
 
     def step_others(self, index: int, params: list[Tensor], roles: list[Role], group: Group) -> None:
-        """Update `params`, the tensors of `param_groups[index]` that are not hidden matrices, by AdamW."""
-        super().step_group(index, params, self.adamw_group(group))
+        """Update a group's tensors that are not hidden matrices, by AdamW.
+
+        Args:
+            index: The group's position in `param_groups`.
+            params: Those tensors, as far as they have gradients.
+            roles: The role of each.
+            group: Their hyperparameters.
+        """
+        super().step_group(index, params, self._adamw_group(group))
 
     def descend_along_work(self, bundle: Bundle, group: Group, rate: float) -> None:
-        """Apply θ ← (1 − ηλ)θ − rate·work, where `work` is the bundle's scratch buffer, which holds the direction."""
+        """End a step with θ ← (1 − ηλ)θ − rate·work.
+
+        Args:
+            bundle: The matrices, whose scratch buffer `work` holds the direction.
+            group: Their parameter group, which has η and λ.
+            rate: The factor of the direction.
+        """
         bundle.descend(_along_work, group | {"rate": rate}, ElementwiseOptimizer.decay)
 
     def has_momentum(self, group: Group) -> bool:
         return True
 
     def rule_of(self, role: Role) -> str:
-        """Name the optimizer that updates tensors of this `role`, for the table that `choice` prints."""
+        """Name the optimizer that updates some tensors, for the table that `choice` prints.
+
+        Args:
+            role: The role of those tensors.
+        """
         return type(self).__name__ if role in MATRIX_ROLES else "AdamW"
 
     def state_size(self, param: Tensor, role: Role, group: Group) -> int:
-        """Count, roughly, the numbers that are kept for a hidden matrix."""
+        """Count, roughly, the numbers that are kept for a hidden matrix.
+
+        Args:
+            param: The matrix.
+            role: Its role, which is "matrix" or "stack".
+            group: Its parameter group.
+        """
         return param.numel()
 
     def skipped_axes(self) -> dict[Tensor, tuple[int, ...]]:
@@ -125,19 +157,19 @@ class MatrixOptimizer(ElementwiseOptimizer):
         """Show the name, shape, role and update rule of each tensor. Print the result for a table."""
         tensors, skipped = [], self.skipped_axes()
         for index, group in enumerate(self.param_groups):
-            for place, (param, role) in enumerate(zip(group["params"], self.roles(group), strict=True)):
-                name = self._name(group, place) or f"param_groups[{index}][{place}]"
+            for position, (param, role) in enumerate(zip(group["params"], self.roles(group), strict=True)):
+                name = self._name(group, position) or f"param_groups[{index}][{position}]"
                 shape = () if nn.parameter.is_lazy(param) else tuple(param.shape)
                 tensors.append(Assignment(name, shape, role, self.rule_of(role), skipped.get(param, ())))
         return RuleChoice(tuple(tensors))
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
-        for name, limits in _RANGES.items():
+        for name, allowed in _RANGES.items():
             if group.get(name) is not None:
-                check_range(name, group[name], *limits)
+                check_value(name, group[name], allowed)
         for role in group.get("roles", ()):
-            _check_role(role)
+            check_value("role", role, list(get_args(Role)))
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and "eps" in param_group and "adamw_eps" in self.defaults:
@@ -150,7 +182,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
             self.param_groups.pop()
             raise
 
-    def adamw_group(self, group: Group) -> Group:
+    def _adamw_group(self, group: Group) -> Group:
         """Return a copy of `group` whose `lr`, `betas` and `eps` are those for the tensors that AdamW updates."""
         return group | {
             "lr": group["lr"] * group.get("adamw_lr_ratio", 1),
@@ -171,10 +203,10 @@ class MatrixOptimizer(ElementwiseOptimizer):
                 roles.append(role)
         if others:
             if _forced_matrix_rule(group) is not False:
-                refuse_flattened(others[0])  # every matrix has passed for a vector
+                refuse_flattened(others[0])  # Every flattened matrix has passed for a vector.
             self.step_others(index, others, roles, group)
         if matrices:
-            bundles = self._bundlers[index, "matrices"].bundles(
+            bundles = self._planners[index, "matrices"].bundles(
                 self,
                 matrices,
                 stacked,
@@ -187,7 +219,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
 
     def check_loaded(self, param: Tensor, state: State, group: Group) -> None:
         if not self._is_matrix_state(state):
-            super().check_loaded(param, state, self.adamw_group(group))
+            super().check_loaded(param, state, self._adamw_group(group))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a checkpoint, with the roles that its tensors had when it was saved."""
@@ -210,8 +242,12 @@ class MatrixOptimizer(ElementwiseOptimizer):
         return "other" if otherwise in MATRIX_ROLES else otherwise
 
     def roles(self, group: Group) -> list[Role]:
-        """Give the role of each of the group's tensors."""
-        if not _has_roles(group):  # its list of parameters was edited
+        """Give the role of each of a group's tensors.
+
+        Args:
+            group: One of `param_groups`.
+        """
+        if not _has_roles(group):  # Its list of parameters was edited.
             self._assign_roles()
         forced, roles = _forced_matrix_rule(group), group["roles"]
         if forced is None:
@@ -223,10 +259,10 @@ class MatrixOptimizer(ElementwiseOptimizer):
             for param, role in zip(group["params"], roles, strict=True)
         ]
 
-    def _name(self, group: Group, place: int) -> str:
+    def _name(self, group: Group, position: int) -> str:
         if len(group.get("param_names", ())) == len(group["params"]):
-            return group["param_names"][place]
-        finding = self._findings.get(group["params"][place])
+            return group["param_names"][position]
+        finding = self._findings.get(group["params"][position])
         return finding.name if finding else ""
 
     def _assign_roles(self) -> None:
@@ -244,10 +280,10 @@ class MatrixOptimizer(ElementwiseOptimizer):
     def _find_copies(self, group: Group) -> None:
         """Match tensors that the model does not hold to its own by name, and refuse matrices that have no match."""
         by_name = {finding.name: finding for finding in self._findings.values()}
-        for place, param in enumerate(group["params"]):
+        for position, param in enumerate(group["params"]):
             if param in self._findings:
                 continue
-            if (name := self._name(group, place)) in by_name:
+            if (name := self._name(group, position)) in by_name:
                 self._findings[param] = by_name[name]
             elif role_by_name(param, name) in MATRIX_ROLES and _forced_matrix_rule(group) is None:
                 raise ValueError(
@@ -267,7 +303,7 @@ class MatrixOptimizer(ElementwiseOptimizer):
 
 
 def take_gradient(p: Value, g: Value, s: Any, h: Any) -> None:
-    """An elementwise pass for `Bundle.run` that copies the gradient into the scratch buffer."""
+    """Copy the gradient into the scratch buffer. This is a pass for `Bundle.run`."""
     s.work = g
 
 
@@ -285,14 +321,9 @@ def _forced_matrix_rule(group: Group) -> bool | None:
 
 
 def _role_if_possible(param: Tensor, wanted: Role, otherwise: Role) -> Role:
-    """The wanted role, if the tensor has the axes for it."""
+    """Give the wanted role, if the tensor has the axes for it."""
     if nn.parameter.is_lazy(param):
         return otherwise if otherwise == "vector" else wanted
     if param.ndim < 2 or (wanted in MATRIX_ROLES and (param.is_complex() or not param.numel())):
         return otherwise
     return "matrix" if wanted == "stack" and param.ndim == 2 else wanted
-
-
-def _check_role(role: Any) -> None:
-    if role not in get_args(Role):
-        raise ValueError(f"Invalid role: {role!r} is not one of {list(get_args(Role))}")

@@ -49,10 +49,10 @@ def clip(x: Value, low: Value, high: Value) -> Value:
 
 
 def where(condition: Value, a: Value, b: Value) -> Value:
-    """`a` where the condition holds, else `b`. Both are computed."""
+    """Give `a` where the condition holds, else `b`. Both are computed."""
     return apply("where", condition, a, b)
 
 
 def average(old: Value, new: Value, beta: Value) -> Value:
-    """One step of an exponential moving average: β·old + (1 − β)·new."""
+    """Take one step of an exponential moving average: β·old + (1 − β)·new."""
     return beta * old + (1 - beta) * new

@@ -13,7 +13,7 @@ from steepest.optim.groups import is_bias_or_norm
 Role: TypeAlias = Literal["matrix", "stack", "embedding", "input", "output", "vector", "other"]
 MATRIX_ROLES = ("matrix", "stack")
 
-# What adapters, parametrisations and wrappers put between a layer's name and its tensor's.
+# Adapters, parametrisations and wrappers put these parts between a layer's name and its tensor's.
 _WRAPPING = re.compile(
     r"\.(modules_to_save|lora_\w+|ia3_l|trainable_tokens_\w+)\.\w+"
     r"|\.(base_layer|original_module|token_adapter|parametrizations\.\w+|_orig_mod|_\w+_wrapped_module)\b"
@@ -44,18 +44,18 @@ class _Weight(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """Of the layer's output and input. A lazy layer has none yet."""
+        """The widths of the layer's output and input. A lazy layer has none yet."""
         return (0, 0) if nn.parameter.is_lazy(self.param) else tuple(self.param.shape[:2])
 
 
 def role_by_name(param: Tensor, name: str, convolves: bool | None = None) -> Role:
-    """The role as far as a name and a shape tell it. The name may be empty."""
+    """Give a tensor's role as far as its name and shape tell it. The name may be empty."""
     *_, layer, own = ["", *_WRAPPING.sub("", f".{name}").split(".")]
     label = layer if own.startswith(("weight", "original")) else own
     lazy = nn.parameter.is_lazy(param)
     if not lazy and (param.ndim < 2 or not param.numel()):
         return "vector"
-    if param.is_complex() or own == "A_log":  # a state-space layer's rates of decay
+    if param.is_complex() or own == "A_log":  # `A_log` holds a state-space layer's rates of decay.
         return "other"
     if _HEAD.search(label):
         return "output"
@@ -71,7 +71,7 @@ def role_by_name(param: Tensor, name: str, convolves: bool | None = None) -> Rol
 
 
 def survey(model: nn.Module) -> dict[Tensor, NamedRole]:
-    """The role of each of the model's parameters, frozen ones too."""
+    """Find the role of each of the model's parameters, frozen ones too."""
     modules = dict(model.named_modules(prefix="model", remove_duplicate=False))
     found: dict[Tensor, NamedRole] = {}
     weights: list[_Weight] = []
@@ -89,7 +89,7 @@ def survey(model: nn.Module) -> dict[Tensor, NamedRole]:
                 role = "embedding"
             elif role in ("matrix", "output") or isinstance(module, nn.Linear | _CONVOLUTION):
                 weights.append(_Weight(param, layer, convolves))
-            if param not in found or (found[param].role in MATRIX_ROLES and role not in MATRIX_ROLES):  # it is tied
+            if param not in found or (found[param].role in MATRIX_ROLES and role not in MATRIX_ROLES):  # It is tied.
                 found[param] = NamedRole(name, role)
 
     heads = [weight for weight in weights if found[weight.param].role == "output"]
@@ -102,7 +102,7 @@ def survey(model: nn.Module) -> dict[Tensor, NamedRole]:
 
 
 def _input_layers(weights: list[_Weight]) -> list[str]:
-    """The first convolution, unless it comes after other layers and is too wide to be reading an image."""
+    """Find the first convolution, unless it comes after other layers and is too wide to be reading an image."""
     first = next((weight for weight in weights if weight.convolves), None)
     if first is None:
         return []
@@ -111,16 +111,16 @@ def _input_layers(weights: list[_Weight]) -> list[str]:
 
 
 def _output_layers(weights: list[_Weight], heads: list[_Weight], modules: dict[str, nn.Module]) -> list[str]:
-    """The last layer defined and those that stand beside it, unless it is plainly inside the model."""
+    """Find the last layer defined and those that stand beside it, unless it is plainly inside the model."""
     firsts: dict[str, _Weight] = {}
-    for weight in weights:  # an adapter's matrices follow their layer's own
+    for weight in weights:  # An adapter's matrices follow their layer's own.
         firsts.setdefault(weight.layer, weight)
     if not firsts:
         return []
     *earlier, last = firsts.values()
     outputs, inputs = last.widths
     parent = last.layer.rpartition(".")[0]
-    if hasattr(modules.get(parent), "propagate"):  # a graph convolution sums several linear maps
+    if hasattr(modules.get(parent), "propagate"):  # A graph convolution sums several linear maps.
         return [layer for layer in firsts if layer.startswith(f"{parent}.")]
     if all(head.layer != last.layer for head in heads):
         feeds_a_head = any(head.widths[1] == outputs for head in heads)
@@ -129,7 +129,7 @@ def _output_layers(weights: list[_Weight], heads: list[_Weight], modules: dict[s
             return []
     read = {weight.widths[1] for weight in earlier}
     layers = [last.layer]
-    for weight in reversed(earlier):  # narrow maps of the same features, whose outputs no layer reads
+    for weight in reversed(earlier):  # Other heads are narrow maps of the same features that no layer reads.
         width, features = weight.widths
         if features != inputs or width >= features or width in read or weight.convolves != last.convolves:
             break
@@ -142,7 +142,7 @@ def _in_any_block(weight: _Weight) -> tuple[str, tuple[int, ...]]:
 
 
 def models_holding(params: Collection[Tensor]) -> list[nn.Module]:
-    """The outermost living modules that hold any of the parameters, from the smallest to the largest.
+    """Find the outermost living modules that hold any of the parameters, from the smallest to the largest.
 
     A tensor does not know its module, and trainers hand over bare tensors. The garbage collector knows all modules.
     """

@@ -1,50 +1,69 @@
-"""The base class of a user's rule that needs a whole tensor at once."""
+"""The base class of a user's optimizer that needs a whole tensor at once."""
 
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from steepest.optim.base import BaseOptimizer, Group, plain_arithmetic
-from steepest.optim.compensation import keep_remainder, with_remainder
+from steepest.optim.arguments import Group
+from steepest.optim.base import BaseOptimizer, plain_arithmetic
 from steepest.optim.engine import layout
-from steepest.optim.engine.counters import counter_dtype
-
-State = dict[str, Any]
+from steepest.optim.engine.counters import State, counter_tensors
 
 _form = operator.attrgetter("shape", "dtype", "device")
 
 
 def buffer(state: State, name: str, like: Tensor) -> Tensor:
-    """`state[name]`, with the shape, device and precision of `like`. It starts at zero."""
+    """Give the buffer `state[name]`, which starts at zero.
+
+    Args:
+        state: One parameter's state.
+        name: The buffer's key.
+        like: A tensor whose shape, device and precision the buffer takes.
+    """
     value = state.get(name)
     if type(value) is not Tensor or value.is_sparse or _form(value) != _form(like) or value.stride() != like.stride():
         value = state[name] = torch.zeros_like(like) if value is None else layout.conform(name, value, like)
     return value
 
 
-def _count_step(state: State) -> int:
-    """Advance the parameter's step count, and give it."""
-    if not isinstance(state.get("step"), Tensor):
-        state["step"] = torch.tensor(state.get("step", 0), dtype=counter_dtype(), device="cpu")
-    step = int(state["step"].item()) + 1
-    state["step"].fill_(step)
-    return step
+def with_remainder(weight: Tensor, state: State) -> Tensor:
+    """Give a 32-bit copy of a 16-bit weight, plus what rounding took from it, as kernels do in `engine.program`."""
+    layout.drop_stale_remainder(weight, state)
+    if layout.COMPENSATION not in state:
+        return weight.float()
+    exact = weight + layout.conform(layout.COMPENSATION, state[layout.COMPENSATION], weight)
+    return exact.where(exact.to(weight.dtype) == weight, weight)
+
+
+def keep_remainder(exact: Tensor, rounded: Tensor, state: State) -> None:
+    """Store what rounding to 16 bits took from a weight."""
+    state[layout.COMPENSATION] = (exact - rounded).nan_to_num_(0, 0, 0)
 
 
 class WholeTensorOptimizer(BaseOptimizer):
-    """An optimizer defined by `update_tensor`, in ordinary tensor code.
+    """An optimizer defined by the method `update_tensor`, in ordinary tensor code.
 
-    A subclass passes `(params, defaults, **options)` on as to `BaseOptimizer`, and defines the method `update_tensor`.
+    Args:
+        params: The parameters, or parameter groups.
+        defaults: The hyperparameters of each group that does not set its own.
+        **options: Such as `maximize`; see `BaseOptimizer`.
     """
 
     def update_tensor(self, param: Tensor, grad: Tensor, state: State, group: Group, step: int) -> None:
-        """Change `param` in place, and leave `grad` alone. Both are dense, whole and at least 32 bits wide.
+        """Update one tensor, and apply its weight decay. Subclasses define this.
 
-        `maximize` has been applied, weight decay has not, and `step` counts from 1.
+        Args:
+            param: The weights, to be changed in place. They are dense, whole and at least 32 bits wide.
+            grad: Their gradient in the same form, after `maximize`. Leave it unchanged.
+            state: This tensor's state; see `buffer`.
+            group: Its parameter group.
+            step: The count of its steps, from 1.
         """
         raise NotImplementedError("a WholeTensorOptimizer needs a method update_tensor")
+
+    def has_momentum(self, group: Group) -> bool:
+        return False  # Nothing can mask a step that `update_tensor` takes in place.
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
         with plain_arithmetic():
@@ -58,7 +77,8 @@ class WholeTensorOptimizer(BaseOptimizer):
         value = layout.whole(param)
         if layout.is_sixteen_bit(param):
             value = with_remainder(value, state)
-        self.update_tensor(value, -grad if group["maximize"] else grad, state, group, _count_step(state))
+        (step,) = counter_tensors({"step": 0.0}, state, layout.CPU)
+        self.update_tensor(value, -grad if group["maximize"] else grad, state, group, int(step.add_(1)))
         if value is not param:
             rounded = value.to(param.dtype)
             param.copy_(layout.shard_like(rounded, param))

@@ -11,7 +11,7 @@ from steepest.optim.engine.symbols import Kind, Symbol, apply
 
 Update = Callable[..., Any]
 
-# Without it, the few rows that move in a large embedding would take steps of any length.
+# Without this floor, the few rows that move in a large embedding would take steps of any length.
 _LEAST_SHARE = 1e-3
 
 
@@ -29,7 +29,7 @@ class _Rehearsal:
 
 
 def _split(old: Symbol, new: Symbol) -> tuple[Symbol, Symbol]:
-    """`new` as a start less a step. A rule's own subtraction is undone, since old − new would lose small steps."""
+    """Write `new` as a start less a step. The rule's own subtraction is undone, as old − new loses small steps."""
     for result, operation, arguments in new.tape.instructions:
         if result == new.name and operation == "sub" and not any(name.startswith("c") for name in arguments):
             start, step = (Symbol(new.tape, name, Kind.ELEMENT) for name in arguments)
@@ -38,12 +38,12 @@ def _split(old: Symbol, new: Symbol) -> tuple[Symbol, Symbol]:
 
 
 def _agrees(step: Symbol, g: Symbol) -> Any:
-    return step * apply("sign", g) > 0  # their own product could underflow
+    return step * apply("sign", g) > 0  # Their own product could underflow.
 
 
 @functools.cache
 def passes(update: Update) -> tuple[Update, Update]:
-    """One that counts the elements that will move, and one that moves them."""
+    """Make two passes from an update: one counts the elements that will move, and the other moves them."""
 
     def count(p: Symbol, g: Symbol, s: Any, h: Any) -> None:
         s["moving"] = _agrees(_split(p, update(p, g, _Rehearsal(s), h))[1], g)

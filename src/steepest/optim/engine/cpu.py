@@ -50,6 +50,7 @@ def kernel(job):
 
 
 def kernel_source(program: Program, dtype: torch.dtype) -> str:
+    """Write the source of the kernel that runs a program on parameters of this dtype."""
     name = str(dtype).removeprefix("torch.")
     real = "float64" if dtype == torch.float64 else "float32"
     # Numba has no 16-bit floats: they are read as integers and converted.
@@ -96,10 +97,11 @@ class CpuLauncher:
 
     @staticmethod
     def supports(dtype: torch.dtype, device: torch.device) -> bool:
+        """Tell whether kernels can be made here for parameters of this dtype."""
         return machine_code.is_available() and (dtype != torch.float16 or machine_code.converts_float16())
 
     def __call__(self, addresses: list[int], coefficients: Sequence[float]) -> torch.Tensor | None:
-        """Gives each of the program's sums for each tensor, if it has any."""
+        """Run the kernel, and give each of the program's sums for each tensor, if it has any."""
         numbers = array("d", coefficients)
         if self._sums:
             numbers.frombytes(bytes(8 * torch.get_num_threads() * self._sums * self._extents[1]))

@@ -12,7 +12,7 @@ import torch
 from steepest.optim.engine import source
 from steepest.optim.engine.program import Program
 
-# Elements for one thread block.
+# One thread block takes so many elements.
 BLOCK = 2048
 # Without fused multiply-adds, the arithmetic rounds as it does on a CPU.
 OPTIONS = {"enable_fp_fusion": False}
@@ -53,6 +53,7 @@ def kernel(owners, table, count, {parts}{coefficients}ALIGNED: tl.constexpr):
 
 
 def kernel_source(program: Program, dtype: torch.dtype) -> str:
+    """Write the source of the kernel that runs a program on parameters of this dtype."""
     stored = str(dtype).replace("torch", "tl")
     operands = range(program.operands)
     types = [stored if k in (0, operands[-1]) else "tl.float32" for k in operands]
@@ -86,6 +87,7 @@ def kernel_source(program: Program, dtype: torch.dtype) -> str:
 
 @functools.cache
 def build_kernel(text: str) -> Any:
+    """Turn a kernel's source into a Triton function."""
     import triton
 
     return triton.jit(source.define_kernel(text, {"tl": triton.language}), do_not_specialize=["count"])
@@ -121,7 +123,8 @@ class TritonLauncher:
 
     @classmethod
     def supports(cls, dtype: torch.dtype, device: torch.device) -> bool:
-        return cls.usable and dtype != torch.float64  # Triton takes numbers as 32-bit arguments
+        """Tell whether kernels can be made here for parameters of this dtype."""
+        return cls.usable and dtype != torch.float64  # Triton takes numbers as 32-bit arguments.
 
     def _upload(self, values: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(values)
@@ -129,7 +132,7 @@ class TritonLauncher:
         return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
 
     def __call__(self, addresses: list[int], coefficients: Sequence[float]) -> torch.Tensor | None:
-        """Gives each of the program's sums for each tensor, if it has any."""
+        """Run the kernel, and give each of the program's sums for each tensor, if it has any."""
         if not len(self._owner_of_block):
             return None
         # A table serves only the stream that uploaded it. Another could read it before the copy ends, or after the
@@ -159,7 +162,7 @@ class TritonLauncher:
                     ALIGNED=self._aligned,
                     **OPTIONS,
                 )
-        except Exception as error:  # an old GPU, no C compiler, an unwritable cache: Triton has no one type for them
+        except Exception as error:  # Triton has no one type for an old GPU, a missing compiler or a locked cache.
             TritonLauncher.usable = False
             warnings.warn(f"Triton cannot run here, so steps use tensor operations: {error}", stacklevel=2)
             raise KernelUnavailable from error

@@ -18,7 +18,7 @@ _FOREACH = {
     "maximum": "clamp_min",
     "minimum": "clamp_max",
 }
-# Elements worked on at once, which bounds the temporaries. A CPU gains nothing from long lists.
+# So many elements are worked on at once, which bounds the temporaries. A CPU gains nothing from long lists.
 _CPU_SLICE, _DEVICE_SLICE = 1 << 16, 1 << 26
 
 
@@ -46,7 +46,7 @@ def _slices(rows: Sequence[Sequence[Tensor]]) -> Iterator[Sequence[Sequence[Tens
 
 def _run_slice(program: Program, operands: list[list[Tensor]], coefficients: Sequence[Any]) -> list[Tensor]:
     stored, exact = operands[0][0].dtype, layout.state_dtype(operands[0][0])
-    recording = torch.is_grad_enabled()  # autograd needs the old values, so it gets copies and nothing in place
+    recording = torch.is_grad_enabled()  # Autograd needs the old values, so nothing is done in place.
     values: dict[str, Any] = {
         f"c{index}": c if torch.is_tensor(c) else float(c) for index, c in enumerate(coefficients)
     }
@@ -69,7 +69,7 @@ def _run_slice(program: Program, operands: list[list[Tensor]], coefficients: Seq
 
     sums = [torch.stack([value.sum(dtype=exact) for value in values[name]]) for name in program.sums.values()]
     for index, name in program.results.items():
-        for target, value in zip(operands[index], _each(values[name]), strict=False):
+        for target, value in zip(operands[index], _per_tensor(values[name]), strict=False):
             if value is not target:
                 target.copy_(value)
     return sums
@@ -84,7 +84,7 @@ def _accumulate(name: str, lists: list[Any], factor: float, in_place: bool) -> A
     return _foreach(name, lists, in_place, **{"alpha" if name == "add" else "value": factor})
 
 
-def _each(value: Any) -> Any:
+def _per_tensor(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else itertools.repeat(value)
 
 
@@ -94,7 +94,7 @@ def _compute(operation: str, arguments: list[Any], in_place: bool) -> Any:
         return OPERATIONS[operation](*arguments)
     if operation in _FOREACH and lists[0] and not any(isinstance(argument, Tensor) for argument in arguments):
         return _foreach(_FOREACH[operation], arguments, in_place)
-    return list(map(OPERATIONS[operation], *map(_each, arguments)))
+    return list(map(OPERATIONS[operation], *map(_per_tensor, arguments)))
 
 
 def _select(arguments: list[Any], params: list[Tensor]) -> list[Tensor]:
@@ -103,5 +103,5 @@ def _select(arguments: list[Any], params: list[Tensor]) -> list[Tensor]:
         return params[0].new_full((), value, dtype=dtype) if isinstance(value, int | float) else value
 
     condition, a, b = map(as_tensor, arguments, (torch.bool, params[0].dtype, params[0].dtype))
-    chosen = map(torch.where, _each(condition), _each(a), _each(b))
+    chosen = map(torch.where, _per_tensor(condition), _per_tensor(a), _per_tensor(b))
     return [x if x.shape == p.shape else x.expand_as(p).clone() for p, x in zip(params, chosen, strict=False)]

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-# State of a 16-bit parameter: what rounding took from its fp32 value.
+# Under this key the state of a 16-bit parameter keeps what rounding took from its fp32 value.
 COMPENSATION = "compensation"
 
-# Dtype of a parameter -> dtype of its state and arithmetic.
+# This gives the dtype of a parameter's state and arithmetic, by its own dtype.
 STATE_DTYPES = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
@@ -24,6 +25,7 @@ STATE_DTYPES = {
 
 
 def state_dtype(param: Tensor) -> torch.dtype:
+    """Give the dtype of a parameter's state, or refuse a parameter that cannot be stepped."""
     if param.dtype not in STATE_DTYPES or param.layout != torch.strided:
         raise TypeError(
             f"cannot optimize a parameter of {param.dtype} and {param.layout}: "
@@ -33,6 +35,7 @@ def state_dtype(param: Tensor) -> torch.dtype:
 
 
 def is_sixteen_bit(param: Tensor) -> bool:
+    """Tell whether the parameter is fp16 or bf16."""
     return param.dtype in (torch.float16, torch.bfloat16)
 
 
@@ -44,23 +47,26 @@ def drop_stale_remainder(param: Tensor, state: dict[str, Any]) -> None:
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Tell whether the tensor is a DTensor, as `fully_shard` makes them."""
     if type(tensor) in _PLAIN_TYPES:
         return False
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if a DTensor exists
+    module = sys.modules.get("torch.distributed.tensor")  # It is slow to import, and loaded if a DTensor exists.
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def is_flattened(param: Tensor) -> bool:
-    """Whether FullyShardedDataParallel has replaced the parameter's shape by a piece of one long vector."""
+    """Tell whether FullyShardedDataParallel has replaced the parameter's shape by a piece of one long vector."""
     return getattr(param, "_fsdp_flattened", False)
 
 
 def refuse_flattened(param: Tensor) -> None:
+    """Refuse a parameter that FullyShardedDataParallel has flattened."""
     if is_flattened(param):
         raise TypeError("this optimizer needs whole tensors, which FullyShardedDataParallel flattens: use fully_shard")
 
 
 def refuse_unless_whole_and_real(param: Tensor) -> None:
+    """Refuse a parameter that a step on whole tensors cannot take."""
     if state_dtype(param).is_complex:
         raise TypeError("this optimizer does not support complex parameters")
     refuse_flattened(param)
@@ -71,16 +77,17 @@ def _placed_alike(a: Any, b: Any) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part of a tensor."""
+    """Give this process's part of a tensor."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def as_real(tensor: Tensor) -> Tensor:
+    """View a complex tensor as pairs of real numbers, and leave any other as it is."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's values are just the numbers in its memory."""
+    """Tell whether the tensor's values are just the numbers in its memory."""
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.layout == torch.strided
@@ -90,7 +97,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_flat(tensor: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in any order of the axes."""
+    """Tell whether the elements fill one stretch of memory, in any order of the axes."""
     if not is_plain(tensor):
         return False
     if tensor.is_contiguous():
@@ -100,31 +107,24 @@ def is_flat(tensor: Tensor) -> bool:
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors of one shape lay their elements out alike."""
+    """Tell whether two tensors of one shape lay their elements out alike."""
     return a.stride() == b.stride() or all(
         size == 1 or i == j for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True)
     )
 
 
 def is_twin(tensor: Tensor, reference: Tensor) -> bool:
-    """Whether `tensor`, which has the shape of `reference`, is plain and has its device and order in memory."""
+    """Tell whether `tensor`, which has the shape of `reference`, is plain and has its device and order in memory."""
     return is_plain(tensor) and tensor.device == reference.device and same_order(tensor, reference)
 
 
 def guard(tensors: list[Tensor]) -> Any:
-    """torch.compile's native check that tensors have the class, device, dtype, shape and strides of these."""
+    """Make torch.compile's native check that tensors have the class, device, dtype, shape and strides of these."""
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
-def check_allocated(tensor: Tensor) -> None:
-    """Refuse a flat tensor whose storage was freed under it, as sharding and offloading libraries do."""
-    size = tensor.nbytes
-    if size and tensor.untyped_storage().nbytes() < size + tensor.storage_offset() * tensor.itemsize:
-        raise RuntimeError(f"cannot step: the storage of a tensor of shape {tuple(tensor.shape)} has been freed")
-
-
 def share_memory(params: list[Tensor]) -> bool:
-    """Whether any two of the parameters may overlap."""
+    """Tell whether any two of the parameters may overlap."""
     if len(set(map(id, params))) < len(params):
         return True
     spans = sorted((*_position(p), _bytes_spanned(p)) for p in params if is_plain(p) and p.numel())
@@ -135,7 +135,7 @@ def share_memory(params: list[Tensor]) -> bool:
 
 
 def _position(tensor: Tensor) -> tuple[int, int]:
-    """A region of memory, and the tensor's first byte in it."""
+    """Give a region of memory, and the tensor's first byte in it."""
     if tensor.is_cpu or tensor.is_cuda:
         return 0, tensor.data_ptr()
     # Elsewhere `data_ptr` need not be an address of elements: on MPS it is that of a small handle.
@@ -150,7 +150,7 @@ def _bytes_spanned(tensor: Tensor) -> int:
 
 
 def dense_gradient(param: Any) -> Tensor:
-    """The parameter's gradient, dense and sharded like it. It may be `param.grad` itself: never write to it."""
+    """Give the parameter's gradient, dense and sharded like it. It may be `param.grad` itself: never write to it."""
     grad = param.grad
     if grad.shape != param.shape:
         raise RuntimeError(f"a parameter of shape {tuple(param.shape)} has a gradient of shape {tuple(grad.shape)}")
@@ -162,7 +162,7 @@ def dense_gradient(param: Any) -> Tensor:
 
 
 def conform(name: str, value: Any, param: Any) -> Tensor:
-    """A state buffer with its parameter's shape, device, sharding and order in memory, copied only if it must be."""
+    """Give a buffer its parameter's device, sharding and order in memory. It is copied only if it must be."""
     if not isinstance(value, Tensor) or value.shape != param.shape:
         found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
         raise ValueError(
@@ -184,7 +184,7 @@ def conform(name: str, value: Any, param: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All of a tensor, gathered from every process if it is sharded."""
+    """Give all of a tensor, gathered from every process if it is sharded."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 

@@ -17,8 +17,8 @@ class Pass(NamedTuple):
     operation: str
     arguments: tuple[str, ...]
     sign: int = 0
-    overwrites: bool = False  # the first argument's memory may take the result
-    spent: frozenset[str] = frozenset()  # temporaries that nothing needs afterwards
+    overwrites: bool = False  # If so, the first argument's memory may take the result.
+    spent: frozenset[str] = frozenset()  # Nothing needs these temporaries afterwards.
 
 
 def _is_coefficient(name: str) -> bool:
@@ -56,14 +56,14 @@ def _merge(instruction: Instruction, used_once: dict[str, Instruction]) -> Pass:
 
 @functools.cache
 def lower(program: Program, merge: bool) -> list[Pass]:
-    """`merge` is for coefficients that are plain numbers: torch's compound operations take no others."""
+    """List the program's passes. `merge` uses torch's compound operations, whose coefficients must be numbers."""
     uses = Counter(name for instruction in program.instructions for name in instruction.arguments)
     outputs = [*program.results.values(), *program.sums.values()]
     uses.update(outputs)
     used_once = {i.result: i for i in program.instructions if merge and uses[i.result] == 1}
 
     needed = set(outputs)
-    # A value -> the operand that it may be computed in, because it ends up there.
+    # A value may be computed in the operand that it ends up in.
     homes = {name: f"x{index}" for index, name in program.results.items()}
     passes = []
     for instruction in reversed(program.instructions):

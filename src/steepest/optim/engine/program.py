@@ -13,10 +13,12 @@ Group = dict[str, Any]
 
 
 class Rule(NamedTuple):
+    """What is traced: an update of one element, its weight decay, and the names of its counters."""
+
     update: Callable[..., Any]
     decay: Callable[..., Any]
     counters: tuple[str, ...]
-    partial: bool = False  # one pass of several, which need not move the parameter
+    partial: bool = False  # If so, it is one pass of several, and need not move the parameter.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +34,13 @@ class Program:
     buffers: tuple[str, ...]
     coefficients: int
     instructions: tuple[Instruction, ...]
-    results: dict[int, str]  # operand -> the value to store in it
-    sums: dict[str, str]  # name -> the value to sum over each tensor
+    results: dict[int, str]  # This names the value to store in each operand that changes.
+    sums: dict[str, str]  # This names the value to sum over each tensor, for each sum.
     evaluate: Callable[[Group, Sequence[Any], Callable[[Any], Any]], tuple[tuple[Any, ...], tuple[Any, ...]] | None]
 
     @property
     def operands(self) -> int:
+        """The number of operands: the parameter, its buffers and its gradient."""
         return len(self.buffers) + 2
 
     @property
@@ -47,6 +50,7 @@ class Program:
 
 
 def is_per_tensor(buffer: str) -> bool:
+    """Tell whether the buffer of this name is one number for each tensor."""
     return buffer.startswith("[")
 
 
@@ -100,7 +104,7 @@ class _State:
 
 
 def is_sequence(value: Any) -> bool:
-    """Whether a hyperparameter is several values: a tuple, an array, or the list type of a configuration library."""
+    """Tell whether a hyperparameter is several values: a tuple, an array, or a configuration library's list."""
     if hasattr(value, "shape"):
         return math.prod(value.shape) > 1
     return isinstance(value, Sequence) and not isinstance(value, str)
@@ -111,7 +115,7 @@ def _as_float(value: Any) -> float:
 
 
 def _run(rule: Rule, tape: Tape, s: Any, h: Any, sixteen_bit: bool) -> Any:
-    """The rule, inside what all rules share: the sign of the gradient, weight decay, and 16-bit rounding."""
+    """Run the rule inside what all rules share: the sign of the gradient, weight decay, and 16-bit rounding."""
     stored, g = Symbol(tape, "p", Kind.ELEMENT), Symbol(tape, "g", Kind.ELEMENT)
     p = stored
     if sixteen_bit:
@@ -172,7 +176,7 @@ def _traced(rule: Rule, sixteen_bit: bool) -> list[Program]:
 
 
 def program_for(rule: Rule, group: Group, counters: Sequence[Any], sixteen_bit: bool) -> Program:
-    """The program for the coming step, traced now unless an earlier one branches the same way."""
+    """Give the program for the coming step, traced now unless an earlier one branches the same way."""
     programs = _traced(rule, sixteen_bit)
     for program in programs:
         if program.evaluate(group, counters, keep_tensor if works_on_tensors(group) else float) is not None:
@@ -181,14 +185,11 @@ def program_for(rule: Rule, group: Group, counters: Sequence[Any], sixteen_bit: 
     return program
 
 
-def wants_kernel(group: Group) -> bool:
-    return not group.get("foreach") and group.get("fused") is not False
-
-
 def works_on_tensors(group: Group) -> bool:
-    """Whether hyperparameters and counters must stay tensors, for autograd or a CUDA graph to follow them."""
+    """Tell whether hyperparameters and counters must stay tensors, for autograd or a CUDA graph to follow them."""
     return bool(group.get("capturable") or group.get("differentiable"))
 
 
 def keep_tensor(value: Any) -> Any:
+    """Convert a hyperparameter for a recorded step: a tensor stays one, and anything else becomes a float."""
     return value.squeeze() if hasattr(value, "detach") else float(value)

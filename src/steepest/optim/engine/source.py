@@ -15,17 +15,18 @@ _SHARED = {**{name: f"{{0}} {symbol} {{1}}" for name, symbol in INFIX.items()}, 
 
 
 def statements(program: Program, templates: dict[str, str]) -> list[str]:
-    """One assignment for each instruction. `templates` spells the operations that are not Python operators."""
+    """Write an assignment for each instruction. `templates` spells the operations that are not Python operators."""
     spelling = _SHARED | templates
     return [f"{result} = {spelling[name].format(*arguments)}" for result, name, arguments in program.instructions]
 
 
 def indent(lines: list[str], depth: int) -> str:
+    """Join lines for a place in a template that is `depth` levels deep."""
     return ("\n" + "    " * depth).join(lines)
 
 
 def define_kernel(source: str, scope: dict[str, Any]) -> Callable[..., None]:
-    """The function `kernel` of the source, which `inspect` and tracebacks can show."""
+    """Define the source's function `kernel`, so that `inspect` and tracebacks can show it."""
     filename = f"<steepest kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     scope = {**scope, "__name__": __name__}

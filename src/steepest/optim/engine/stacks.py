@@ -13,6 +13,7 @@ _ALIGNMENT = 64
 
 
 def room_for(elements: int) -> int:
+    """Round a number of elements up to the next place at which a stack can start."""
     return -(-elements // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -24,6 +25,7 @@ class Scratch:
         self._memory: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
     def memory(self, like: Tensor) -> Tensor:
+        """Give the memory on the device of the parameter `like`, in its state's dtype."""
         key = like.device, layout.state_dtype(like)
         if key not in self._memory:
             self._memory[key] = torch.empty(self._size, device=key[0], dtype=key[1])
@@ -31,9 +33,10 @@ class Scratch:
 
 
 class Stack:
-    """The first axis of `work` and of each factor counts the matrices, and `shape` is that of one.
+    """The scratch memory and the factors of parameters that have one shape.
 
-    A parameter that is `stacked` is itself several matrices, such as a layer's experts.
+    The first axis of `work` and of each factor counts the matrices, and `shape` is that of one. A parameter that is
+    `stacked` is itself several matrices, such as a layer's experts.
     """
 
     def __init__(
@@ -48,7 +51,7 @@ class Stack:
         self.work = self.rows.flatten(0, int(stacked))
 
     def factor(self, name: str, *shape: int, start: float | Callable[[Tensor], Any] = 0.0) -> Tensor:
-        """State of the given shape for each matrix. Each parameter's `state[name]` is a view of its part."""
+        """Give state of this shape for each matrix. Each parameter's `state[name]` is a view of its part."""
         if name not in self.factors:
             factor = self.work.new_full((len(self.work), *shape), 0.0 if callable(start) else start)
             if callable(start):
@@ -59,10 +62,11 @@ class Stack:
         return self.factors[name]
 
     def gather(self, name: str) -> Tensor:
-        """A stacked copy of a buffer that the kernels keep."""
+        """Give a stacked copy of a buffer that the kernels keep."""
         return torch.stack([state[name] for state in self._states]).view(self.work.shape)
 
     def scatter(self, name: str, stacked: Tensor) -> None:
+        """Write what `gather` gave back into the parameters' buffers."""
         torch._foreach_copy_([state[name] for state in self._states], stacked.reshape(self.rows.shape).unbind())
 
 
@@ -71,7 +75,7 @@ def _adopt(state: dict[str, Any], name: str, row: Tensor) -> None:
     if old is not None:
         row.copy_(layout.conform(name, old, row))
     if type(old) is Tensor and _kind(old) == _kind(row):
-        old.data = row  # whoever else holds the tensor goes on seeing the state
+        old.data = row  # Whoever else holds the tensor goes on seeing the state.
     else:
         state[name] = row
 

@@ -44,7 +44,7 @@ INFIX = {
 }
 TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "and_", "or_"}
 
-# What each operation means, on Python numbers and on tensors alike.
+# This is what each operation means, on Python numbers and on tensors alike.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in INFIX},
     "neg": operator.neg,
@@ -64,12 +64,16 @@ _USE_OPS = "a rule's values are symbols: use the functions of steepest.optim.ops
 
 
 class Kind(enum.Enum):
-    NUMBER = enum.auto()  # the same for every element, so worked out once a step, in Python
+    """What a symbol stands for."""
+
+    NUMBER = enum.auto()  # It is the same for every element, so Python works it out once a step.
     ELEMENT = enum.auto()
-    MASK = enum.auto()  # the outcome of comparing elements
+    MASK = enum.auto()  # It is the outcome of comparing elements.
 
 
 class Instruction(NamedTuple):
+    """One operation on elements, with the names of its result and its arguments."""
+
     result: str
     operation: str
     arguments: tuple[str, ...]
@@ -86,7 +90,7 @@ def _reflected(operation: str) -> Callable[..., Any]:
 class Symbol:
     """A value inside a rule that is being traced."""
 
-    __array_ufunc__ = None  # makes a NumPy scalar on the left defer to the reflected operators
+    __array_ufunc__ = None  # This makes a NumPy scalar on the left defer to the reflected operators.
 
     def __init__(self, tape: "Tape", name: str, kind: Kind, value: Any = None) -> None:
         self.tape, self.name, self.kind, self.value = tape, name, kind, value
@@ -123,9 +127,10 @@ class Tape:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.instructions: list[Instruction] = []
-        self.coefficients: dict[str, str] = {}  # Python expression -> its name among the instructions
+        self.coefficients: dict[str, str] = {}  # This has the instructions' name for each Python expression.
 
     def number(self, expression: str, value: Any) -> Symbol:
+        """Record a Python expression that is evaluated once a step. `value` is what it gives now."""
         name = f"n{len(self.lines)}"
         self.lines.append(f"{name} = {expression}")
         return Symbol(self, name, Kind.NUMBER, value)
@@ -135,6 +140,7 @@ class Tape:
         self.lines.append(f"if not ({condition}): return None")
 
     def record(self, operation: str, *operands: Any) -> Symbol:
+        """Record an operation on symbols and numbers, and give its result."""
         if all(map(is_number, operands)):
             names = [expression_of(operand) for operand in operands]
             source = f" {INFIX[operation]} ".join(names) if operation in INFIX else f"{operation}({', '.join(names)})"
@@ -147,7 +153,7 @@ class Tape:
         return self._emit(operation, arguments)
 
     def operand(self, value: Any) -> str:
-        """The name by which instructions refer to `value` as a floating-point number."""
+        """Give the name by which instructions refer to `value` as a floating-point number."""
         if is_number(value):
             return self.coefficients.setdefault(expression_of(value), f"c{len(self.coefficients)}")
         return str(self.record("where", value, 1, 0).name if value.kind is Kind.MASK else value.name)
@@ -168,11 +174,12 @@ class Tape:
         if operation == "pow" and isinstance(second, Real) and second in (0.5, 2):
             return self.record("mul", first, first) if second == 2 else self.record("sqrt", first)
         if operation in ("add", "mul", "maximum", "minimum") and is_number(first):
-            return self.record(operation, second, first)  # the order that torch's foreach functions take
+            return self.record(operation, second, first)  # torch's foreach functions take the number last.
         return None
 
 
 def is_number(value: Any) -> bool:
+    """Tell whether a value is the same for every element."""
     if isinstance(value, Symbol):
         return value.kind is Kind.NUMBER
     if isinstance(value, Real):
@@ -181,6 +188,7 @@ def is_number(value: Any) -> bool:
 
 
 def expression_of(number: Any) -> str:
+    """Write a number, or a symbol that stands for one, as Python source."""
     return number.name if isinstance(number, Symbol) else f"({float(number)!r})"
 
 

@@ -16,13 +16,13 @@ import torch
 
 from steepest.optim.engine.machine_code import NativeFunction
 
-# Elements for which it pays to wake an OpenMP thread, and to start a Python one.
+# For so many elements it pays to wake an OpenMP thread, or to start a Python one.
 _OPENMP_GRAIN, _PYTHON_GRAIN = 1 << 15, 1 << 20
 
 
 class _OpenMP(NamedTuple):
     parallel: Callable[[int, int, int, int], None]
-    queries: list[int]  # addresses of the functions that give a thread its number and its team's size
+    queries: list[int]  # The functions at these addresses give a thread its number and its team's size.
 
 
 def _find_openmp() -> _OpenMP | None:
@@ -46,7 +46,7 @@ def _forget_openmp() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_openmp)  # a child would wait for threads that it did not inherit
+    os.register_at_fork(after_in_child=_forget_openmp)  # A child would wait for threads that it did not inherit.
 
 
 def run(function: NativeFunction, work: list[int], elements: int) -> None:
@@ -61,14 +61,14 @@ def run(function: NativeFunction, work: list[int], elements: int) -> None:
         function.call(job.buffer_info()[0])
     elif _openmp:
         job = array("q", [*_openmp.queries, 0, 0, *work])
-        # torch's whole team: a team of another size would make the runtime end and restart threads.
+        # torch's whole team takes part, as one of another size would make the runtime end and restart threads.
         _openmp.parallel(function.address, job.buffer_info()[0], team, 0)
     else:
         _run_on_python_threads(function, work, threads)
 
 
 def _run_on_python_threads(function: NativeFunction, work: list[int], team: int) -> None:
-    # Not a ThreadPoolExecutor, which refuses work once the main thread has ended.
+    # A ThreadPoolExecutor would refuse work once the main thread has ended.
     jobs = [array("q", [0, 0, member, team, *work]) for member in range(team)]
     locks = [threading.Lock() for _ in range(team)]
 
@@ -78,7 +78,7 @@ def _run_on_python_threads(function: NativeFunction, work: list[int], team: int)
                 function.call(job.buffer_info()[0])
 
     try:
-        with contextlib.suppress(RuntimeError):  # the share of a thread that cannot start falls to the others
+        with contextlib.suppress(RuntimeError):  # The share of a thread that cannot start falls to the others.
             for lock in locks[1:]:
                 threading.Thread(target=serve, args=[lock]).start()
         serve(locks[0])
@@ -88,7 +88,7 @@ def _run_on_python_threads(function: NativeFunction, work: list[int], team: int)
 
 
 def _wait_for(locks: list[threading.Lock]) -> None:
-    """Even after Ctrl-C: the threads write to memory that the caller may free as soon as it gets the exception."""
+    """Wait even after Ctrl-C, as the threads write to memory that the caller may free once it gets the exception."""
     try:
         for lock in locks:
             with lock:

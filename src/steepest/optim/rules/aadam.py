@@ -1,10 +1,10 @@
 """AAdam, Adam with a share of the previous update added."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack
+from steepest.optim.arguments import Options, Params, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, sign, where
 from steepest.optim.rules.adam import adam_step, update_moments
@@ -30,6 +30,8 @@ class AAdam(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
+    allowed_values: ClassVar = {"variant": ["paper", "revised"]}
+
     def __init__(
         self,
         params: Params,
@@ -42,23 +44,7 @@ class AAdam(ElementwiseOptimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "variant": variant,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        if group["variant"] not in ("paper", "revised"):
-            raise ValueError(f"Invalid variant: {group['variant']!r} is neither 'paper' nor 'revised'")
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

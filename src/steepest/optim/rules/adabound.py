@@ -1,10 +1,10 @@
 """AdaBound and AMSBound, which turn from Adam into SGD."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range
+from steepest.optim.arguments import NOT_NEGATIVE, Group, Options, Params, Range, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, clip, sqrt
 from steepest.optim.rules.adam import second_moment, update_moments
@@ -27,6 +27,8 @@ class AdaBound(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
+    allowed_values: ClassVar = {"final_lr": NOT_NEGATIVE, "gamma": Range(0, 1, open_low=True)}
+
     def __init__(
         self,
         params: Params,
@@ -41,25 +43,7 @@ class AdaBound(ElementwiseOptimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "final_lr": final_lr,
-                "gamma": gamma,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "amsbound": amsbound,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("final_lr", group["final_lr"])
-        check_range("gamma", group["gamma"], 0, 1, open_low=True)
+        super().__init__(params, defaults_from(locals()), **options)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

@@ -1,10 +1,10 @@
 """Adadelta, which needs no learning rate."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Params, check_range
+from steepest.optim.arguments import Params, Range, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, sqrt
 
@@ -23,6 +23,8 @@ class Adadelta(ElementwiseOptimizer):
         maximize, foreach, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
+    allowed_values: ClassVar = {"rho": Range(0, 1)}
+
     def __init__(
         self,
         params: Params,
@@ -37,24 +39,7 @@ class Adadelta(ElementwiseOptimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "rho": rho,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "foreach": foreach,
-                "capturable": capturable,
-                "maximize": maximize,
-                "differentiable": differentiable,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("rho", group["rho"], 0, 1)
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

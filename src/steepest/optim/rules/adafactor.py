@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from steepest.optim.base import BaseOptimizer, Group, Params, check_range, plain_arithmetic
+from steepest.optim.arguments import Group, Params, Range, defaults_from
+from steepest.optim.base import BaseOptimizer, plain_arithmetic
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
@@ -29,9 +30,9 @@ class Adafactor(BaseOptimizer):
         maximize, foreach, **options: See `BaseOptimizer`.
     """
 
-    always_decouples: ClassVar[bool] = True
-
-    multiplies_matrices: ClassVar[bool] = True
+    always_decouples = True
+    multiplies_matrices = True
+    allowed_values: ClassVar = {"beta2_decay": Range(-math.inf, 0), "d": Range(1)}
 
     def __init__(
         self,
@@ -46,25 +47,7 @@ class Adafactor(BaseOptimizer):
         maximize: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "beta2_decay": beta2_decay,
-                "eps": eps,
-                "d": d,
-                "weight_decay": weight_decay,
-                "foreach": foreach,
-                "maximize": maximize,
-                "decoupled_weight_decay": True,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("beta2_decay", group["beta2_decay"], -math.inf, 0)
-        check_range("d", group["d"], 1)
+        super().__init__(params, defaults_from(locals()), **options)
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
         with plain_arithmetic():
@@ -91,7 +74,7 @@ def _square(p: Value, g: Value, s: Any, h: Any) -> None:
 
 
 def _factor(stack: Stack, floor: float) -> None:
-    """From g² to V."""
+    """Replace g² in `stack.work` by V."""
     means = {"row_var": stack.work.mean(-1, keepdim=True), "col_var": stack.work.mean(-2, keepdim=True)}
     weight = stack.numbers["weight"][0]
     rows, columns = (stack.factor(name, *mean.shape[1:]).lerp_(mean, weight) for name, mean in means.items())

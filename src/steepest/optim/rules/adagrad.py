@@ -1,16 +1,14 @@
 """Adagrad, which divides by the root of all squared gradients so far."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
-from steepest.optim.base import Group, Params, check_range
+from steepest.optim.arguments import NOT_NEGATIVE, Group, Params, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine import layout
-from steepest.optim.engine.counters import counter_dtype
-from steepest.optim.engine.planner import prepare_state
-from steepest.optim.engine.program import program_for
+from steepest.optim.engine.batches import prepare_buffer
+from steepest.optim.engine.counters import counter_tensors
 from steepest.optim.ops import Value, sqrt
 
 
@@ -28,6 +26,8 @@ class Adagrad(ElementwiseOptimizer):
         maximize, foreach, fused, differentiable, **options: See `BaseOptimizer`.
     """
 
+    allowed_values: ClassVar = {"lr_decay": NOT_NEGATIVE, "initial_accumulator_value": NOT_NEGATIVE}
+
     def __init__(
         self,
         params: Params,
@@ -43,33 +43,13 @@ class Adagrad(ElementwiseOptimizer):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "lr_decay": lr_decay,
-                "weight_decay": weight_decay,
-                "initial_accumulator_value": initial_accumulator_value,
-                "eps": eps,
-                "foreach": foreach,
-                "maximize": maximize,
-                "differentiable": differentiable,
-                "fused": fused,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
         # As in torch, the state exists from the start, so that it can be shared before the first step.
         for group in self.param_groups:
-            program = program_for(self.rule, group, [0.0], sixteen_bit=False)
             for param in group["params"]:
                 if param.dtype in layout.STATE_DTYPES:
-                    self.state[param]["step"] = torch.zeros((), device="cpu", dtype=counter_dtype())
-                    prepare_state(self, program, param, group)
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("lr_decay", group["lr_decay"])
-        check_range("initial_accumulator_value", group["initial_accumulator_value"])
+                    counter_tensors(self.counters, self.state[param], layout.CPU)
+                    prepare_buffer(self, "sum", self.state[param], param, group)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

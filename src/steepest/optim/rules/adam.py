@@ -4,28 +4,29 @@ from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Params
+from steepest.optim.arguments import Params, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, maximum, sqrt
 
 
 def update_moments(g: Value, s: Any, betas: tuple[Value, ...]) -> None:
+    """Update Adam's averages m and v, which are `s.exp_avg` and `s.exp_avg_sq`."""
     s.exp_avg = average(s.exp_avg, g, betas[0])
     s.exp_avg_sq = average(s.exp_avg_sq, g * g, betas[1])
 
 
 def corrected_root(v: Value, beta: Value, step: Value) -> Value:
-    """√v̂, for an average v that started at zero."""
+    """Give √v̂, for an average v that started at zero."""
     return sqrt(v) / sqrt(1 - beta**step)
 
 
 def adam_step(rate: Value, m: Value, v: Value, step: Value, h: Any) -> Value:
-    """rate · m̂/(√v̂ + ε)."""
+    """Give rate·m̂/(√v̂ + ε)."""
     return rate / (1 - h.betas[0] ** step) * m / (corrected_root(v, h.betas[1], step) + h.eps)
 
 
 def second_moment(s: Any, running_maximum: bool) -> Value:
-    """v, or AMSGrad's largest v so far."""
+    """Give v, or AMSGrad's largest v so far."""
     if not running_maximum:
         return s.exp_avg_sq
     s.max_exp_avg_sq = maximum(s.max_exp_avg_sq, s.exp_avg_sq)
@@ -66,23 +67,7 @@ class Adam(ElementwiseOptimizer):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "amsgrad": amsgrad,
-                "foreach": foreach,
-                "maximize": maximize,
-                "capturable": capturable,
-                "differentiable": differentiable,
-                "fused": fused,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
@@ -118,23 +103,9 @@ class AdamW(Adam):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            foreach=foreach,
-            maximize=maximize,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-            **options,
-        )
+        super().__init__(params, **defaults_from(locals()), decoupled_weight_decay=True, **options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for group in self.param_groups:  # even if the checkpoint was Adam's
+        for group in self.param_groups:  # The checkpoint may have been Adam's.
             group["decoupled_weight_decay"] = True

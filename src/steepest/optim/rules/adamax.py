@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Params
+from steepest.optim.arguments import Params, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, maximum
 
@@ -35,20 +35,7 @@ class Adamax(ElementwiseOptimizer):
         capturable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "foreach": foreach,
-                "maximize": maximize,
-                "differentiable": differentiable,
-                "capturable": capturable,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

@@ -1,10 +1,10 @@
 """Adan, adaptive Nesterov momentum."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Options, Params, Unpack
+from steepest.optim.arguments import Options, Params, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, where
 from steepest.optim.rules.adam import corrected_root
@@ -22,7 +22,7 @@ class Adan(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
-    always_decouples: ClassVar[bool] = True
+    always_decouples = True
 
     def __init__(
         self,
@@ -33,15 +33,11 @@ class Adan(ElementwiseOptimizer):
         weight_decay: float = 0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "decoupled_weight_decay": True},
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def decay(p: Value, g: Value, h: Any) -> tuple[Value, Value]:
-        return p, g  # `update` has its own form of it
+        return p, g  # `update` has its own form of weight decay.
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

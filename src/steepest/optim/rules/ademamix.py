@@ -1,10 +1,10 @@
 """AdEMAMix, Adam with a second, very slow momentum."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range
+from steepest.optim.arguments import NOT_NEGATIVE, Options, Params, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, exp, log, maximum, minimum
 from steepest.optim.rules.adam import corrected_root, update_moments
@@ -26,6 +26,8 @@ class AdEMAMix(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
+    allowed_values: ClassVar = {"alpha": NOT_NEGATIVE, "warmup_steps": NOT_NEGATIVE}
+
     def __init__(
         self,
         params: Params,
@@ -39,24 +41,7 @@ class AdEMAMix(ElementwiseOptimizer):
         decoupled_weight_decay: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "alpha": alpha,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "warmup_steps": warmup_steps,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("alpha", group["alpha"])
-        check_range("warmup_steps", group["warmup_steps"])
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

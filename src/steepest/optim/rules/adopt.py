@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Options, Params, Unpack
+from steepest.optim.arguments import Options, Params, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, clip, maximum, sqrt, where
 
@@ -34,21 +34,11 @@ class ADOPT(ElementwiseOptimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
-        bound = (s.step - 1) ** 0.25  # zero at the first step, which keeps m at zero
+        bound = (s.step - 1) ** 0.25  # It is zero at the first step, which keeps m at zero.
         s.exp_avg = average(s.exp_avg, clip(g / maximum(sqrt(s.exp_avg_sq), h.eps), -bound, bound), h.betas[0])
         s.exp_avg_sq = average(s.exp_avg_sq, g * g, where(s.step > 1, h.betas[1], 0))
         return p - h.lr * s.exp_avg

@@ -5,17 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from steepest.optim.base import (
-    Group,
-    Options,
-    Params,
-    Unpack,
-    average_over_processes,
-    check_range,
-    is_blank_step,
-    with_gradients,
-    world_size,
-)
+from steepest.optim.arguments import NOT_NEGATIVE, Group, Options, Params, Range, Unpack, defaults_from
+from steepest.optim.base import average_over_processes, is_blank_step, with_gradients, world_size
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine import layout
 from steepest.optim.ops import Value, maximum, sqrt, where
@@ -50,11 +41,12 @@ class ESGD(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
-    counters: ClassVar[dict[str, float]] = {"step": 0.0, "probes": 0.0}
-    recordable: ClassVar[bool] = False
-    shared_options: ClassVar[tuple[str, ...]] = ("probe_every", "seed", "synchronize")
+    counters: ClassVar = {"step": 0.0, "probes": 0.0}
+    recordable = False
+    shared_options = ("probe_every", "seed", "synchronize")
     # GradScaler then leaves the gradients scaled and tells us the scale, which the product has too.
     _step_supports_amp_scaling = True
+    allowed_values: ClassVar = {"damping": NOT_NEGATIVE, "probe_every": Range(1)}
 
     def __init__(
         self,
@@ -70,25 +62,7 @@ class ESGD(ElementwiseOptimizer):
         **options: Unpack[Options],
     ) -> None:
         seed = torch.initial_seed() if seed is None else seed
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "damping": damping,
-                "weight_decay": weight_decay,
-                "probe_every": probe_every,
-                "seed": seed,
-                "synchronize": synchronize,
-                "decoupled_weight_decay": decoupled_weight_decay,
-                "until_probe": 0,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("damping", group["damping"])
-        check_range("probe_every", group["probe_every"], 1)
+        super().__init__(params, defaults_from(locals()) | {"until_probe": 0}, **options)
 
     @property
     def needs_graph(self) -> bool:

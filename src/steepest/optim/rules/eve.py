@@ -6,18 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from steepest.optim.base import (
-    Closure,
-    Group,
-    Options,
-    Params,
-    Unpack,
-    average_over_processes,
-    check_range,
-    eager,
-    is_blank_step,
-    world_size,
-)
+from steepest.optim.arguments import Closure, Group, Options, Params, Range, Unpack, defaults_from
+from steepest.optim.base import average_over_processes, eager, is_blank_step, world_size
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average
 from steepest.optim.rules.adam import adam_step, update_moments
@@ -43,7 +33,8 @@ class Eve(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
-    shared_options: ClassVar[tuple[str, ...]] = ("synchronize",)
+    shared_options = ("synchronize",)
+    allowed_values: ClassVar = {"beta3": Range(0, 1), "c": Range(1)}
 
     def __init__(
         self,
@@ -60,34 +51,21 @@ class Eve(ElementwiseOptimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "beta3": beta3,
-                "c": c,
-                "lowest_loss": lowest_loss,
-                "synchronize": synchronize,
-                "decoupled_weight_decay": decoupled_weight_decay,
-                "d": 1.0,
-                "last_loss": None,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()) | {"d": 1.0, "last_loss": None}, **options)
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
-        check_range("beta3", group["beta3"], 0, 1)
-        check_range("c", group["c"], 1)
         if group.get("capturable"):
             raise ValueError("Eve reads the loss at each step, so it does not support capturable=True")
 
     @eager
     def step(self, closure: Closure | None = None, *, loss: float | Tensor | None = None) -> Any:
-        """Update the parameters, given the loss or a closure that returns it."""
+        """Update the parameters, and return the loss.
+
+        Args:
+            closure: A function that computes the gradients and returns the loss.
+            loss: The loss, in place of a closure.
+        """
         return super().step(closure if loss is None else lambda: loss)
 
     def step_groups(self, loss: Any) -> None:

@@ -1,10 +1,8 @@
 """KL-SOAP, SOAP whose factors are fitted to the gradients' covariance together."""
 
-from typing import ClassVar
-
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, Unpack
+from steepest.optim.arguments import Group, Params, Unpack, defaults_from
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.factored import AxisLimit, FactoredOptimizer, MaxDim
@@ -33,8 +31,8 @@ class KLSOAP(FactoredOptimizer):
         **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
-    longest_axis: ClassVar[int] = 10_000
-    matrix_state: ClassVar[str] = "gram_"
+    longest_axis = 10_000
+    matrix_state = "gram_"
 
     def __init__(
         self,
@@ -48,19 +46,7 @@ class KLSOAP(FactoredOptimizer):
         max_precondition_dim: MaxDim = "auto",
         **options: Unpack[MatrixOptions],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "precondition_frequency": precondition_frequency,
-                "max_precondition_dim": max_precondition_dim,
-                "decoupled_weight_decay": True,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
         limit, beta2, moves = self.axis_limit(group), float(group["betas"][1]), bundle.step - 1
@@ -89,7 +75,7 @@ def _eigenvalues(stack: Stack, limit: AxisLimit) -> dict[int, Tensor]:
 
 
 def _share(stack: Stack, axis: int) -> float:
-    """One over the number of lines along the axis."""
+    """Give one over the number of lines along the axis."""
     return stack.shape[axis] / stack.shape.numel()
 
 

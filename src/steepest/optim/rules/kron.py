@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, Unpack, check_beta
+from steepest.optim.arguments import BELOW_ONE, Group, Params, Unpack, defaults_from
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.factored import AxisLimit, FactoredOptimizer, MaxDim
@@ -47,10 +47,11 @@ class Kron(FactoredOptimizer):
         **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
-    matrix_counters: ClassVar[dict[str, float]] = {"step": 0.0, "since_fit": 0.0}
-    longest_axis: ClassVar[int] = 8192
-    squares_per_axis: ClassVar[int] = 1
-    matrix_state: ClassVar[str] = "momentum_buffer"
+    matrix_counters: ClassVar = {"step": 0.0, "since_fit": 0.0}
+    longest_axis = 8192
+    squares_per_axis = 1
+    matrix_state = "momentum_buffer"
+    allowed_values: ClassVar = {"momentum": BELOW_ONE, "precondition_lr": BELOW_ONE}
 
     def __init__(
         self,
@@ -68,33 +69,12 @@ class Kron(FactoredOptimizer):
         adamw_eps: float = 1e-8,
         **options: Unpack[MatrixOptions],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "momentum": momentum,
-                "weight_decay": weight_decay,
-                "precondition_lr": precondition_lr,
-                "precondition_frequency": precondition_frequency,
-                "max_precondition_dim": max_precondition_dim,
-                "seed": seed,
-                "adamw_lr_ratio": adamw_lr_ratio,
-                "adamw_betas": adamw_betas,
-                "adamw_eps": adamw_eps,
-                "decoupled_weight_decay": True,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_beta("momentum", group["momentum"])
-        check_beta("precondition_lr", group["precondition_lr"])
+        super().__init__(params, defaults_from(locals()), **options)
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
-        limit, waited = self.axis_limit(group), bundle.counts["since_fit"] + 1
-        due = waited >= (group["precondition_frequency"] or _annealed_wait(bundle.step))
-        bundle.counts["since_fit"] = 0 if due else waited
+        limit, (step, since_fit) = self.axis_limit(group), bundle.counts
+        due = since_fit + 1 >= (group["precondition_frequency"] or _annealed_wait(bundle.step))
+        bundle.counts = [step, 0 if due else since_fit + 1]
         bundle.run(_take_momentum, group)
         if due:
             for stack in bundle.stacks:
@@ -109,7 +89,7 @@ def _annealed_wait(step: int) -> float:
 
 
 def probe(shape: torch.Size, seed: int, step: int, device: torch.device) -> Tensor:
-    """V. All tensors of a shape share it, so that it does not depend on how they are stacked or sharded."""
+    """Draw the noise V. All tensors of a shape share it, so it does not depend on how they are stacked or sharded."""
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(hash((seed, step)))
     return torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
 
@@ -120,7 +100,7 @@ def _take_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
 
 
 def _factors(stack: Stack, limit: AxisLimit) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-    """The triangular ones and the diagonal ones."""
+    """Give the triangular factors and the diagonal ones, by axis."""
     triangles = factors.squares(stack, "triangle", limit, factors.set_identity)
     rest = [axis for axis in range(len(stack.shape)) if axis not in triangles]
     return triangles, {axis: stack.factor(f"diagonal_{axis}", stack.shape[axis], start=1.0) for axis in rest}
@@ -164,7 +144,7 @@ def _fit(stack: Stack, limit: AxisLimit, noise: Tensor, rate: float) -> None:
 
 
 def _spectral_norm_from_below(symmetric: Tensor) -> Tensor:
-    """One round of power iteration from the longest row."""
+    """Estimate it by one round of power iteration from the longest row."""
     scale = symmetric.diagonal(dim1=1, dim2=2).amax(1).view(-1, 1, 1)
     matrix = symmetric / scale
     longest = torch.linalg.vector_norm(matrix, dim=2, keepdim=True).argmax(1, keepdim=True)

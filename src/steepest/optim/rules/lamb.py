@@ -4,14 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack
-from steepest.optim.bundled import BundledOptimizer
-from steepest.optim.engine.bundles import Bundle
+from steepest.optim.arguments import Group, Options, Params, Unpack, defaults_from
+from steepest.optim.base import BaseOptimizer, plain_arithmetic
 from steepest.optim.ops import Value, sqrt, where
 from steepest.optim.rules.adam import adam_step, update_moments
 
 
-class LAMB(BundledOptimizer):
+class LAMB(BaseOptimizer):
     """LAMB (You et al., 2020).
 
         u = m̂/(√v̂ + ε) + λθ
@@ -23,6 +22,8 @@ class LAMB(BundledOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
+    always_decouples = True
+
     def __init__(
         self,
         params: Params,
@@ -32,15 +33,13 @@ class LAMB(BundledOptimizer):
         weight_decay: float = 0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "decoupled_weight_decay": True},
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
-    def step_bundle(self, bundle: Bundle, group: Group) -> None:
-        bundle.run(_measure, group)
-        bundle.descend(_descend, group)
+    def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
+        with plain_arithmetic():
+            for bundle in self.bundles(index, params):
+                bundle.run(_measure, group)
+                bundle.descend(_descend, group)
 
 
 def _direction(p: Value, s: Any, h: Any) -> Value:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Options, Params, Unpack
+from steepest.optim.arguments import Options, Params, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, sign
 
@@ -32,11 +32,7 @@ class Lion(ElementwiseOptimizer):
         decoupled_weight_decay: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {"lr": lr, "betas": betas, "weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay},
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

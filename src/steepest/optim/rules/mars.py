@@ -4,15 +4,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range, plain_arithmetic
-from steepest.optim.bundled import BundledOptimizer
+from steepest.optim.arguments import NOT_NEGATIVE, Group, Options, Params, Unpack, defaults_from
+from steepest.optim.base import BaseOptimizer, plain_arithmetic
 from steepest.optim.elementwise import ElementwiseOptimizer
-from steepest.optim.engine.bundles import Bundle
 from steepest.optim.ops import Value, maximum, sqrt
 from steepest.optim.rules.adam import Adam, adam_step, update_moments
 
 
-class MARS(BundledOptimizer):
+class MARS(BaseOptimizer):
     """MARS-AdamW (Yuan et al., 2024) in its approximate form, where g′ is the previous step's gradient.
 
     As in the authors' code, only tensors with two axes take this step, unless `optimize_1d` is set. The others take
@@ -29,7 +28,9 @@ class MARS(BundledOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
-    checkpoint_defaults: ClassVar[Group] = {"optimize_1d": True, "adamw_lr_ratio": 1.0, "adamw_betas": (0.9, 0.95)}
+    always_decouples = True
+    checkpoint_defaults: ClassVar = {"optimize_1d": True, "adamw_lr_ratio": 1.0, "adamw_betas": (0.9, 0.95)}
+    allowed_values: ClassVar = {"gamma": NOT_NEGATIVE}
 
     def __init__(
         self,
@@ -45,25 +46,18 @@ class MARS(BundledOptimizer):
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         **options: Unpack[Options],
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "gamma": gamma}
-        defaults |= {"optimize_1d": optimize_1d, "adamw_lr_ratio": adamw_lr_ratio, "adamw_betas": adamw_betas}
-        super().__init__(params, defaults | {"decoupled_weight_decay": True}, **options)
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("gamma", group["gamma"])
+        super().__init__(params, defaults_from(locals()), **options)
 
     def step_group(self, index: int, params: list[Tensor], group: Group) -> None:
+        matrices = [param for param in params if group["optimize_1d"] or param.ndim == 2]
         others = [] if group["optimize_1d"] else [param for param in params if param.ndim != 2]
         adamw = group | {"lr": group["lr"] * group["adamw_lr_ratio"], "betas": group["adamw_betas"]}
         with plain_arithmetic():
             for bundle in self.bundles((index, "adamw"), others):
                 bundle.descend(Adam.update, adamw, ElementwiseOptimizer.decay)
-        super().step_group(index, [param for param in params if param.ndim == 2] if others else params, group)
-
-    def step_bundle(self, bundle: Bundle, group: Group) -> None:
-        bundle.run(_measure, group)
-        bundle.descend(_descend, group, ElementwiseOptimizer.decay)
+            for bundle in self.bundles(index, matrices):
+                bundle.run(_measure, group)
+                bundle.descend(_descend, group, ElementwiseOptimizer.decay)
 
 
 def _corrected(g: Value, s: Any, h: Any) -> Value:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, Unpack
+from steepest.optim.arguments import Group, Params, Unpack, defaults_from
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.groups import split_groups
@@ -15,12 +15,12 @@ from steepest.optim.ops import Value, average
 from steepest.optim.rules.newton_schulz import QUINTIC, orthogonalise
 
 _SECOND_GROUP = re.compile(r"(embed\w*|(\b|_)(emb|token)|\b(wte|wpe|head|lm_head|classifier))(\.weight)?$", re.I)
-_RATE_SCALES = {
+_LR_SCALES = {
     None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
     "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
 }
-_RATE_SCALES["original"] = _RATE_SCALES[None]
+_LR_SCALES["original"] = _LR_SCALES[None]
 
 
 class Muon(MatrixOptimizer):
@@ -49,8 +49,9 @@ class Muon(MatrixOptimizer):
         **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
-    matrix_counters: ClassVar[dict[str, float]] = {}
-    matrix_state: ClassVar[str] = "momentum_buffer"
+    matrix_counters: ClassVar = {}
+    matrix_state = "momentum_buffer"
+    allowed_values: ClassVar = {"adjust_lr_fn": list(_LR_SCALES)}
 
     def __init__(
         self,
@@ -69,30 +70,7 @@ class Muon(MatrixOptimizer):
         adamw_eps: float = 1e-8,
         **options: Unpack[MatrixOptions],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "weight_decay": weight_decay,
-                "momentum": momentum,
-                "nesterov": nesterov,
-                "ns_coefficients": ns_coefficients,
-                "eps": eps,
-                "ns_steps": ns_steps,
-                "adjust_lr_fn": adjust_lr_fn,
-                "adamw_lr_ratio": adamw_lr_ratio,
-                "adamw_betas": adamw_betas,
-                "adamw_eps": adamw_eps,
-                "decoupled_weight_decay": True,
-                "use_muon": None,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        if group["adjust_lr_fn"] not in _RATE_SCALES:
-            raise ValueError(f"Invalid adjust_lr_fn: {group['adjust_lr_fn']!r} is not one of {list(_RATE_SCALES)}")
+        super().__init__(params, defaults_from(locals()) | {"use_muon": None}, **options)
 
     @staticmethod
     def groups_of(model: nn.Module) -> list[Group]:
@@ -116,9 +94,10 @@ class Muon(MatrixOptimizer):
 
 
 def take_momentum(p: Value, g: Value, s: Any, h: Any) -> None:
+    """Update the momentum, and put it or its Nesterov form in `s.work`. This is a pass for `Bundle.run`."""
     s.momentum_buffer = average(s.momentum_buffer, g, h.momentum)
     s.work = average(s.momentum_buffer, g, h.momentum) if h.get("nesterov") else s.momentum_buffer
 
 
 def _orthogonalise(stack: Stack, iteration: tuple[Any, int, float], scaling: str | None) -> None:
-    orthogonalise(stack.work, *iteration, scale=_RATE_SCALES[scaling](stack.shape[0], stack.shape[1:].numel()))
+    orthogonalise(stack.work, *iteration, scale=_LR_SCALES[scaling](stack.shape[0], stack.shape[1:].numel()))

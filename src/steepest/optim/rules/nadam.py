@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range
+from steepest.optim.arguments import NOT_NEGATIVE, Options, Params, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average
 from steepest.optim.rules.adam import adam_step, corrected_root, update_moments
@@ -24,7 +24,8 @@ class NAdam(ElementwiseOptimizer):
         maximize, foreach, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
-    counters: ClassVar[dict[str, float]] = {"step": 0.0, "mu_product": 1.0}
+    counters: ClassVar = {"step": 0.0, "mu_product": 1.0}
+    allowed_values: ClassVar = {"momentum_decay": NOT_NEGATIVE}
 
     def __init__(
         self,
@@ -42,26 +43,7 @@ class NAdam(ElementwiseOptimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "momentum_decay": momentum_decay,
-                "decoupled_weight_decay": decoupled_weight_decay,
-                "foreach": foreach,
-                "maximize": maximize,
-                "capturable": capturable,
-                "differentiable": differentiable,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("momentum_decay", group["momentum_decay"])
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
@@ -85,7 +67,7 @@ class NAdamW(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
-    always_decouples: ClassVar[bool] = True
+    always_decouples = True
 
     def __init__(
         self,
@@ -96,8 +78,7 @@ class NAdamW(ElementwiseOptimizer):
         weight_decay: float = 1e-2,
         **options: Unpack[Options],
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "decoupled_weight_decay": True}
-        super().__init__(params, defaults, **options)
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

@@ -6,15 +6,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, Unpack, check_beta
+from steepest.optim.arguments import BELOW_ONE, Group, Params, Unpack, defaults_from
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
 from steepest.optim.rules import factors
 from steepest.optim.rules.muon import take_momentum
 from steepest.optim.rules.newton_schulz import orthogonalise
-
-_SCALINGS = ["match_rms_adamw", "original"]
 
 
 class NorMuon(MatrixOptimizer):
@@ -41,9 +39,10 @@ class NorMuon(MatrixOptimizer):
         **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
-    checkpoint_defaults: ClassVar[Group] = {"adjust_lr_fn": "match_rms_adamw"}
-    matrix_counters: ClassVar[dict[str, float]] = {}
-    matrix_state: ClassVar[str] = "momentum_buffer"
+    checkpoint_defaults: ClassVar = {"adjust_lr_fn": "match_rms_adamw"}
+    matrix_counters: ClassVar = {}
+    matrix_state = "momentum_buffer"
+    allowed_values: ClassVar = {"beta2": BELOW_ONE, "adjust_lr_fn": ["match_rms_adamw", "original"]}
 
     def __init__(
         self,
@@ -62,30 +61,7 @@ class NorMuon(MatrixOptimizer):
         adamw_eps: float = 1e-8,
         **options: Unpack[MatrixOptions],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "weight_decay": weight_decay,
-                "momentum": momentum,
-                "nesterov": nesterov,
-                "beta2": beta2,
-                "eps": eps,
-                "ns_steps": ns_steps,
-                "adjust_lr_fn": adjust_lr_fn,
-                "adamw_lr_ratio": adamw_lr_ratio,
-                "adamw_betas": adamw_betas,
-                "adamw_eps": adamw_eps,
-                "decoupled_weight_decay": True,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_beta("beta2", group["beta2"])
-        if group["adjust_lr_fn"] not in _SCALINGS:
-            raise ValueError(f"Invalid adjust_lr_fn: {group['adjust_lr_fn']!r} is not one of {_SCALINGS}")
+        super().__init__(params, defaults_from(locals()), **options)
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
         bundle.run(take_momentum, group)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_beta, check_range
+from steepest.optim.arguments import BELOW_ONE, NOT_NEGATIVE, Options, Params, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, sqrt
 from steepest.optim.rules.adam import update_moments
@@ -24,8 +24,9 @@ class NosAdam(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
-    # Bₜ/t, which unlike the sum keeps its precision in 32 bits.
-    counters: ClassVar[dict[str, float]] = {"step": 0.0, "mean_weight": 0.0}
+    # `mean_weight` is Bₜ/t, which unlike the sum keeps its precision in 32 bits.
+    counters: ClassVar = {"step": 0.0, "mean_weight": 0.0}
+    allowed_values: ClassVar = {"gamma": NOT_NEGATIVE, "beta1": BELOW_ONE}
 
     def __init__(
         self,
@@ -40,24 +41,7 @@ class NosAdam(ElementwiseOptimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "beta1": beta1,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "gamma": gamma,
-                "sqrt_decay": sqrt_decay,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("gamma", group["gamma"])
-        check_beta("beta1", group["beta1"])
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

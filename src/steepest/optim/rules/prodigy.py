@@ -7,24 +7,25 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from steepest.optim.base import (
+from steepest.optim.arguments import (
+    BELOW_ONE,
+    POSITIVE,
     Group,
     Options,
     Params,
+    Range,
     Unpack,
-    check_beta,
-    check_range,
-    plain_arithmetic,
-    with_gradients,
+    check_value,
+    defaults_from,
 )
-from steepest.optim.bundled import BundledOptimizer
+from steepest.optim.base import BaseOptimizer, plain_arithmetic, with_gradients
 from steepest.optim.ops import Value, maximum, minimum, sqrt, where
 from steepest.optim.rules.adam import update_moments
 
 _ESTIMATE = ("d", "d_max", "d_numerator")
 
 
-class Prodigy(BundledOptimizer):
+class Prodigy(BaseOptimizer):
     """Prodigy (Mishchenko and Defazio, 2024). Leave `lr` at 1, and under a warm-up set `safeguard_warmup`.
 
         m and v are Adam's uncorrected moments of dg
@@ -45,7 +46,9 @@ class Prodigy(BundledOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
-    shared_options: ClassVar[tuple[str, ...]] = ("d0", "d_coef", "growth_rate")
+    always_decouples = True
+    shared_options = ("d0", "d_coef", "growth_rate")
+    allowed_values: ClassVar = {"d0": POSITIVE, "d_coef": POSITIVE, "growth_rate": Range(1)}
 
     def __init__(
         self,
@@ -63,33 +66,11 @@ class Prodigy(BundledOptimizer):
         growth_rate: float = math.inf,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "beta3": beta3,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "use_bias_correction": use_bias_correction,
-                "safeguard_warmup": safeguard_warmup,
-                "d0": d0,
-                "d_coef": d_coef,
-                "growth_rate": growth_rate,
-                "decoupled_weight_decay": True,
-                "d": d0,
-                "d_max": d0,
-                "d_numerator": 0.0,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()) | {"d": d0, "d_max": d0, "d_numerator": 0.0}, **options)
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
-        check_range("d0", group["d0"], open_low=True)
-        check_range("d_coef", group["d_coef"], open_low=True)
-        check_range("growth_rate", group["growth_rate"], 1)
-        check_beta("beta3", _beta3(group))
+        check_value("beta3", _beta3(group), BELOW_ONE)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -104,13 +85,13 @@ class Prodigy(BundledOptimizer):
         return saved | {"param_groups": list(map(_with_plain_estimate, saved["param_groups"]))}
 
     def complete_group(self, saved: Group) -> Group:
-        if saved.get("slice_p", 1) != 1 or not saved.get("decouple", True):  # options of prodigyopt
+        if saved.get("slice_p", 1) != 1 or not saved.get("decouple", True):  # These are options of prodigyopt.
             raise ValueError("this checkpoint has slice_p or decouple=False, which Prodigy does not support")
         return super().complete_group(_with_plain_estimate(saved))
 
     def complete_state(self, param: Tensor, state: dict[str, Any], group: Group) -> dict[str, Any]:
         state = super().complete_state(param, state, group)
-        if "slice_p" in group and state["s"].numel() == param.numel():  # prodigyopt's are flat, and p0 may be one zero
+        if "slice_p" in group and state["s"].numel() == param.numel():  # prodigyopt's are flat, and p0 may be 0.
             s = state["s"]
             state = state | {"s": s.reshape(param.shape), "p0": state["p0"].expand_as(s).reshape(param.shape)}
         return state
@@ -130,7 +111,7 @@ class Prodigy(BundledOptimizer):
             for bundle, group in members:
                 bundle.fill("d", shared["d"])
                 bundle.run(_accumulate, group)
-                if group["lr"]:  # a frozen group must not sway the estimate
+                if group["lr"]:  # A frozen group must not sway the estimate.
                     gain = gain + _total(bundle.number("gain"), shared["params"][0])
                     size = size + _total(bundle.number("length"), shared["params"][0])
             estimate = _estimate(shared, gain, size)
@@ -151,8 +132,8 @@ def _total(numbers: Tensor, home: Tensor) -> Value:
 
 
 def _estimate(group: Group, gain: Value, size: Value) -> dict[str, Value]:
-    """The new d and what it is made from, on numbers or on a device's tensors. Without gradients they stay."""
-    # In the sums' own form also after loading a checkpoint, so that a resumed run rounds alike.
+    """Give the new d and what it is made from, on numbers or on a device's tensors. Without gradients they stay."""
+    # They take the sums' own form also after a checkpoint is loaded, so that a resumed run rounds alike.
     form = functools.partial(torch.as_tensor, dtype=size.dtype, device=size.device) if torch.is_tensor(size) else float
     group = group | {key: form(group[key]) for key in _ESTIMATE}
     d, idle = group["d"], size == 0

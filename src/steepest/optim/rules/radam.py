@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from steepest.optim.base import Params
+from steepest.optim.arguments import Params, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, maximum, sqrt, where
 from steepest.optim.rules.adam import update_moments
@@ -39,21 +39,7 @@ class RAdam(ElementwiseOptimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "decoupled_weight_decay": decoupled_weight_decay,
-                "foreach": foreach,
-                "maximize": maximize,
-                "capturable": capturable,
-                "differentiable": differentiable,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
@@ -63,7 +49,7 @@ class RAdam(ElementwiseOptimizer):
         limit = 2 / (1 - beta2) - 1
         length = limit - 2 * s.step * beta2**s.step / correction
         rectified = length > 5
-        length, limit = maximum(length, 5), maximum(limit, 5)  # keeps the root real while it is unused
+        length, limit = maximum(length, 5), maximum(limit, 5)  # This keeps the root real while it is unused.
         r = sqrt((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length) * correction)
         scale = where(rectified, r / (sqrt(s.exp_avg_sq) + h.eps), 1)
         return p - h.lr / (1 - beta1**s.step) * s.exp_avg * scale

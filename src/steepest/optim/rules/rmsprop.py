@@ -1,10 +1,10 @@
 """RMSprop, which divides by the root of recent squared gradients."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Params, check_range
+from steepest.optim.arguments import NOT_NEGATIVE, Params, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, sqrt
 
@@ -23,6 +23,8 @@ class RMSprop(ElementwiseOptimizer):
         maximize, foreach, capturable, differentiable, **options: See `BaseOptimizer`.
     """
 
+    allowed_values: ClassVar = {"alpha": NOT_NEGATIVE, "momentum": NOT_NEGATIVE}
+
     def __init__(
         self,
         params: Params,
@@ -38,27 +40,7 @@ class RMSprop(ElementwiseOptimizer):
         differentiable: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "alpha": alpha,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "momentum": momentum,
-                "centered": centered,
-                "capturable": capturable,
-                "foreach": foreach,
-                "maximize": maximize,
-                "differentiable": differentiable,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("alpha", group["alpha"])
-        check_range("momentum", group["momentum"])
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

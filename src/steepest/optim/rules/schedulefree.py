@@ -5,12 +5,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range
-from steepest.optim.compensation import keep_remainder, with_remainder
+from steepest.optim.arguments import NOT_NEGATIVE, POSITIVE, Group, Options, Params, Unpack, check_value, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.engine import layout
 from steepest.optim.ops import Value, average
 from steepest.optim.rules.adam import corrected_root
+from steepest.optim.wholetensor import keep_remainder, with_remainder
+
+_RUNNING_STATE = {"train_mode": True, "k": 0, "lr_max": 0.0, "weight_sum": 0.0, "share": 0.0}
 
 
 class ScheduleFreeAdamW(ElementwiseOptimizer):
@@ -30,8 +32,9 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
-    recordable: ClassVar[bool] = False
-    always_decouples: ClassVar[bool] = True
+    recordable = False
+    always_decouples = True
+    allowed_values: ClassVar = {"warmup_steps": NOT_NEGATIVE}
 
     def __init__(
         self,
@@ -45,36 +48,17 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
         weight_lr_power: float = 2.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "warmup_steps": warmup_steps,
-                "r": r,
-                "weight_lr_power": weight_lr_power,
-                "decoupled_weight_decay": True,
-                "train_mode": True,
-                "k": 0,
-                "lr_max": 0.0,
-                "weight_sum": 0.0,
-                "share": 0.0,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()) | _RUNNING_STATE, **options)
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
-        check_range("warmup_steps", group["warmup_steps"])
-        check_range("beta parameter at index 0", group["betas"][0], open_low=True)
+        check_value("beta parameter at index 0", group["betas"][0], POSITIVE)
 
     def has_momentum(self, group: Group) -> bool:
         return False
 
     def complete_group(self, saved: Group) -> Group:
-        if "scheduled_lr" in saved:  # the schedulefree package's, where `foreach` is on without anyone asking
+        if "scheduled_lr" in saved:  # It is the schedulefree package's, where `foreach` is on by default.
             saved = {"share": 0.0} | {key: saved[key] for key in saved if key not in ("foreach", "scheduled_lr")}
         return super().complete_group({"r": 0.0, "weight_lr_power": 2.0} | saved)
 
@@ -113,7 +97,7 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
 
     @staticmethod
     def decay(p: Value, g: Value, h: Any) -> tuple[Value, Value]:
-        return p, g  # `update` has its own form of it
+        return p, g  # `update` has its own form of weight decay.
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, Unpack, check_range, plain_arithmetic
+from steepest.optim.arguments import NOT_NEGATIVE, Group, Params, Unpack, defaults_from
+from steepest.optim.base import plain_arithmetic
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.matrix import MatrixOptimizer, MatrixOptions
@@ -41,9 +42,10 @@ class Scion(MatrixOptimizer):
         **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
-    counters: ClassVar[dict[str, float]] = {}
-    matrix_counters: ClassVar[dict[str, float]] = {}
-    matrix_state: ClassVar[str] = "momentum_buffer"
+    counters: ClassVar = {}
+    matrix_counters: ClassVar = {}
+    matrix_state = "momentum_buffer"
+    allowed_values: ClassVar = {"radius": NOT_NEGATIVE, "sign_radius": NOT_NEGATIVE}
 
     def __init__(
         self,
@@ -57,20 +59,13 @@ class Scion(MatrixOptimizer):
         ns_steps: int = 5,
         **options: Unpack[MatrixOptions],
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "decoupled_weight_decay": True}
-        defaults |= {"radius": radius, "sign_radius": sign_radius, "ns_steps": ns_steps}
-        super().__init__(params, defaults, **options)
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("radius", group["radius"])
-        check_range("sign_radius", group["sign_radius"])
+        super().__init__(params, defaults_from(locals()), **options)
 
     def rule_of(self, role: Role) -> str:
         return "Scion" if role in MATRIX_ROLES else "signed momentum" if role in _SIGNED else "normalised momentum"
 
     def check_loaded(self, param: Tensor, state: dict[str, Any], group: Group) -> None:
-        pass  # only Scion's groups have its radii
+        pass  # Only Scion's groups have its radii, so `complete_group` has refused any other checkpoint.
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
         bundle.run(take_momentum, group)

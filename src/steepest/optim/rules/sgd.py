@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Params, check_range
+from steepest.optim.arguments import NOT_NEGATIVE, Group, Params, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value
 
@@ -24,7 +24,8 @@ class SGD(ElementwiseOptimizer):
         maximize, foreach, fused, differentiable, **options: See `BaseOptimizer`.
     """
 
-    counters: ClassVar[dict[str, float]] = {}
+    counters: ClassVar = {}
+    allowed_values: ClassVar = {"momentum": NOT_NEGATIVE}
 
     def __init__(
         self,
@@ -41,25 +42,10 @@ class SGD(ElementwiseOptimizer):
         fused: bool | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "momentum": momentum,
-                "dampening": dampening,
-                "weight_decay": weight_decay,
-                "nesterov": nesterov,
-                "maximize": maximize,
-                "foreach": foreach,
-                "differentiable": differentiable,
-                "fused": fused,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
-        check_range("momentum", group["momentum"])
         if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
 

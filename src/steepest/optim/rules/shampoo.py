@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, Unpack, check_range
+from steepest.optim.arguments import POSITIVE, Group, Params, Unpack, defaults_from
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.factored import AxisLimit, FactoredOptimizer, MaxDim
@@ -36,8 +36,9 @@ class Shampoo(FactoredOptimizer):
         **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
-    longest_axis: ClassVar[int] = 8192
-    matrix_state: ClassVar[str] = "graft_length"
+    longest_axis = 8192
+    matrix_state = "graft_length"
+    allowed_values: ClassVar = {"damping": POSITIVE}
 
     def __init__(
         self,
@@ -52,24 +53,7 @@ class Shampoo(FactoredOptimizer):
         damping: float = 1e-6,
         **options: Unpack[MatrixOptions],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "precondition_frequency": precondition_frequency,
-                "max_precondition_dim": max_precondition_dim,
-                "damping": damping,
-                "decoupled_weight_decay": True,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("damping", group["damping"], open_low=True)
+        super().__init__(params, defaults_from(locals()), **options)
 
     def step_matrices(self, bundle: Bundle, group: Group) -> None:
         limit, frequency = self.axis_limit(group), group["precondition_frequency"]

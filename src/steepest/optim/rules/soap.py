@@ -1,10 +1,10 @@
 """SOAP, Adam in the eigenbases of Shampoo's preconditioners."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
-from steepest.optim.base import Group, Params, Unpack
+from steepest.optim.arguments import Group, Params, Unpack, defaults_from
 from steepest.optim.engine.bundles import Bundle
 from steepest.optim.engine.stacks import Stack
 from steepest.optim.factored import AxisLimit, FactoredOptimizer, MaxDim
@@ -33,8 +33,8 @@ class SOAP(FactoredOptimizer):
         **options: `model`, `roles` and `graph`, as in `MatrixOptimizer`, and those of `BaseOptimizer`.
     """
 
-    longest_axis: ClassVar[int] = 10_000
-    matrix_state: ClassVar[str] = "gram_"
+    longest_axis = 10_000
+    matrix_state = "gram_"
 
     def __init__(
         self,
@@ -48,23 +48,11 @@ class SOAP(FactoredOptimizer):
         max_precondition_dim: MaxDim = "auto",
         **options: Unpack[MatrixOptions],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "precondition_frequency": precondition_frequency,
-                "max_precondition_dim": max_precondition_dim,
-                "decoupled_weight_decay": True,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def decay(p: Value, g: Value, h: Any) -> tuple[Value, Value]:
-        return p, g  # it comes after the step
+        return p, g  # Weight decay comes after the step.
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
@@ -112,15 +100,18 @@ def make_moments(p: Value, g: Value, s: Any, h: Any) -> None:
 
 
 def normalise_work(p: Value, g: Value, s: Any, h: Any) -> None:
+    """Update the moments of the rotated gradient in `s.work`, and put Adam's direction in its place."""
     update_moments(s.work, s, h.betas)
     s.work = _direction(s, h)
 
 
 def bases(stack: Stack, limit: AxisLimit) -> dict[int, Tensor]:
+    """Give the matrix Q of each axis that has one."""
     return factors.squares(stack, "basis", limit, factors.set_identity)
 
 
 def find_bases(stack: Stack, limit: AxisLimit) -> None:
+    """Set each Q to the eigenvectors of its axis's average of GGᵀ."""
     for axis, basis in bases(stack, limit).items():
         basis.copy_(factors.eigenvectors(stack.factors[f"gram_{axis}"]))
 
@@ -131,11 +122,12 @@ def _rotate(stack: Stack, limit: AxisLimit, beta: float) -> None:
 
 
 def rotate_back(stack: Stack, limit: AxisLimit) -> None:
+    """Take `stack.work` from the eigenbases back to the parameters' own axes."""
     stack.work.copy_(factors.multiply(stack.work, factors.transposed(bases(stack, limit))))
 
 
 def refresh_bases(stack: Stack, limit: AxisLimit, sort: bool) -> None:
-    """One power iteration, to whose bases m is carried over. `sort` first orders them, and v, by their eigenvalues."""
+    """Take one power iteration, and carry m over to the new bases. `sort` first orders them and v by eigenvalue."""
     own = bases(stack, limit)
     m, v = factors.multiply(stack.gather("exp_avg"), factors.transposed(own)), stack.gather("exp_avg_sq")
     for axis, basis in own.items():

@@ -1,26 +1,19 @@
 """SC-Adagrad and SC-RMSProp (Mukkamala and Hein, 2017), made for strongly convex losses."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range
+from steepest.optim.arguments import NOT_NEGATIVE, POSITIVE, Options, Params, Range, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, exp
-
-
-class _StronglyConvex(ElementwiseOptimizer):
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("xi1", group["xi1"])
-        check_range("xi2", group["xi2"], open_low=True)
 
 
 def _descend(p: Value, g: Value, total: Value, h: Any) -> Value:
     return p - h.lr * g / (total + h.xi2 * exp(-h.xi1 * total))
 
 
-class SCAdagrad(_StronglyConvex):
+class SCAdagrad(ElementwiseOptimizer):
     """Adagrad without the square root, and with a damping term that fades.
 
         v ← v + g²
@@ -33,6 +26,8 @@ class SCAdagrad(_StronglyConvex):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
+    allowed_values: ClassVar = {"xi1": NOT_NEGATIVE, "xi2": POSITIVE}
+
     def __init__(
         self,
         params: Params,
@@ -44,17 +39,7 @@ class SCAdagrad(_StronglyConvex):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "xi1": xi1,
-                "xi2": xi2,
-                "weight_decay": weight_decay,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
@@ -62,7 +47,7 @@ class SCAdagrad(_StronglyConvex):
         return _descend(p, g, s.sum, h)
 
 
-class SCRMSprop(_StronglyConvex):
+class SCRMSprop(ElementwiseOptimizer):
     """SC-Adagrad on a weighted average of squared gradients. γ = 1 gives SC-Adagrad itself.
 
         v ← (1 − γ/t)v + (γ/t)g²
@@ -74,6 +59,8 @@ class SCRMSprop(_StronglyConvex):
         decoupled_weight_decay: True shrinks the weights as AdamW does. False adds λθ to the gradient.
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
+
+    allowed_values: ClassVar = {"xi1": NOT_NEGATIVE, "xi2": POSITIVE, "gamma": Range(0, 1, open_low=True)}
 
     def __init__(
         self,
@@ -87,22 +74,7 @@ class SCRMSprop(_StronglyConvex):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "xi1": xi1,
-                "xi2": xi2,
-                "weight_decay": weight_decay,
-                "gamma": gamma,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("gamma", group["gamma"], 0, 1, open_low=True)
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:

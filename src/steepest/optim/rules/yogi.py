@@ -1,10 +1,10 @@
 """Yogi, Adam with additive changes to the second moment."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from steepest.optim.base import Group, Options, Params, Unpack, check_range
+from steepest.optim.arguments import NOT_NEGATIVE, Group, Options, Params, Unpack, defaults_from
 from steepest.optim.elementwise import ElementwiseOptimizer
 from steepest.optim.ops import Value, average, sign
 from steepest.optim.rules.adam import adam_step
@@ -24,6 +24,8 @@ class Yogi(ElementwiseOptimizer):
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
     """
 
+    allowed_values: ClassVar = {"initial_accumulator_value": NOT_NEGATIVE}
+
     def __init__(
         self,
         params: Params,
@@ -36,22 +38,7 @@ class Yogi(ElementwiseOptimizer):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "betas": betas,
-                "eps": eps,
-                "weight_decay": weight_decay,
-                "initial_accumulator_value": initial_accumulator_value,
-                "decoupled_weight_decay": decoupled_weight_decay,
-            },
-            **options,
-        )
-
-    def check_group(self, group: Group) -> None:
-        super().check_group(group)
-        check_range("initial_accumulator_value", group["initial_accumulator_value"])
+        super().__init__(params, defaults_from(locals()), **options)
 
     @staticmethod
     def update(p: Value, g: Value, s: Any, h: Any) -> Value:
