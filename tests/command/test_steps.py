@@ -238,3 +238,11 @@ def test_yours_gets_the_same_knobs_and_untouched_none(momenta):
 
 def test_untouched_takes_part_only_if_it_is_named():
     assert [contender.name for contender in with_yours(["muon"])] == ["yours", "muon"]
+
+
+def test_a_function_that_takes_no_decay_can_be_given_the_studys():
+    def own(params, lr=0.1):
+        return torch.optim.AdamW(params, lr, weight_decay=0.3)
+
+    resolved = resolve_replacement(Contender("own", own), Tuning(weight_decay=0.1))
+    assert (resolved.fixed, resolved.facts.decoupled) == ({"weight_decay": 0.1}, True)

@@ -98,6 +98,7 @@ def resolve_replacement(
     if contender.name in (YOURS, UNTOUCHED):
         return _resolve_own(contender.name, tuning if contender.name == YOURS else Tuning(searches=False), script)
     resolved = _resolve(contender, tuning, partial(nn.LayerNorm, 2) if is_only_adamw else None)
+    recipe = replace(resolved.recipe, factory=contender.factory)  # The script's process applies any decay itself.
 
     # These tell the report which lines give the contender the same weight decay in the user's script.
     about = {**script, "is_own": False, "has_own_decay": contender.has_own_decay, "scales": scales}
@@ -106,19 +107,16 @@ def resolve_replacement(
     facts.defaults.pop("weight_decay", None)
     shrinks = (script["decay"] and script["decay_form"] != "penalty") or "weight_decay" in resolved.usual_settings
     if shrinks and not contender.has_own_decay:
-        optimizer = resolved.recipe.build(tiny_model(), resolved.usual_settings)
+        settings = {name: value for name, value in resolved.usual_settings.items() if name != "weight_decay"}
+        optimizer = recipe.build(tiny_model(), settings)
         options = optimizer.param_groups[0]
         arguments = open_arguments(contender.factory, options) - contender.user_settings
         switches = decoupling_switches(options, arguments, facts.has_modes) if decays_exactly(optimizer) else None
         facts.decoupled, about["decoupling"] = switches is None, switches or {}
 
-    return replace(
-        resolved,
-        recipe=replace(resolved.recipe, factory=contender.factory),
-        start_rate=resolved.start_rate and (rate or resolved.start_rate),
-        key=f"{resolved.key} {scales}" if scales else resolved.key,
-        facts=facts,
-    )
+    key = f"{resolved.key} {scales}" if scales else resolved.key
+    start_rate = resolved.start_rate and (rate or resolved.start_rate)
+    return replace(resolved, recipe=recipe, start_rate=start_rate, key=key, facts=facts)
 
 
 def _resolve_own(name: str, tuning: Tuning, script: Mapping[str, Any]) -> ResolvedOptimizer:
