@@ -17,10 +17,11 @@ import torch
 
 from steepest import Contender
 from steepest.runners.command.inputs import Inputs
-from steepest.runners.command.inside.orders import ChildConfig, Swap
-from steepest.runners.command.launching import Launcher
+from steepest.runners.command.inside.protocol import ChildConfig, Swap
+from steepest.runners.command.launching import Launcher, Start
 from steepest.runners.command.replacement import make_swap
 from steepest.runners.command.snapshot import Snapshot
+from steepest.runners.command.supervisor import Limits
 from steepest.runners.command.workspace import Workspace
 
 GPT = Path(__file__).resolve().parents[1] / "examples" / "gpt.py"
@@ -73,7 +74,7 @@ def take_snapshot(folder: Path) -> Inputs:
     """Include the first working copy of it."""
     snapshot = Snapshot.take(folder, folder / "study", {})
     with Workspace.claim(snapshot, "benchmark", is_covered=True) as workspace:
-        workspace.traces(snapshot.taken)
+        list(workspace.find_accesses(snapshot.taken))
         workspace.reset()
     return Inputs.start(snapshot, [], [])
 
@@ -82,10 +83,12 @@ def launch(inputs: Inputs, swap: Swap, *arguments: str) -> bytes:
     """Do all that a study does for one run."""
     study = inputs.snapshot.home.parents[1]
     launcher = Launcher(inputs.snapshot, [study / "ledgers"])
-    finished = launcher.launch([sys.executable, *arguments], {}, ChildConfig(1, 1, swap), study / "run")
+    options = {"variables": {}, "config": ChildConfig(1, 1, swap), "home": study / "run", "limits": Limits()}
+    finished = launcher.launch(Start((), arguments=[sys.executable, *arguments], **options))
     assert finished.status == 0, finished.output
     assert not inputs.add(finished.accesses, finished.began) + inputs.live_changes()
     inputs.is_settled = True
+    inputs.save()
     return finished.output
 
 

@@ -1,4 +1,4 @@
-"""Things named as `file.py:name`."""
+"""Loads a task or an optimizer that the user names as `file.py:name`."""
 
 import importlib.util
 import sys
@@ -9,15 +9,16 @@ from typing import Any
 from steepest.errors import SteepestError, blame, unknown
 from steepest.origins import is_users
 
-_LOADED: list[tuple[str, Path, bytes]] = []  # the modules imported from here, and their files as they were then
+_LOADED: dict[str, tuple[Path, bytes]] = {}  # Each module that was imported here has its file, as that was then.
 
 
 def is_reference(text: str) -> bool:
+    """Return whether `text` names something in a Python file, rather than something built in."""
     return text.endswith(".py") or ".py:" in text
 
 
 def load_reference(text: str) -> Any:
-    """The object called `name` in `file.py`, which may import the files beside it."""
+    """Return the object that `text` names as `file.py:name`. That file may import the files beside it."""
     file, _, name = text.rpartition(":") if ".py:" in text else (text, "", "")
     if not name:
         raise SteepestError(f"Say what to take from {file}, as in {file.rstrip(':')}:name.")
@@ -31,14 +32,14 @@ def load_reference(text: str) -> Any:
 
 
 def _imported(path: Path) -> ModuleType:
-    if any(not file.is_file() or file.read_bytes() != text for _, file, text in _LOADED):  # edited, as in a notebook
-        for name, _, _ in _LOADED:
-            sys.modules.pop(name, None)
-        _LOADED.clear()
-    for name, file, _ in _LOADED:
+    # In a notebook, a file may have been edited since it was imported.
+    if any(not file.is_file() or file.read_bytes() != text for file, text in _LOADED.values()):
+        while _LOADED:
+            sys.modules.pop(_LOADED.popitem()[0], None)
+    for name, (file, _) in _LOADED.items():
         if file == path and name in sys.modules:
             return sys.modules[name]
-    # Under its own name where that is free, so that a neighbour importing it gets the same module.
+    # The module gets its own name if that is free, so that a neighbour that imports it gets the same one.
     name = path.stem.replace(".", "_")
     while name in sys.modules:
         name += "_"
@@ -58,5 +59,5 @@ def _imported(path: Path) -> ModuleType:
     finally:
         for added in sys.modules.keys() - before:
             if is_users(sys.modules[added]) and (source := getattr(sys.modules[added], "__file__", None)):
-                _LOADED.append((added, Path(source), Path(source).read_bytes()))
+                _LOADED[added] = Path(source), Path(source).read_bytes()
     return module

@@ -5,10 +5,11 @@ from itertools import count
 import pytest
 
 from steepest import Contender
-from steepest.runners.command.inside.orders import ChildConfig
-from steepest.runners.command.launching import Launcher, Limits
+from steepest.runners.command.inside.protocol import ChildConfig
+from steepest.runners.command.launching import Launcher, Start
 from steepest.runners.command.replacement import make_swap
 from steepest.runners.command.snapshot import Snapshot
+from steepest.runners.command.supervisor import Limits
 
 
 @pytest.fixture
@@ -53,6 +54,7 @@ def launch(launcher, project):
         arguments = [sys.executable if word == "python" else str(word) for word in arguments]
         home = project / "study" / "run-outputs" / "yours" / str(next(numbers))
         config = ChildConfig(seed, shift, swap, probe_steps, label=label)
-        return (on or launcher()).launch(arguments, variables or {}, config, home, limits)
+        start = Start((), arguments=arguments, variables=variables or {}, config=config, home=home, limits=limits)
+        return (on or launcher()).launch(start)
 
     return launch

@@ -14,8 +14,8 @@ import pytest
 from steepest import Command, SteepestError
 from steepest.runners.command import snapshot
 from steepest.runners.command.launchers import check_launcher, uses_srun
-from steepest.runners.command.launching import Limits
 from steepest.runners.command.outcomes import why_unfinished
+from steepest.runners.command.supervisor import Limits
 
 VANDAL = """
     import os, shutil, subprocess
@@ -96,7 +96,7 @@ def test_torch_and_safetensors_are_guarded_though_they_write_natively(launch, pr
     finished = launch("python", write("train.py", saving))
     assert (finished.output, large.stat().st_size, best.read_text()) == (b"1\n", snapshot.LARGE_BYTES, "precious")
     assert str(best) in refusal(finished)
-    assert ("read", str(project.parent / "base.safetensors")) in {(each.kind, each.name) for each in finished.accesses}
+    assert ("read", str(project.parent / "base.safetensors")) in {(read.kind, read.name) for read in finished.accesses}
 
 
 def test_new_files_elsewhere_are_the_studys_until_the_user_writes_them(launch, launcher, project, write):
@@ -158,7 +158,7 @@ def test_an_overlay_guards_the_real_folder_and_keeps_its_tables(launch, launcher
         open("new.csv", "w").write("loss")
     """
     finished = launch("python", write("train.py", script), variables={"ABOVE": str(project.parent)})
-    assert (notes.read_text(), [file.read_text() for file in finished.files.values()]) == ("precious", ["loss"])
+    assert (notes.read_text(), [*map(finished.table, finished.tables)]) == ("precious", [b"loss"])
 
 
 def test_data_that_can_be_neither_covered_nor_copied_is_refused(launch, launcher, project, monkeypatch):
@@ -174,8 +174,14 @@ def test_what_a_snapshot_copies_links_and_leaves_out(project, write, monkeypatch
     for name in *names.split(), *(f"images/{number}.png" for number in range(10)):
         write(name, "text")
     found = snapshot.survey(project, project / "study", wanted=[project / "words.log"])
-    assert {*found.copied} == {"train.py", "lib/model.py", "small/a.txt", "words.log"}
-    assert (found.linked, found.shared, found.left_out) == (["images"], [".git", "env"], ["old", "train.log", "wandb"])
+    assert {kind: sorted(name for name in found if found[name].kind == kind) for kind in snapshot.Kind} == {
+        "copied": ["lib/model.py", "small/a.txt", "train.py", "words.log"],
+        "folder": ["lib", "small"],
+        "left_out": ["old", "train.log", "wandb"],
+        "linked": ["images"],
+        "shared": [".git", "env"],
+        "alias": [],
+    }
 
 
 def test_out_and_tables_are_kept_and_hidden_from_other_runs(launch, project, write):
@@ -183,7 +189,7 @@ def test_out_and_tables_are_kept_and_hidden_from_other_runs(launch, project, wri
     kept = project / "study" / "run-outputs" / "yours" / "0" / "out" / "model.pt"
     finished = launch("python", "-c", f"open({str(kept)!r}, 'w'); open('metrics.csv', 'a').write('new')")
     assert kept.exists()
-    assert (finished.files["metrics.csv"].read_text(), finished.appended_at) == ("old\nnew", {"metrics.csv": 4})
+    assert (finished.table("metrics.csv"), finished.appended_at) == (b"old\nnew", {"metrics.csv": 4})
     assert launch("find", ".", "-name", "model.pt").output == b""
 
 
@@ -243,11 +249,12 @@ def test_the_scripts_processes_end_with_the_driver(how, project, write):
     write("run.sh", f"(setsid sh -c 'echo $$ > {started}; trap \"\" INT; exec sleep 60' &); sleep 60")
     driving = """
         import pathlib, signal
-        from steepest.runners.command.launching import ChildConfig, Launcher, Snapshot
+        from steepest.runners.command.launching import ChildConfig, Launcher, Limits, Snapshot, Start
         signal.signal(signal.SIGINT, signal.default_int_handler)
         study = pathlib.Path("study").resolve()
         launcher = Launcher(Snapshot.take(study.parent, study, {}), [study / "ledgers"])
-        launcher.launch(["sh", "run.sh"], {}, ChildConfig(0, 0, None), study / "run")
+        options = {"variables": {}, "config": ChildConfig(0, 0, None), "home": study / "run", "limits": Limits()}
+        launcher.launch(Start((), arguments=["sh", "run.sh"], **options))
     """
     driver = subprocess.Popen([sys.executable, write("../drive.py", driving)], stderr=subprocess.DEVNULL)
     try:
@@ -255,7 +262,7 @@ def test_the_scripts_processes_end_with_the_driver(how, project, write):
         family = [*psutil.Process(driver.pid).children(recursive=True), psutil.Process(int(started.read_text()))]
         os.kill(driver.pid, how)
         driver.wait()
-        wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family))
+        wait_until(lambda: not any(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in family))
     finally:
         driver.kill()
 

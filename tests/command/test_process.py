@@ -1,7 +1,7 @@
 """What a script finds in its process."""
 
 import ast
-import subprocess
+import runpy
 import sys
 
 SEEDED = """
@@ -19,9 +19,10 @@ SEEDED = """
 """
 
 
-def test_every_seed_is_shifted_and_none_in_the_first_repeat(launch, write):
+def test_every_seed_is_shifted_and_none_in_the_first_repeat(launch, write, capsys):
     script = write("train.py", SEEDED)
-    alone = ast.literal_eval(subprocess.check_output([sys.executable, script], text=True))
+    runpy.run_path(str(script))
+    alone = ast.literal_eval(capsys.readouterr().out)
     first, other = (ast.literal_eval(launch("python", script, shift=shift).output.decode()) for shift in (0, 77))
     assert first[1] == alone[1]
     assert all(a != b for a, b in zip(first[1], other[1], strict=True))

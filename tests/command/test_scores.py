@@ -5,12 +5,12 @@ import re
 import shlex
 from contextlib import nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from steepest import SteepestError
 from steepest.runners.command.checks import check_first_run
+from steepest.runners.command.finished import Finished
 from steepest.runners.command.outcomes import outcome_of
 from steepest.runners.command.printed import ending
 from steepest.runners.command.scoring import Scoring
@@ -21,11 +21,10 @@ def left(tmp_path):
     """What a run that ended well left behind: its output, and files by name."""
 
     def left(output="", files=None, appended_at=None):
-        kept = {name: tmp_path / f"{number}{name[name.rindex('.') :]}" for number, name in enumerate(files or {})}
-        for name, file in kept.items():
-            file.write_bytes(files[name].encode())
-        facts = {"status": 0, "seconds": 1.0, "home": tmp_path, "all": lambda event: []}
-        return SimpleNamespace(output=output.encode(), files=kept, appended_at=appended_at or {}, **facts)
+        tables = {name: str(number) for number, name in enumerate(files or {})}
+        for name, kept in tables.items():
+            (tmp_path / kept).write_bytes(files[name].encode())
+        return Finished(tmp_path, 0, output.encode(), tables=tables, appended_at=appended_at or {})
 
     return left
 
@@ -219,8 +218,9 @@ def test_without_a_score_the_error_names_what_the_run_did_write(left):
         first_run(finished, "val loss", False)
     with pytest.raises(SteepestError, match=r"(?s)wrote no metrics.csv.*metrics.json"):
         first_run(finished, "val loss", False, score_from="metrics.csv")
-    with pytest.raises(SteepestError, match="mean:5, but the script gives 'acc' only 1"):
-        first_run(finished, "acc", False, "mean:5", "{out}/metrics.json")
+    for score_at in "mean:5", "best":
+        with pytest.raises(SteepestError, match=f"{score_at}, but the run has left too few values: 1"):
+            first_run(finished, "acc", False, score_at, "{out}/metrics.json")
 
 
 @pytest.mark.parametrize(

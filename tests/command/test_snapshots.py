@@ -8,7 +8,7 @@ import pytest
 import steepest
 from steepest import Command, SteepestError, cli
 from steepest.runners.command.inputs import Inputs
-from steepest.runners.command.snapshot import LARGE_BYTES, Snapshot
+from steepest.runners.command.snapshot import LARGE_BYTES
 
 READER = """
     import glob, os, sys
@@ -112,8 +112,24 @@ def test_each_file_of_a_data_set_counts_though_few_are_noted(place, launch, laun
     write(f"{place}/notes.txt", "new")
     assert inputs.changes(project / "study") == []
     files[-1].write_text("new")
+    inputs.save()
     (change,) = Inputs.load(frozen.snapshot).changes(project / "study")[:1]
     assert change.endswith(("shards/29.npy has changed", "/*.npy has changed"))
+
+
+@pytest.mark.parametrize("place", ["images", "../images"])
+def test_a_new_file_or_class_in_a_listed_folder_counts(place, launch, launcher, project, write):
+    write(f"{place}/cats/1.jpg", "cat")
+    frozen = launcher()
+    inputs = Inputs.start(frozen.snapshot, [], [])
+    finished = launch("python", "-c", f"import glob; [open(name) for name in glob.glob('{place}/*/*.jpg')]", on=frozen)
+    inputs.add(finished.accesses, finished.began)
+    inputs.is_settled = True
+    write(f"{place}/cats/notes.txt", "new")
+    assert inputs.changes(project / "study") == []
+    for count, name in enumerate(["cats/2.jpg", "dogs/1.jpg"], 1):
+        write(f"{place}/{name}", "new")
+        assert len(inputs.changes(project / "study")) == count
 
 
 class Project:
@@ -188,6 +204,18 @@ def test_resume_carries_on_from_the_snapshot_wherever_it_is_called(told, no_page
         cli.app(["resume", "disk"], standalone_mode=False)
 
 
+def test_a_study_follows_its_renamed_folder(told, no_pages, project, monkeypatch):
+    told.compare()
+    starts, renamed = told.starts, project.rename(project.with_name("renamed"))
+    monkeypatch.chdir(renamed.parent)
+    cli.app(["resume", "renamed/study", "-o", "ccc"], standalone_mode=False)
+    assert told.starts == starts + 1
+    monkeypatch.chdir(renamed)
+    told.folder = renamed / "study"
+    assert [run.outcome.status for run in told.compare(["a", "bb", "ccc"]).study.runs] == ["ok"] * 3
+    assert (told.starts, project.exists()) == (starts + 1, False)
+
+
 def test_secrets_are_only_in_files_that_no_one_else_can_read(told, write, monkeypatch):
     monkeypatch.setattr("steepest.study.retries.ATTEMPTS", 1)
     monkeypatch.setenv("API_KEY", "key_MADEUP")
@@ -217,4 +245,4 @@ def test_a_script_that_failed_is_not_held_to_its_snapshot(project, study, write)
     write("data", "")
     results = study(command, ["a"], trials=0)
     assert [run.outcome.status for run in results.study.runs] == ["ok"]
-    assert len(Snapshot.all_in(results.folder)) == 1
+    assert len(list(results.folder.glob("snapshots/*/files"))) == 1

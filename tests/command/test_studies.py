@@ -14,6 +14,7 @@ from steepest import Command, Contender, SteepestError, cli
 from steepest.report.code import recommended_code
 
 ROOT = Path(__file__).parents[2]
+LEAST_RUNS = 11  # The default design needs so many for three optimizers.
 
 # Its optimizer is steepest's only because torch's take another second to import.
 SCRIPT = """
@@ -89,7 +90,7 @@ def test_a_study_of_an_unedited_script(script, write, capsys):
         return float(capsys.readouterr().out.split()[-1])
 
     assert runs["yours", 0].test == alone(SCRIPT)
-    facts = {each.name: each for each in results.study.contenders}
+    facts = {facts.name: facts for facts in results.study.contenders}
     changes = recommended_code(facts["rival"], {"lr": 0.04}, 6)
     assert all(part in changes for part in ("train.py, line 6", "0.01 becomes 0.04", "0.1 becomes 0.025"))
     assert runs["rival", 0].test == pytest.approx(alone(SCRIPT.replace("0.01", "0.04").replace("0.1)", "0.025)")))
@@ -99,11 +100,20 @@ def test_a_study_of_an_unedited_script(script, write, capsys):
     assert script(**options).study.runs == results.study.runs
     assert {file: file.stat().st_mtime_ns for file in outputs} == outputs
 
+    class Deaf(torch.optim.Optimizer):
+        def __init__(self, params, lr=0.1):
+            super().__init__(params, {"lr": lr})
+
+        def step(self):
+            self.param_groups[0]["params"][0].data += 0.1
+
+    with pytest.raises(SteepestError, match="Deaf takes the same steps"):
+        script([Deaf], after=saving, dry_run=True)
+
 
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"before": "optimizer.step = lambda: None"}, "without a step of any"),
         ({"before": "torch.nn.init.ones_(model.weight); model.bias.data[:] = inputs[:] = 1"}, "seed has no effect"),
         ({"before": "model.load_state_dict(torch.load('old.pt'))", "after": "torch.save(0, 'old.pt')"}, "saved over"),
         ({"before": "optimizer.load_state_dict(torch.load('state.pt'))"}, "had already trained"),
@@ -119,23 +129,13 @@ def test_a_script_that_would_mislead_is_stopped(script, options, complaint):
         script(["sgd"], **options)
 
 
-def test_a_contender_that_ignores_its_rate_is_stopped(script):
-    class Deaf(torch.optim.Optimizer):
-        def __init__(self, params, lr=0.1):
-            super().__init__(params, {"lr": lr})
-
-        def step(self):
-            self.param_groups[0]["params"][0].data += 0.1
-
-    with pytest.raises(SteepestError, match="Deaf takes the same steps"):
-        script([Deaf], dry_run=True)
-
-
 @pytest.mark.parametrize(
     ("command", "complaint"),
     [
         ("python -I -c 'print(\"loss 1\")'", "could not reach the script"),
         ("python -c 'raise ValueError(\"no data\")'", r"(?s)first run failed.*ValueError: no data"),
+        ("python -c 'print(\"loss 1\")'", "without a step of any"),
+        ("echo loss 1", "did not reach the script"),
         ("no-such-program", "cannot be started"),
         ("python train.py | tee log", "No shell"),
         ("python train.py {lr}", "needs {optimizer} too"),
@@ -223,19 +223,17 @@ def test_a_dry_run_ends_a_long_script_and_says_what_it_could_not_check(script, p
 
 
 def test_the_readmes_command_runs_to_a_verdict(write, monkeypatch, capsys):
-    """The example is cut short, and gets steepest's AdamW, as torch's doubles the time that a start takes."""
-    example = (ROOT / "examples" / "gpt.py").read_text("utf-8")
-    example = example.replace("import torch\n", "import steepest.optim, torch\n").replace(
-        "torch.optim.", "steepest.optim."
-    )
-    write("examples/gpt.py", re.sub(r'("--iters", type=int, default=)\d+', r"\g<1>10", example))
-    words = shlex.split(re.search(r"^steepest compare --command .*", (ROOT / "README.md").read_text("utf-8"), re.M)[0])
+    """The example is smaller and the budget the least. torch's AdamW would double the time that a start takes."""
+    example = (ROOT / "examples" / "gpt.py").read_text("utf-8").replace("torch.optim.", "steepest.optim.")
+    write("examples/gpt.py", example.replace("import torch\n", "import steepest.optim, torch\n"))
+    line = re.search(r"^steepest compare --command .*", (ROOT / "README.md").read_text("utf-8"), re.M)[0]
+    line = re.sub(r'gpt\.py[^"]*', "gpt.py --iters 10 --width 16 --layers 1", line)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    cli.app([re.sub(r"--iters \d+", "", word) for word in words[1:]], standalone_mode=False)
+    cli.app(shlex.split(re.sub(r"--runs \d+", f"--runs {LEAST_RUNS}", line))[1:], standalone_mode=False)
     study = steepest.load("steepest-runs/gpt").study
     assert {run.outcome.status for run in study.runs} == {"ok"}
     assert {run.optimizer for run in study.runs} == {"yours", "muon", "soap"}
-    assert sum(run.length for run in study.runs) <= int(words[words.index("--runs") + 1])
+    assert sum(run.length for run in study.runs) <= LEAST_RUNS
     assert "steepest run steepest-runs/gpt" in capsys.readouterr().out
 
 

@@ -16,10 +16,10 @@ import numpy as np
 from steepest.errors import SteepestError, require_count
 from steepest.files import existing_paths
 from steepest.runners.base import Trainable
-from steepest.runners.command import field
+from steepest.runners.command.optimizers import as_named, with_yours
 from steepest.runners.command.scoring import Scoring
 
-_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")  # ${…} is Hydra's, or a shell's
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")  # ${…} belongs to Hydra or to a shell.
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_ONLY = re.compile(r"&&?|\|\|?|;|<|[12&]?>.*")
 
@@ -116,7 +116,7 @@ class Command(Trainable):
         return [_PLACEHOLDER.sub(text, word) for word in self.arguments]
 
     def filled(self, values: Mapping[str, Any], path: str | None = None) -> tuple[list[str], dict[str, str]]:
-        """The program with its arguments, and the environment variables that stood before it.
+        """Return the program with its arguments, and the environment variables that stood before it.
 
         Args:
             values: What the placeholders are filled with.
@@ -131,7 +131,8 @@ class Command(Trainable):
         return words, variables
 
     def field(self, optimizers: Any) -> Any:
-        return field.with_yours(optimizers) if self.replaces else field.as_named(optimizers)
+        """Return the optimizers to compare, given those that the user named, or None."""
+        return with_yours(optimizers) if self.replaces else as_named(optimizers)
 
 
 def _split(text: str) -> list[str]:

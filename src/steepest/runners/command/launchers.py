@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from steepest.errors import SteepestError
-from steepest.runners.command.launching import Finished
 
 _ELSEWHERE = "starts the script somewhere else. Start steepest itself there, or give it --cluster slurm"
 _FORGETFUL = "drops PYTHONPATH, by which steepest is loaded. Keep what is there, as in PYTHONPATH=.:$PYTHONPATH"
@@ -23,7 +22,7 @@ _UNGUARDED = {
 
 
 def check_launcher(words: Sequence[str], named_paths: Iterable[Path]) -> None:
-    """Look through a command's words, from its program on, and the shell scripts that it names."""
+    """Raise an error if such a launcher is in a command's `words`, or in a shell script among its `named_paths`."""
     for place, line in _lines(words, named_paths):
         for pattern, fault in _UNGUARDED.items():
             if found := re.search(pattern, " ".join(line.split())):
@@ -42,13 +41,3 @@ def _lines(words: Sequence[str], named_paths: Iterable[Path]) -> list[tuple[str,
             text = script.read_text("utf-8", "replace").replace("\\\n", " ")
             lines += [(script.name, re.sub(r"(^|\s)(#|echo [^;&|]*$).*", "", line)) for line in text.splitlines()]
     return lines
-
-
-def check_reached(finished: Finished, words: Sequence[str]) -> None:
-    """Stop after the first run of a launcher that could not be recognized beforehand."""
-    used = *words, *(access.name for access in finished.accesses)
-    if finished.status == 0 and not finished.all("python") and any(name.endswith(".py") for name in used):
-        raise SteepestError(
-            "The guard of your files did not reach the script, as the command started no Python 3.10 or later that "
-            "kept its environment. Use a launcher that passes PYTHONPATH and the other variables on."
-        )

@@ -6,10 +6,10 @@ import signal
 from pathlib import Path
 
 from steepest.records import UNTOUCHED, Curves, Outcome, Planned
-from steepest.runners.command.field import YOURS
-from steepest.runners.command.inside.marks import OUTPUT
+from steepest.runners.command.finished import Finished
+from steepest.runners.command.inside.step_log import OUTPUT
 from steepest.runners.command.inside.trackers import RunLabel
-from steepest.runners.command.launching import Finished
+from steepest.runners.command.optimizers import YOURS
 from steepest.runners.command.printed import ending
 from steepest.runners.command.scores import agreed_series, find_series, score_of
 from steepest.runners.command.scoring import Scoring
@@ -63,6 +63,8 @@ def why_unfinished(finished: Finished) -> str | None:
     """Return why a run did not reach its end, whatever the score options are; or None if it did, or diverged."""
     if finished.all("diverged") or finished.all("shortened"):
         return None
+    if finished.lost:
+        return finished.lost
     if finished.status is None:
         return "The script hung: it printed nothing for far longer than the first run ever did, and was ended."
     if cause := _hidden_ending(finished):
@@ -87,7 +89,7 @@ def _hidden_ending(finished: Finished) -> str | None:
     outermost = [process for process, event in began.items() if event["parent"] not in began]
     main = [event[key] for event in finished.all("training") for key in ("process", "parent")] or outermost[-1:]
     scripts = [process for process in outermost if not began[process]["is_one_liner"]]
-    if errors := [endings[each]["error"] for each in (*main, *scripts) if endings.get(each, {}).get("error")]:
+    if errors := [error for process in (*main, *scripts) if (error := endings.get(process, {}).get("error"))]:
         return f"The script crashed with {errors[0]}."
     for process in main:
         ended = endings.get(process)

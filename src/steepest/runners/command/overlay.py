@@ -20,7 +20,7 @@ _UPPER = "upper"
 
 @functools.cache
 def can_cover(folder: str, spared: tuple[str, ...]) -> bool:
-    """Return whether `cover` works on this machine. It is tried in another process, as it cannot be undone."""
+    """Return whether `cover` works here with these folders. It is tried in another process, as it cannot be undone."""
     if sys.platform != "linux":
         return False
     with tempfile.TemporaryDirectory(prefix="steepest-") as scratch:
@@ -53,7 +53,7 @@ def written_to(scratch: str) -> Path:
 
 
 def _leave_shared_mounts() -> bool:
-    """Return whether that took no user namespace, in which an ordinary user may mount."""
+    """Get mounts of this process's own. Return False if that took a user namespace, as an ordinary user needs."""
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.unshare(_NEW_MOUNTS) == 0:
         return True

@@ -13,13 +13,13 @@ from steepest.runners.command.series import NUMBER, WRAPPER, Series, Timeline, p
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _LINE = re.compile(rb"(\r?)([^\r\n]+)(?=(\r(?!\n))?)")
 _WRAPPED = re.compile(rb"(\w: *)\n(?= {20,}-?\d)")  # Lightning's progress bar may break a line after a name.
-# What may stand between a name and its value. Other words may not: "val loss has not fallen for 3 epochs".
+# This may stand between a name and its value. Other words may not: "val loss has not fallen for 3 epochs".
 _BETWEEN = rf"""(?:[\s:=,'"|│┃*>→≈~()\[\]]|-+[\s>]|\.{{2,}}\s|\((?:%|[A-Za-z]+)\)|\b(?:is|was|of)\b|{WRAPPER})*?"""
 _WORD = r"\b[A-Za-z][\w/@.-]{0,40}"
 _NAMED = re.compile(rf"({_WORD}(?: {_WORD})?)(?![\w@]){_BETWEEN}(?:{NUMBER})")
 _NEXT_NUMBER = re.compile(rf"((?:\W|avg|average|mean|{WRAPPER}){{1,40}}?)({NUMBER})")
 _JOINS = re.compile(r"[(\[/>→]|[\])]\s*[:=]|^,$")  # After these, a second number may be the one that is meant.
-_IS_OTHER = re.compile(r"[\w:]| [A-Za-z]+[)\]]")  # Such as 12s, 00:01 or (3 epochs).
+_IS_OTHER = re.compile(r"[\w:]| [A-Za-z]+[)\]]")  # A number such as 12s, 00:01 or (3 epochs) is no score.
 _IN_FILE_NAME = re.compile(r"[^\s,;]{0,200}\.(?:ckpt|pth?|safetensors|bin|h5|keras|pkl|tar)\b")
 _BAR = re.compile(r"%\||━|it/s|s/it|\[[=>.]{5,}\]")
 _WHOLE_BAR = re.compile(r".*(?:it/s|s/it)[^\]]*\]")
@@ -34,14 +34,14 @@ _ALL_OF_A_LIST = -1
 
 class _Line(NamedTuple):
     text: str
-    end: int  # Its end in the output, in bytes.
+    end: int  # It ends at this byte of the output.
     is_redrawn: bool
 
 
 class _Match(NamedTuple):
     """The label in one line, and the numbers that follow it with no other name between."""
 
-    start: int  # Where the text that leads up to the label begins.
+    start: int  # The text that leads up to the label begins here.
     label: re.Match[str]
     numbers: list[tuple[int, int]]
     is_list: bool
@@ -75,7 +75,7 @@ def find_by_pattern(output: bytes, pattern: str, timeline: Timeline) -> list[Ser
     for line in _lines(output):
         for match in expression.finditer(line.text):
             if (match[1] or "").startswith("["):
-                _add(series, line, [each.span() for each in number.finditer(line.text, *match.span(1))], timeline)
+                _add(series, line, [found.span() for found in number.finditer(line.text, *match.span(1))], timeline)
             elif match[1] and (first := leading.match(line.text, *match.span(1))):
                 _add(series, line, [first.span(1)], timeline)
     return [series] if series.values else []
@@ -147,7 +147,7 @@ def _option(output: bytes, timeline: Timeline, series: Series, text: str, match:
 
     fallback = ""
     for pattern in patterns:
-        values = [value for each in find_by_pattern(output, pattern, timeline) for value in each.values]
+        values = [value for found in find_by_pattern(output, pattern, timeline) for value in found.values]
         if values == series.values:
             return _pattern_option(pattern)
         if not fallback and values[-1:] == series.values[-1:]:

@@ -7,40 +7,36 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 from functools import partial
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
+from statistics import fmean
 
 from steepest.errors import SteepestError
+from steepest.runners.command.finished import Finished
 from steepest.runners.command.inside.trackers import TENSORBOARD, WANDB
 from steepest.runners.command.printed import find_by_label, find_by_pattern, likely_labels
 from steepest.runners.command.scoring import Scoring
-from steepest.runners.command.series import Series, Timeline, Timelines, Value
-from steepest.runners.command.written import TEXT_SUFFIXES, Columns, file_columns, logged_columns
-
-if TYPE_CHECKING:
-    from steepest.runners.command.launching import Finished
+from steepest.runners.command.series import Series, Timeline, Value
+from steepest.runners.command.written import TEXT_SUFFIXES, Columns, logged_columns, table_columns
 
 MOST_LISTED = 8  # An error lists so many readings, files, or keys of one file.
 
 
-def find_series(finished: "Finished", scoring: Scoring) -> list[Series]:
+def find_series(finished: Finished, scoring: Scoring) -> list[Series]:
     """Return every reading of the score that the options leave open, the one with the most values first."""
-    timelines, source = Timelines(finished), scoring.score_from
-    if source is None:
-        found = _in_text(finished.output, scoring, timelines.output)
+    if (source := scoring.score_from) is None:
+        found = _in_text(finished.output, scoring, Timeline(finished))
     elif source in (WANDB, TENSORBOARD):
-        found = _in_columns(logged_columns(finished.home, source), scoring.score, source)
+        found = _in_columns(logged_columns(finished, source), scoring.score, source)
     else:
-        files, found = finished.files, []
-        names = _matching_files(source, files)
+        names, found = _matching_files(source, finished.tables), []
         for name in names:
-            timeline = timelines.of_file(name)
             if scoring.score_pattern or name.endswith(TEXT_SUFFIXES):
-                in_file = _in_text(files[name].read_bytes(), scoring, timeline)
+                in_file = _in_text(finished.table(name), scoring, Timeline(finished, name))
             else:
-                in_file = _in_columns(file_columns(files[name], timeline), scoring.score, name)
-            if len(names) > 1:
-                for series in in_file:
-                    series.option = partial("--score-from {} {}".format, _file_option(name, files), series.option())
+                in_file = _in_columns(table_columns(finished, name), scoring.score, name)
+            for series in in_file if len(names) > 1 else ():
+                series.option = partial(
+                    "--score-from {} {}".format, _file_option(name, finished.tables), series.option()
+                )
             found += in_file
     # What was given only before the first step, such as the script's settings, is not the score.
     trained = [series for series in found if series.values[-1].step != 0]
@@ -98,50 +94,45 @@ def score_of(series: Series, scoring: Scoring) -> Value:
     if not math.isfinite(series.values[-1].number):
         return series.values[-1]
     values = counted_values(series, scoring)
-    score = scoring.pick([value.number for value in values])
-    return next((value for value in reversed(values) if value.number == score), values[-1]._replace(number=score))
+    if scoring.score_at == "best":
+        return (max if scoring.higher_is_better else min)(reversed(values), key=lambda value: value.number)
+    return values[-1]._replace(number=fmean(value.number for value in values[-scoring.values_needed :]))
 
 
-def agreed_series(found: list[Series], scoring: Scoring) -> Series:
-    """Return the most precise reading, if the others give its score but for their rounding.
+def agreed_series(found: list[Series], scoring: Scoring, has_ended: bool = True) -> Series:
+    """Return the most precise of the readings that were `found`, if all give the same score but for their rounding.
+
+    Readings of different roles, such as the best and the last loss while it still falls, agree only by chance. In a
+    run that has not ended, only the roles are compared.
 
     Raises:
-        SteepestError: If they differ. It shows each with the option that picks it.
+        SteepestError: If the readings differ. It shows each with the option that picks it.
     """
     scores = [score_of(series, scoring) for series in found]
     finest = min(scores, key=lambda score: score.rounding)
-    if len(found) == 1 or all(abs(score.number - finest.number) <= score.rounding * 1.01 for score in scores):
+    are_equal = all(abs(score.number - finest.number) <= score.rounding * 1.01 for score in scores)
+    if len(found) == 1 or (len({series.role for series in found}) == 1 and (are_equal or not has_ended)):
         return found[scores.index(finest)]
-    raise _which_reading(found, scoring)
-
-
-def check_roles(found: list[Series], scoring: Scoring) -> None:
-    """Ask at once about readings that agree only by chance, such as the best and the last loss while it still falls."""
-    if len({series.role for series in found}) > 1:
-        raise _which_reading(found, scoring)
-
-
-def _which_reading(found: list[Series], scoring: Scoring) -> SteepestError:
     choices = [
-        f"  {score_of(series, scoring).number:g}, from {series.where}\n      {series.option()}"
-        for series in found[:MOST_LISTED]
+        f"  {score.number:g}, from {series.where}\n      {series.option()}"
+        for score, series in zip(scores, found[:MOST_LISTED], strict=False)
     ]
-    return SteepestError(
+    raise SteepestError(
         f"{scoring.name!r} can be read in {len(found)} ways. Start again with the option for the one that you mean; "
         "no finished run is trained again.\n\n" + "\n".join(choices)
     )
 
 
-def scoring_steps(finished: "Finished", scoring: Scoring) -> list[int]:
+def scoring_steps(finished: Finished, scoring: Scoring) -> list[int]:
     """Return how many steps the optimizer had taken each time that the script gave its score, in order."""
     for series in find_series(finished, scoring)[:1]:
         return sorted({value.step for value in series.values if value.step is not None})
     return []
 
 
-def why_no_score(finished: "Finished", scoring: Scoring) -> str:
+def why_no_score(finished: Finished, scoring: Scoring) -> str:
     """Return a message that says what was looked for, and names the files and keys that the run did write."""
-    source, files, timelines = scoring.score_from, finished.files, Timelines(finished)
+    source, files = scoring.score_from, finished.tables
     if source not in (None, WANDB, TENSORBOARD) and not _matching_files(str(source), files):
         lines = [f"The run wrote no {source}. When runs go side by side, it must be in the working folder or {{out}}."]
     elif scoring.score_pattern:
@@ -157,13 +148,12 @@ def why_no_score(finished: "Finished", scoring: Scoring) -> str:
     def likeness(key: str) -> float:
         return SequenceMatcher(None, key.lower(), scoring.score.lower()).ratio()
 
-    keys = {tracker: list(logged_columns(finished.home, tracker)) for tracker in (WANDB, TENSORBOARD)}
-    for name in sorted(files, key=lambda name: files[name].stat().st_size)[: 10 * MOST_LISTED]:
-        option = _file_option(name, files)
+    keys = {tracker: list(logged_columns(finished, tracker)) for tracker in (WANDB, TENSORBOARD)}
+    for name in sorted(files, key=lambda name: (finished.home / files[name]).stat().st_size)[: 10 * MOST_LISTED]:
         if name.endswith(TEXT_SUFFIXES):
-            keys[option] = likely_labels(files[name].read_bytes(), scoring.score)
+            keys[_file_option(name, files)] = likely_labels(finished.table(name), scoring.score)
         else:
-            keys[option] = list(file_columns(files[name], timelines.of_file(name)))[:1000]
+            keys[_file_option(name, files)] = list(table_columns(finished, name))[:1000]
     ranked = {place: sorted(found, key=likeness, reverse=True)[:MOST_LISTED] for place, found in keys.items() if found}
     places = sorted(ranked, key=lambda place: -likeness(ranked[place][0]))[:MOST_LISTED]
     if not places:

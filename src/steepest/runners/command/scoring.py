@@ -1,12 +1,10 @@
 """The options that say which number is a script's score."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from statistics import fmean
+from dataclasses import dataclass
 
 from steepest.errors import SteepestError
-from steepest.runners.command.inside.marks import SCORE_SUFFIXES
+from steepest.runners.command.inside.step_log import SCORE_SUFFIXES
 from steepest.runners.command.inside.trackers import TENSORBOARD, WANDB
 
 _MEAN = re.compile(r"mean:([1-9]\d*)")
@@ -14,15 +12,7 @@ _MEAN = re.compile(r"mean:([1-9]\d*)")
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a score is read from what a run left in its folder. No run depends on these options.
-
-    Args:
-        score: The text that is printed before the score, or its column, key or tag.
-        higher_is_better: False for a loss or an error.
-        score_at: "end" for the last value, "best", or "mean:N" for the mean of the last N.
-        score_from: A file that the script writes, "tensorboard" or "wandb". By default, the script's output.
-        score_pattern: A regular expression with one group, which captures the score in a line of text.
-    """
+    """The options of `Command` that say how a score is read from what a run left. No run depends on them."""
 
     score: str
     higher_is_better: bool
@@ -55,11 +45,6 @@ class Scoring:
                 )
 
     @property
-    def key(self) -> str:
-        """Text that differs whenever the options do."""
-        return ascii(astuple(self))
-
-    @property
     def name(self) -> str:
         """What reports call the score."""
         name = self.score.strip(" :='\"") or self.score.strip() or "score"
@@ -69,9 +54,3 @@ class Scoring:
     def values_needed(self) -> int:
         """How many values a run must give."""
         return int(mean[1]) if (mean := _MEAN.fullmatch(self.score_at)) else 1
-
-    def pick(self, values: Sequence[float]) -> float:
-        """Return the score of a run that gave these finite values."""
-        if self.score_at == "best":
-            return max(values) if self.higher_is_better else min(values)
-        return fmean(values[-self.values_needed :])

@@ -1,18 +1,13 @@
 """The numbers that a run gave under one name, and the steps at which it gave them."""
 
-import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from steepest.runners.command.inside.marks import MARKS, OUT, OUTPUT
-
-if TYPE_CHECKING:
-    from steepest.runners.command.launching import Finished
+from steepest.runners.command.finished import Finished
+from steepest.runners.command.inside.step_log import OUT, OUTPUT
 
 _THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)"
 _DIGITS = rf"0,\d+|(?:{_THOUSANDS}|\d+)(?:\.\d+|\.(?=[eE][-+]?\d))?|\.\d+"
@@ -31,7 +26,7 @@ class Value(NamedTuple):
     """One number that a run gave."""
 
     number: float
-    step: int | None = None  # How many steps the optimizer had taken, if that is known.
+    step: int | None = None  # The optimizer had taken so many steps, if that is known.
     seconds: float | None = None
     rounding: float = 0.0
 
@@ -40,56 +35,31 @@ class Value(NamedTuple):
 class Series:
     """One reading of the score: numbers that stand in the same place of lines that look alike, or under one key."""
 
-    where: str = ""  # The last one's line with that number marked, or its key and file.
-    option: Callable[[], str] = str  # Returns the command-line option that picks this reading and no other.
+    where: str = ""  # This is the last number's line with that number marked, or its key and file.
+    option: Callable[[], str] = str  # It returns the command-line option that picks this reading and no other.
     values: list[Value] = field(default_factory=list)
     role: tuple[object, ...] = ()  # Readings whose roles differ may part in a later run, though they agree in this one.
 
 
-@dataclass(frozen=True)
 class Timeline:
-    """Says at which step each part of one file was written."""
+    """Says at which step each part of a run's output, or of its `table` of this name, was written."""
 
-    marks: Sequence[dict[str, Any]] = ()
-    last: dict[str, Any] | None = None  # The run's last mark, for what no mark covers.
-    old: Mapping[str, int] = field(default_factory=dict)  # The size and lines that the file had before the run.
+    def __init__(self, finished: Finished, table: str | None = None) -> None:
+        self.marks = [mark for mark in finished.marks if mark["file"] == OUTPUT]
+        self.last = self.marks[-1] if self.marks else {}  # This stands for all that no mark covers.
+        self.old = {"size": -1, "lines": -1}  # The table had this size and so many lines before the run.
+        if table is not None:
+            ending = "/" + table.replace("{out}", OUT).rpartition("../")[2].removeprefix("/")
+            paths = {mark["file"] for mark in finished.marks if mark["file"].replace("\\", "/").endswith(ending)}
+            path = min(paths, key=len, default="")
+            self.marks = [mark for mark in finished.marks if mark["file"] == path]
+            if size := finished.appended_at.get(table):
+                self.old = {"size": size, "lines": finished.table(table).count(b"\n", 0, size)}
 
     def value(self, number: float, position: int, unit: str = "size", rounding: float = 0.0) -> Value | None:
         """Return a number that ends at this byte or line with its step, or None if it is older than the run."""
-        if position <= self.old.get(unit, -1):
+        if position <= self.old[unit]:
             return None
         index = bisect_left(self.marks, position, key=lambda mark: mark[unit])
-        mark = self.marks[index] if index < len(self.marks) else self.last or {}
+        mark = self.marks[index] if index < len(self.marks) else self.last
         return Value(number, mark.get("steps"), mark.get("seconds"), rounding)
-
-
-class Timelines:
-    """The marks that a run's processes left in its folder."""
-
-    def __init__(self, finished: "Finished") -> None:
-        self.finished = finished
-        self.by_path: dict[str, list[dict[str, Any]]] = {}
-        for mark, _ in json_lines(read_if_there(finished.home / MARKS)):
-            self.by_path.setdefault(mark["file"].replace("\\", "/"), []).append(mark)
-        marks = self.by_path.pop(OUTPUT, [])
-        self.output = Timeline(marks, marks[-1] if marks else None)
-
-    def of_file(self, name: str) -> Timeline:
-        """Return the timeline of one of the files that the run wrote."""
-        ending = "/" + name.replace("{out}", OUT).rpartition("../")[2].removeprefix("/")
-        path = min((path for path in self.by_path if path.endswith(ending)), key=len, default="")
-        old = {}
-        if size := self.finished.appended_at.get(name):
-            old = {"size": size, "lines": self.finished.files[name].read_bytes().count(b"\n", 0, size)}
-        return Timeline(self.by_path.get(path, ()), self.output.last, old)
-
-
-def read_if_there(file: Path) -> bytes:
-    return file.read_bytes() if file.exists() else b""
-
-
-def json_lines(content: bytes) -> Iterator[tuple[Any, int]]:
-    """Yield each line that is JSON, and where it ends. A run that was stopped may have left half a line."""
-    for line in re.finditer(rb"[^\r\n]+", content):
-        with suppress(ValueError):
-            yield json.loads(line[0]), line.end()

@@ -2,67 +2,75 @@
 
 import json
 import os
+import re
 import secrets
 import stat
 import time
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steepest.files import write_atomically
 from steepest.identity.environment import is_live
 from steepest.runners.command import file_kinds
-from steepest.runners.command.file_kinds import LARGE_BYTES, OUTPUTS, SNAPSHOTS
+from steepest.runners.command.file_kinds import OUTPUTS, SNAPSHOTS
 
-MOST_BYTES = 1_000_000_000
-BYTES_FOR_EACH_FILE = 8_000  # What an empty file is taken to cost, which limits the number of files too.
+LARGE_BYTES, MOST_BYTES = 10_000_000, 1_000_000_000  # These limit one copied file, and all of them together.
+BYTES_FOR_EACH_FILE = 8_000  # An empty file is taken to cost so much, which limits the number of files too.
 _MANIFEST = "snapshot.json"
 
 
-@dataclass
-class Contents:
-    """What a folder holds, by paths relative to the working folder."""
+class Kind(StrEnum):
+    """What a snapshot makes of a file or a folder."""
 
-    copied: dict[str, tuple[int, int]] = field(default_factory=dict)  # Each file has its size and its time in seconds.
-    folders: list[str] = field(default_factory=list)  # Parents come before their children.
-    linked: list[str] = field(default_factory=list)  # Large data and links that lead out are used where they are.
-    aliases: dict[str, str] = field(default_factory=dict)  # These links lead to another place in the working folder.
-    shared: list[str] = field(default_factory=list)  # Environments and caches are linked too, and never count.
-    left_out: list[str] = field(default_factory=list)
-    cost: int = 0  # in bytes
-    has_code: bool = False
+    COPIED = auto()
+    FOLDER = auto()
+    LEFT_OUT = auto()
+    LINKED = auto()  # Large data, and links that lead out of the working folder, are used where they are.
+    SHARED = auto()  # Environments and caches are used where they are too, and are never inputs.
+    ALIAS = auto()  # This link leads to another place in the working folder.
 
-    def add(self, other: "Contents") -> None:
-        self.copied |= other.copied
-        self.folders += other.folders
-        self.linked += other.linked
-        self.aliases |= other.aliases
-        self.shared += other.shared
-        self.left_out += other.left_out
-        self.cost += other.cost
-        self.has_code |= other.has_code
+
+class Entry(NamedTuple):
+    """One file or folder of a snapshot."""
+
+    kind: Kind
+    size: int = 0
+    changed: int = 0  # A copy has this time, in nanoseconds. It is a whole second, which every file system can store.
+    target: str = ""  # An alias leads here.
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """A frozen working folder. It holds the command line and variables, so only its owner can read it."""
 
-    home: Path
-    folder: str  # the user's working folder
-    taken: int  # in nanoseconds
-    settings: dict[str, Any]  # The command and whatever else decides a run, each under the name that a user knows.
+    home: Path  # The snapshot is stored here.
+    folder: str  # This is the user's working folder.
+    taken: int  # This time is in nanoseconds.
+    settings: dict[str, Any]  # The command, and whatever else decides a run, is under the name that a user knows.
     variables: dict[str, str]
-    contents: Contents
+    entries: dict[str, Entry]  # The paths are relative to the working folder, and parents come before their children.
 
     @property
     def files(self) -> Path:
+        """The folder that holds the copied files."""
         return self.home / "files"
+
+    def names(self, kind: Kind) -> list[str]:
+        """Return the relative paths of the entries of one kind."""
+        return [name for name, entry in self.entries.items() if entry.kind == kind]
+
+    def is_copied(self, name: str) -> bool:
+        """Return whether the snapshot holds a copy of the file at this relative path."""
+        return name in self.entries and self.entries[name].kind == Kind.COPIED
 
     @classmethod
     def take(cls, folder: Path, study: Path, settings: dict[str, Any], wanted: Iterable[Path] = ()) -> "Snapshot":
-        """Copy the small files of `folder` into `study`. The `wanted` paths are never left out."""
+        """Copy the small files of `folder` into the folder `study`. The `wanted` paths are never left out."""
         for private in study / OUTPUTS, study / SNAPSHOTS:  # The first marks a study, which other snapshots leave out.
             private.mkdir(mode=0o700, parents=True, exist_ok=True)
             private.chmod(0o700)
@@ -70,94 +78,94 @@ class Snapshot:
         variables = {name: value for name, value in os.environ.items() if not is_live(name)}
         snapshot = cls(home, str(folder), time.time_ns(), settings, variables, survey(folder, study, wanted))
         try:
-            snapshot._copy_files()
-            write_privately(home / _MANIFEST, json.dumps(vars(snapshot) | {"home": None}, default=vars))
+            for name in "", *snapshot.names(Kind.FOLDER):
+                (snapshot.files / name).mkdir(parents=True)
+            for name in snapshot.names(Kind.COPIED):
+                try:
+                    copy_small_file(os.path.join(folder, name), os.path.join(home, "files", name))
+                except (FileNotFoundError, PermissionError):  # It has just been removed, or the script cannot read it.
+                    del snapshot.entries[name]
+            write_privately(home / _MANIFEST, json.dumps(vars(snapshot), default=str))
         except BaseException:
             remove(home)
             raise
         return snapshot
 
     @classmethod
-    def all_in(cls, study: Path) -> list["Snapshot"]:
-        """Return a study's snapshots, beginning with the one that was used last."""
-        manifests = sorted(study.glob(f"{SNAPSHOTS}/*/{_MANIFEST}"), key=lambda file: -file.stat().st_mtime_ns)
-        stored = {file.parent: json.loads(file.read_bytes()) for file in manifests}
-        return [
-            cls(**fields | {"home": home, "contents": Contents(**fields["contents"])})
-            for home, fields in stored.items()
-        ]
-
-    def mark_as_latest(self) -> None:
-        os.utime(self.home / _MANIFEST, ns=(time.time_ns(),) * 2)
-
-    def _copy_files(self) -> None:
-        for name in "", *self.contents.folders:
-            (self.files / name).mkdir(parents=True)
-        files = str(self.files)
-        for name in list(self.contents.copied):
-            try:
-                copy_small_file(os.path.join(self.folder, name), os.path.join(files, name))
-            except (FileNotFoundError, PermissionError):  # It has just been removed, or the script cannot read it.
-                del self.contents.copied[name]
+    def load(cls, home: Path) -> "Snapshot":
+        """Return the snapshot that is stored in `home`. It follows a working folder that has moved with it."""
+        fields = json.loads((home / _MANIFEST).read_bytes())
+        old_folder, old_home = Path(fields["folder"]), Path(fields["home"])
+        if not old_folder.exists() and old_home.is_relative_to(old_folder):
+            inner = old_home.relative_to(old_folder).parts
+            if home != old_home and home.parts[-len(inner) :] == inner:
+                _replace_folder(home.glob("*.json"), old_folder, home.parents[len(inner) - 1])
+                fields = json.loads((home / _MANIFEST).read_bytes())
+        entries = {name: Entry(*entry) for name, entry in fields["entries"].items()}
+        return cls(**fields | {"home": home, "entries": entries})
 
 
-def survey(folder: Path, study: Path, wanted: Iterable[Path] = ()) -> Contents:
-    """Decide what a snapshot copies, links and leaves out."""
+def folder_pattern(folder: str) -> str:
+    """Return a regular expression that finds a folder's full path in a text, but not that of `folder.old`."""
+    return rf"(?<![\w.-]){re.escape(folder)}(?![\w.+@~-])"
+
+
+def _replace_folder(json_files: Iterable[Path], old: Path, new: Path) -> None:
+    old_text, new_text = (json.dumps(str(folder))[1:-1] for folder in (old, new))
+    for file in list(json_files):
+        write_privately(file, re.sub(folder_pattern(old_text), lambda _: new_text, file.read_text("utf-8")))
+
+
+def survey(folder: Path, study: Path, wanted: Iterable[Path] = ()) -> dict[str, Entry]:
+    """Decide what a snapshot of `folder` copies, links and leaves out. The `wanted` paths are never left out."""
     wanted_paths = {str(place) for path in wanted for place in (path, *path.parents)}
     ours = {str(study / name) for name in (OUTPUTS, SNAPSHOTS, "results.json")}
-    return _survey_folder(str(folder), "", wanted_paths, ours)
+
+    def survey_item(name: str, item: os.DirEntry[str]) -> dict[str, Entry]:
+        is_left_out = file_kinds.is_left_out(item.path) if item.is_dir() else file_kinds.is_log(name)
+        if item.path in ours or (is_left_out and item.path not in wanted_paths):
+            return {name: Entry(Kind.LEFT_OUT)}
+        if item.is_dir() and file_kinds.is_shared(item.path):
+            return {name: Entry(Kind.SHARED)}
+        if item.is_symlink() and (target := Path(os.path.realpath(item.path))).is_relative_to(folder):
+            return {name: Entry(Kind.ALIAS, target=str(target.relative_to(folder)))}
+        if item.is_dir(follow_symlinks=False):
+            return survey_folder(name)
+        if item.is_file(follow_symlinks=False) and (status := item.stat()).st_size < LARGE_BYTES:
+            return {name: Entry(Kind.COPIED, status.st_size, int(status.st_mtime) * 10**9)}
+        return {name: Entry(Kind.LINKED)}
+
+    def survey_folder(name: str) -> dict[str, Entry]:
+        parts: dict[str, dict[str, Entry]] = {}
+        cost, has_code = 0, False
+        for item in sorted(os.scandir(folder / name), key=lambda item: (not file_kinds.is_code(item.name), item.name)):
+            child = os.path.join(name, item.name)
+            with suppress(FileNotFoundError, PermissionError):
+                parts[child] = survey_item(child, item)
+                cost, has_code = cost + _cost(parts[child]), has_code or _has_code(parts[child])
+            if cost > MOST_BYTES and name and not has_code:  # This is a data set, and the rest need not be walked.
+                return {name: Entry(Kind.LINKED)}
+
+        if cost > MOST_BYTES:  # The costliest data is linked first, and code last.
+            for child in sorted(parts, key=lambda child: (_has_code(parts[child]), -_cost(parts[child]))):
+                if cost > MOST_BYTES and (saved := _cost(parts[child])):
+                    parts[child], cost = {child: Entry(Kind.LINKED)}, cost - saved
+        entries = {path: entry for part in parts.values() for path, entry in part.items()}
+        return {name: Entry(Kind.FOLDER)} | entries if name else entries
+
+    return survey_folder("")
 
 
-def _survey_folder(top: str, name: str, wanted: Collection[str], ours: Collection[str]) -> Contents:
-    parts: dict[str, Contents] = {}
-    cost, has_code = 0, False
-    with os.scandir(os.path.join(top, name)) as scan:
-        entries = sorted(scan, key=lambda entry: (not file_kinds.is_code(entry.name), entry.name))
-    for entry in entries:
-        part_name = os.path.join(name, entry.name)
-        try:
-            parts[part_name] = part = _survey_entry(top, part_name, entry, wanted, ours)
-        except (FileNotFoundError, PermissionError):
-            continue
-        cost, has_code = cost + part.cost, has_code or part.has_code
-        if cost > MOST_BYTES and name and not has_code:  # This is a data set, and the rest of it need not be walked.
-            return Contents(linked=[name])
-
-    for part_name in sorted(parts, key=lambda each: (parts[each].has_code, -parts[each].cost)):
-        if cost > MOST_BYTES:
-            cost -= parts[part_name].cost
-            parts[part_name] = Contents(linked=[part_name])
-    contents = Contents(folders=[name] if name else [])
-    for part in parts.values():
-        contents.add(part)
-    return contents
+def _cost(entries: dict[str, Entry]) -> int:
+    return sum(entry.size + BYTES_FOR_EACH_FILE for entry in entries.values() if entry.kind == Kind.COPIED)
 
 
-def _survey_entry(
-    top: str, name: str, entry: os.DirEntry[str], wanted: Collection[str], ours: Collection[str]
-) -> Contents:
-    is_folder = entry.is_dir()
-    is_left_out = file_kinds.is_left_out(entry.path) if is_folder else file_kinds.is_log(name)
-    if entry.path in ours or (is_left_out and entry.path not in wanted):
-        return Contents(left_out=[name])
-    if is_folder and file_kinds.is_shared(entry.path):
-        return Contents(shared=[name])
-    if entry.is_symlink():
-        target = Path(os.path.realpath(entry.path))
-        if target.is_relative_to(top):
-            return Contents(aliases={name: str(target.relative_to(top))})
-        return Contents(linked=[name])
-    if is_folder:
-        return _survey_folder(top, name, wanted, ours)
-    status = entry.stat()
-    if not stat.S_ISREG(status.st_mode) or status.st_size >= LARGE_BYTES:
-        return Contents(linked=[name])
-    stamp = status.st_size, int(status.st_mtime)
-    return Contents({name: stamp}, cost=status.st_size + BYTES_FOR_EACH_FILE, has_code=file_kinds.is_code(name))
+def _has_code(entries: dict[str, Entry]) -> bool:
+    return any(entry.kind == Kind.COPIED and file_kinds.is_code(name) for name, entry in entries.items())
 
 
 def copy_small_file(source: str, copy: str, edit: Callable[[str], str] | None = None) -> None:
-    """Make a copy that only its owner can use. It takes far fewer system calls than `shutil` does."""
+    """Make a copy that only its owner can use, with `edit` applied. It takes far fewer system calls than `shutil`."""
     with open(source, "rb", buffering=0) as file:
         content, mode = file.readall(), 0o600 | os.fstat(file.fileno()).st_mode & stat.S_IXUSR
     with open(copy, "wb", opener=partial(os.open, mode=mode)) as file:
@@ -165,13 +173,13 @@ def copy_small_file(source: str, copy: str, edit: Callable[[str], str] | None = 
 
 
 def write_privately(file: Path, content: str | bytes) -> None:
-    """The file's mode protects it even if it is copied out of its private folder."""
+    """Write a file that only its owner can read, even if it is copied out of its private folder."""
     write_atomically(file, content)
     file.chmod(0o600)
 
 
 def is_real_folder(status: os.stat_result) -> bool:
-    """Whether `lstat` found a folder, and not one of Windows' junctions."""
+    """Return whether `lstat` found a folder, and not one of Windows' junctions."""
     return stat.S_ISDIR(status.st_mode) and not getattr(status, "st_reparse_tag", 0)
 
 

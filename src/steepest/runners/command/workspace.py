@@ -1,7 +1,7 @@
 """The private copy of a snapshot that a run works in.
 
 It lies at the working folder's full path under a root of its own, with links to all that is beside and above that
-folder, so `../data` is found. It serves one run after another: only what a run changed is put right.
+folder, so `../data` is found. It serves one run after another: only what a run changed is copied again.
 """
 
 import itertools
@@ -12,51 +12,52 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from steepest.errors import SteepestError
 from steepest.runners.command import file_kinds
-from steepest.runners.command.snapshot import BYTES_FOR_EACH_FILE, Snapshot, copy_small_file, is_real_folder, remove
+from steepest.runners.command.finished import Access
+from steepest.runners.command.snapshot import (
+    BYTES_FOR_EACH_FILE,
+    Entry,
+    Kind,
+    Snapshot,
+    copy_small_file,
+    folder_pattern,
+    is_real_folder,
+    remove,
+)
 
 MOST_NEIGHBOURS = 1000  # A far folder that holds more, such as a cluster's /home, is not linked.
 MOST_LARGE_BYTES = 20_000_000_000  # Without an overlay, so much large data is copied.
 _WORK = "work"
 
 
-@dataclass
-class Traces:
-    """What a run did in its workspace, by paths relative to the working folder."""
-
-    written: list[str] = field(default_factory=list)
-    # These are the reads that the file system has recorded, if it does so, and so include those of native code.
-    read: dict[str, os.stat_result] = field(default_factory=dict)
-
-
 class Workspace:
+    """One working copy of `snapshot`, under the folder `root`."""
+
     def __init__(self, snapshot: Snapshot, root: Path) -> None:
-        self.snapshot, self.root, self.contents = snapshot, root, snapshot.contents
+        self.snapshot, self.root = snapshot, root
         self.folder = str(self.place_of(Path(snapshot.folder)))
-        self.unmoved = [os.path.join(snapshot.folder, name) for name in self.contents.shared]
-        self.unmoved += [
-            path for name in self.contents.left_out if os.path.isdir(path := os.path.join(snapshot.folder, name))
-        ]
-        exceptions = "".join(rf"(?!{re.escape(path)}(?![\w.-]))" for path in self.unmoved)
-        self._full_path = re.compile(rf"(?<![\w.-]){exceptions}{re.escape(snapshot.folder)}(?![\w.+@~-])")
-        self._missing = set(self.contents.copied)
+        # A full path into one of these folders still leads to the real one.
+        names = snapshot.names(Kind.SHARED) + snapshot.names(Kind.LEFT_OUT)
+        self.unmoved = [path for name in names if os.path.isdir(path := os.path.join(snapshot.folder, name))]
+        exceptions = "".join(f"(?!{folder_pattern(path)})" for path in self.unmoved)
+        self._full_path = re.compile(exceptions + folder_pattern(snapshot.folder))
+        self._folders: set[str] = set()
+        self._files: dict[str, tuple[int, int]] = {}  # Each copy had this size and time before the run.
         self._surplus: list[str] = []
-        # Unread files have this access time. It is no later than their last change, so the next read renews it.
-        self._unread = snapshot.taken // 10**9 - 1
-        self._borrowed: dict[str, int] = {}  # Each large file that has a copy here has that copy's time.
-        self._borrowed_folders: set[str] = set()
 
     @classmethod
     @contextmanager
     def claim(cls, snapshot: Snapshot, owner: str, is_covered: bool) -> Iterator["Workspace"]:
-        """Take a workspace that no other run has, on any machine. A killed run's is taken back by its next attempt.
+        """Take a workspace that no other run has, on any machine.
 
-        Unless the real folder `is_covered` by an overlay, native code could write to it through a link. The workspace
-        then has its own copy of each large file that can be written.
+        Args:
+            snapshot: What the workspace is a copy of.
+            owner: Names the run. If it is killed, its next attempt takes the workspace back.
+            is_covered: Whether an overlay covers the real folder. If not, native code could write to that through a
+                link, so the workspace gets its own copy of each large file that can be written.
         """
         (snapshot.home / _WORK).mkdir(exist_ok=True)
         for number in itertools.count():
@@ -70,16 +71,24 @@ class Workspace:
                     break
         try:
             workspace = cls(snapshot, root)
-            if not root.exists():
-                workspace._fill()
-            workspace._link(is_covered)
+            workspace._fill(snapshot.entries if is_covered else snapshot.entries | _large_files(snapshot))
             yield workspace
-            workspace._fill()
         except BaseException:
             remove(root)
             raise
         finally:
             claim.unlink()
+
+    def place_of(self, path: Path) -> Path:
+        """Return where a full path lies under this workspace's root."""
+        return self.root.joinpath(*path.parts[1:])
+
+    def users_name(self, path: str) -> str:
+        """Return a path as the user knows it: relative if it is in this copy of the working folder, or else full."""
+        if (path + os.sep).startswith(self.folder + os.sep):
+            return path[len(self.folder) + 1 :]
+        root = os.path.join(self.root, "")
+        return Path(self.snapshot.folder).anchor + path.removeprefix(root) if path.startswith(root) else path
 
     def moved(self, text: str) -> str:
         """Return the text with each full path into the working folder changed to lead into this copy."""
@@ -87,33 +96,32 @@ class Workspace:
             return text
         return self._full_path.sub(lambda _: self.folder, text)
 
-    def traces(self, began: int) -> Traces:
-        """Find what the run wrote, and what it was the first here to read. `reset` then removes what it wrote."""
-        traces, self._missing = Traces(), set(self.contents.copied)
-        copied, waiting = self.contents.copied, [""]
-        known_folders = {*self.contents.folders, *self._borrowed_folders}
-        while waiting:
-            folder = waiting.pop()
+    def find_accesses(self, began: int) -> Iterator[Access]:
+        """Yield the writes and reads, native ones too, that the file system has recorded since the time `began`."""
+        waiting = [""]
+        for folder in waiting:
             os.chmod(os.path.join(self.folder, folder), stat.S_IRWXU)
-            for entry in os.scandir(os.path.join(self.folder, folder)):
-                name, status = folder + entry.name, entry.stat(follow_symlinks=False)
-                is_intact = name in copied and status.st_mtime == copied[name][1] and self._has_size(name, status)
-                if is_intact or status.st_mtime_ns == self._borrowed.get(name):
-                    self._missing.discard(name)
-                    if status.st_atime >= began // 10**9:
-                        traces.read[name] = status
+            for item in os.scandir(os.path.join(self.folder, folder)):
+                name, status = folder + item.name, item.stat(follow_symlinks=False)
+                if self._files.get(name) == (status.st_size, status.st_mtime_ns):
+                    # `git status` reads every file, so that proves nothing of a README.
+                    if status.st_atime >= began // 10**9 and not file_kinds.is_document(name):
+                        yield Access("read", status.st_size, status.st_mtime_ns, name)
                 elif not is_real_folder(status):
-                    self._surplus.append(entry.path)
+                    self._surplus.append(item.path)
                     if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
-                        traces.written.append(name)
-                elif entry.name != "__pycache__":
+                        yield Access("write", 0, 0, name)
+                elif item.name != "__pycache__":
                     waiting.append(name + os.sep)
-                    if name not in known_folders:
-                        self._surplus.append(entry.path)
-        return traces
+                    if name not in self._folders:
+                        self._surplus.append(item.path)
 
     def reset(self) -> list[str]:
-        """Remove what the run left. New files beside the working folder go to their real places, which it returns."""
+        """Remove the changes that `find_accesses` met. New files beside the working folder go to their real places.
+
+        Returns:
+            Those real places.
+        """
         for path in self._surplus:
             remove(path)
         delivered = []
@@ -125,65 +133,38 @@ class Workspace:
                 remove(place / name)
         return delivered
 
-    def _has_size(self, name: str, status: os.stat_result) -> bool:
-        """A script's size differs if its paths have been moved."""
-        return status.st_size == self.contents.copied[name][0] or file_kinds.is_script(name)
-
-    def _fill(self) -> None:
-        for name in "", *self.contents.folders:
-            os.makedirs(os.path.join(self.folder, name), exist_ok=True)
-        # A path with a space or a quote in it could change the meaning of a script.
-        can_move_paths = re.fullmatch(r"[\w/.~+@-]+", str(self.root)) is not None
-        files = str(self.snapshot.files)
-        for name in self._missing:
-            copy = os.path.join(self.folder, name)
-            edit = self.moved if can_move_paths and file_kinds.is_script(name) else None
-            copy_small_file(os.path.join(files, name), copy, edit)
-            os.utime(copy, (self._unread, self.contents.copied[name][1]))
-
-    def _link(self, is_covered: bool) -> None:
+    def _fill(self, entries: dict[str, Entry]) -> None:
+        os.makedirs(self.folder, exist_ok=True)
         for real, place, child in self._ancestors():
             names = set(os.listdir(real) if os.access(real, os.R_OK) else ()) - {child}
             if len(names) <= MOST_NEIGHBOURS or real == Path(self.snapshot.folder).parent:
                 for name in names:
                     _link(place / name, real / name)
-        large = dict.fromkeys(self.contents.linked) if is_covered else self._large_parts()
-        for name, status in (large | dict.fromkeys(self.contents.shared)).items():
-            real, place = Path(self.snapshot.folder, name), Path(self.folder, name)
-            if status is None:
-                remove(place)  # A run on another machine may have left a copy.
-                _link(place, real)
-            elif is_real_folder(status):
-                place.mkdir(exist_ok=True)
-                self._borrowed_folders.add(name)
-            else:
-                if not place.exists() or place.stat().st_mtime_ns != status.st_mtime_ns:
-                    shutil.copy(real, place)
-                    os.utime(place, ns=(self._unread * 10**9, status.st_mtime_ns))
-                self._borrowed[name] = place.stat().st_mtime_ns
-        for name, target in self.contents.aliases.items():
-            _link(Path(self.folder, name), Path(self.folder, target))
+        for name, entry in entries.items():
+            if entry.kind == Kind.FOLDER:
+                Path(self.folder, name).mkdir(exist_ok=True)
+                self._folders.add(name)
+            elif entry.kind == Kind.COPIED:
+                self._copy(name, entry)
+            elif entry.kind != Kind.LEFT_OUT:
+                remove(place := Path(self.folder, name))  # A run on another machine may have left a copy.
+                _link(place, Path(self.folder, entry.target) if entry.target else Path(self.snapshot.folder, name))
 
-    def _large_parts(self) -> dict[str, os.stat_result | None]:
-        """Return each file and folder of the large data, parents first. Those that need no copy have no status."""
-        parts: dict[str, os.stat_result | None] = {}
-        waiting, size = list(self.contents.linked), 0
-        for name in waiting:
-            parts[name], real = None, os.path.join(self.snapshot.folder, name)
-            with suppress(FileNotFoundError, PermissionError):
-                status = os.lstat(real)
-                is_writable = status.st_mode & 0o222 and os.access(real, os.W_OK)
-                if is_writable and is_real_folder(status):
-                    waiting += [os.path.join(name, child) for child in os.listdir(real)]
-                if is_writable and (is_real_folder(status) or stat.S_ISREG(status.st_mode)):
-                    parts[name], size = status, size + status.st_size + BYTES_FOR_EACH_FILE
-            if size > MOST_LARGE_BYTES:
-                raise SteepestError(
-                    f"No overlay can guard the working folder here, and it holds over {MOST_LARGE_BYTES / 1e9:g} GB of "
-                    f"large files, such as {name}, which is too much to copy. Make them read-only (chmod -R a-w), or "
-                    "move them out of the folder and link to them."
-                )
-        return parts
+    def _copy(self, name: str, entry: Entry) -> None:
+        copy, status = self.folder + os.sep + name, None
+        with suppress(FileNotFoundError):
+            status = os.stat(copy)
+        if status is None or status.st_mtime_ns != entry.changed:
+            if self.snapshot.is_copied(name):
+                # A path with a space or a quote in it could change the meaning of a script.
+                can_move = file_kinds.is_code_or_configuration(name) and re.fullmatch(r"[\w/.~+@-]+", str(self.root))
+                copy_small_file(os.path.join(self.snapshot.files, name), copy, self.moved if can_move else None)
+            else:
+                shutil.copy(os.path.join(self.snapshot.folder, name), copy)
+            # This access time is older than the copy, so the next read renews it.
+            os.utime(copy, ns=(self.snapshot.taken - 2 * 10**9, entry.changed))
+            status = os.stat(copy)
+        self._files[name] = status.st_size, status.st_mtime_ns
 
     def _ancestors(self) -> Iterator[tuple[Path, Path, str]]:
         """Yield each folder above the working folder, its place here, and the name of its child on the way down."""
@@ -191,20 +172,41 @@ class Workspace:
         for real in folder.parents:
             yield real, self.place_of(real), folder.parts[len(real.parts)]
 
-    def place_of(self, path: Path) -> Path:
-        return self.root.joinpath(*path.parts[1:])
 
-
-def remove_idle_workspaces(snapshot_home: Path) -> None:
-    for root in snapshot_home.glob(f"{_WORK}/*[0-9]"):
+def remove_idle_workspaces(snapshot: Snapshot) -> None:
+    """Remove the workspaces of a snapshot that no run has claimed."""
+    for root in snapshot.home.glob(f"{_WORK}/*[0-9]"):
         with suppress(FileExistsError):
             root.with_suffix(".claim").touch(exist_ok=False)
             remove(root)
             root.with_suffix(".claim").unlink()
 
 
+def _large_files(snapshot: Snapshot) -> dict[str, Entry]:
+    """Return entries that copy all of a snapshot's large data that can be written, and link the rest."""
+    entries, waiting, size = {}, snapshot.names(Kind.LINKED), 0
+    for name in waiting:
+        entries[name], real = Entry(Kind.LINKED), os.path.join(snapshot.folder, name)
+        with suppress(FileNotFoundError, PermissionError):
+            status = os.lstat(real)
+            is_writable = status.st_mode & 0o222 and os.access(real, os.W_OK)
+            if is_writable and is_real_folder(status):
+                waiting += [os.path.join(name, child) for child in os.listdir(real)]
+                entries[name] = Entry(Kind.FOLDER)
+            elif is_writable and stat.S_ISREG(status.st_mode):
+                entries[name] = Entry(Kind.COPIED, status.st_size, status.st_mtime_ns)
+                size += status.st_size + BYTES_FOR_EACH_FILE
+        if size > MOST_LARGE_BYTES:
+            raise SteepestError(
+                f"No overlay can guard the working folder here, and it holds over {MOST_LARGE_BYTES / 1e9:g} GB of "
+                f"large files, such as {name}, which is too much to copy. Make them read-only (chmod -R a-w), or "
+                "move them out of the folder and link to them."
+            )
+    return entries
+
+
 def _link(place: Path, target: Path) -> None:
-    """Windows lets an ordinary account make junctions and hard links, but no symbolic links."""
+    """Make a link. Windows lets an ordinary account make junctions and hard links, but no symbolic links."""
     try:
         place.symlink_to(target, sys.platform == "win32" and target.is_dir())  # Looking could mount a disk.
     except OSError:

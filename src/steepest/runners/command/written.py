@@ -7,32 +7,25 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import dropwhile, groupby
-from pathlib import Path
+from contextlib import suppress
+from itertools import dropwhile
 from typing import Any
 
+from steepest.runners.command.finished import Finished, json_lines, read_if_there
 from steepest.runners.command.inside.trackers import LOGGED
-from steepest.runners.command.series import (
-    NUMBER,
-    WRAPPER,
-    Timeline,
-    Value,
-    json_lines,
-    parse_number,
-    read_if_there,
-)
+from steepest.runners.command.series import NUMBER, WRAPPER, Timeline, Value, parse_number
 
 TEXT_SUFFIXES = (".log", ".txt")
 _CELL = re.compile(rf"(?:{WRAPPER})?\[?({NUMBER})(?:\s*%|\]?(?:,[^()]*)?\)|\])?")
 _KIND = re.compile(r"(?!(?i:true|false|yes|no|none|nan|inf)$)[A-Za-z][A-Za-z_/ -]{0,30}")
 
 Columns = dict[str, list[Value]]
-_Row = tuple[dict[str, Any], int]  # Its cells, and where it ends in its file.
+_Row = tuple[dict[str, Any], int]  # These are a row's cells, and where it ends in its file.
 
 
-def logged_columns(home: Path, tracker: str) -> Columns:
+def logged_columns(finished: Finished, tracker: str) -> Columns:
     """Return the scalars that the script gave to W&B or TensorBoard, by key."""
-    rows = [row for row, _ in json_lines(read_if_there(home / LOGGED)) if row["source"] == tracker]
+    rows = [row for row, _ in json_lines(read_if_there(finished.home / LOGGED)) if row["source"] == tracker]
     has_steps = any(row["steps"] is not None for row in rows)
     places: dict[str, set[str]] = {}
     first_ranks: dict[str, int] = {}
@@ -40,7 +33,7 @@ def logged_columns(home: Path, tracker: str) -> Columns:
         for key in row["numbers"]:
             places.setdefault(key, set()).add(row["place"])
             first_ranks[key] = min(row["rank"], first_ranks.get(key, row["rank"]))
-    prefixes = {key: _prefixes(each) for key, each in places.items()}
+    prefixes = {key: _prefixes(writers) for key, writers in places.items()}
     columns: Columns = {}
     steps = 0 if has_steps else None
     for row in rows:
@@ -61,43 +54,21 @@ def _prefixes(places: set[str]) -> dict[str, str]:
     return undated if len(set(undated.values())) == len(places) else prefixes
 
 
-def file_columns(file: Path, timeline: Timeline) -> Columns:
-    """Return the numbers in a table, a JSON file or a file of JSON lines, by column or key."""
-    content = file.read_bytes()
-    if file.suffix in (".csv", ".tsv"):
+def table_columns(finished: Finished, name: str) -> Columns:
+    """Return the numbers in a run's table, JSON file or file of JSON lines, by column or key."""
+    content, timeline = finished.table(name), Timeline(finished, name)
+    if name.endswith((".csv", ".tsv")):
         return _columns(_table_rows(content.decode("utf-8-sig", errors="replace")), timeline, "lines")
-    try:
-        document = json.loads(content) if file.suffix == ".json" and not timeline.old else None
-    except ValueError:  # Some libraries give a file of JSON lines the suffix .json.
-        document = None
-    if document is None:
-        rows = [(cells, end) for line, end in json_lines(content) for cells in _json_rows(line)]
-        return _columns(rows, timeline, "size")
-    return _document_columns(document, timeline)
-
-
-def _document_columns(document: Any, timeline: Timeline) -> Columns:
-    """A document is written whole each time, with one more value in a list or a new value in place of the old."""
-
-    def plain_columns(version: Any) -> Columns:
-        return _columns([(cells, 0) for cells in _json_rows(version)], Timeline(), "size")
-
-    versions = [(mark, plain_columns(mark.get("document"))) for mark in timeline.marks]
-    columns = plain_columns(document)
-    for key, values in columns.items():
-        if len(values) == len(versions):
-            pairs = [(value, mark) for value, (mark, _) in zip(values, versions, strict=True)]
-            columns[key] = [Value(value.number, mark["steps"], mark["seconds"]) for value, mark in pairs]
-        elif len(values) == 1 and versions and versions[-1][1].get(key) == values:
-            pairs = [(old[key][-1], mark) for mark, old in versions if key in old]
-            changes = [next(same) for _, same in groupby(pairs, key=lambda pair: pair[0])]
-            columns[key] = [Value(value.number, mark["steps"], mark["seconds"]) for value, mark in changes]
-    return columns
+    if name.endswith(".json") and not finished.appended_at.get(name):
+        with suppress(ValueError):  # Some libraries give a file of JSON lines the suffix .json.
+            # A document is written whole each time, so the steps of its numbers are not known.
+            return _columns([(cells, 0) for cells in _json_rows(json.loads(content))], None)
+    return _columns([(cells, end) for line, end in json_lines(content) for cells in _json_rows(line)], timeline, "size")
 
 
 def _table_rows(text: str) -> list[_Row]:
     lines = [line for line in text.splitlines() if line.strip()]
-    separator = next((each for each in "\t;" if 2 * sum(each in line for line in lines) > len(lines)), ",")
+    separator = next((sign for sign in "\t;" if 2 * sum(sign in line for line in lines) > len(lines)), ",")
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
         rows = [([cell.strip() for cell in row], reader.line_num) for row in reader if any(row)]
@@ -135,13 +106,15 @@ def _json_rows(node: Any, path: str = "") -> Iterator[dict[str, Any]]:
         yield {path: node}
 
 
-def _columns(rows: list[_Row], timeline: Timeline, unit: str) -> Columns:
+def _columns(rows: list[_Row], timeline: Timeline | None, unit: str = "size") -> Columns:
     """Words in the rows, such as "train" and "val", split `loss` into `train/loss`, `val/loss` and `all/loss`."""
     found: dict[str, list[tuple[list[str], Value]]] = {}
     for cells, end in rows:
         words = [cell for cell in cells.values() if isinstance(cell, str) and _KIND.fullmatch(cell)]
         for key, cell in cells.items():
-            if (number := _number_in(cell)) is not None and (value := timeline.value(number, end, unit)):
+            if (number := _number_in(cell)) is None:
+                continue
+            if value := timeline.value(number, end, unit) if timeline else Value(number):
                 found.setdefault(key, []).append((words, value))
     columns: Columns = {}
     for key, pairs in found.items():
