@@ -12,6 +12,7 @@ import pytest
 
 import steepest
 from steepest import Command, cli
+from steepest.runners.command.inside.protocol import ShortRun, Swap
 
 BARE = "torch torchgen functorch numpy sympy mpmath networkx jinja2 markupsafe filelock fsspec typing_extensions nvidia"
 # Its optimizer is steepest's only because torch's take another second to import.
@@ -140,3 +141,26 @@ def test_a_spawned_process_is_seeded_by_the_run(launch, write):
     first, again, other = (sorted(launch("python", "train.py", seed=seed).output.splitlines()) for seed in (7, 7, 8))
     assert first == again
     assert len({line.split()[1] for line in first + other}) == 4
+
+
+def test_a_forked_trainer_reports_its_steps_and_a_short_run_keeps_its_buffered_scores(launch, write):
+    write(
+        "train.py",
+        """
+        import multiprocessing, torch
+        from steepest.optim import SGD
+        def train(steps):
+            weight, table = torch.nn.Parameter(torch.ones(1)), open("scores.csv", "w")
+            optimizer, weight.grad = SGD([weight], lr=0.25), torch.ones(1)
+            print("loss", file=table)
+            for _ in range(steps):
+                optimizer.step()
+                print(weight.item(), file=table)
+        (process := multiprocessing.get_context("fork").Process(target=train, args=[1])).start()
+        process.join()
+        train(10)
+        """,
+    )
+    finished = launch("python", "train.py", swap=Swap(short=ShortRun(2, 10, [])))
+    assert [event["steps"] for event in finished.all("progress") + finished.all("shortened")] == [1, 2]
+    assert finished.files["scores.csv"].read_text().split() == ["loss", "0.75", "0.5"]
