@@ -45,10 +45,6 @@ for step in range(1, 10):
         wandb.log({"val": {"loss": torch.tensor(loss)}, "text": "a"}, step=1000 * step)
         writers["val"].add_scalar("loss", loss, 1000 * step, new_style=step == 6)
         table.writerow([step, loss])
-        with open("history.json", "w") as file:
-            json.dump({"val_loss": history}, file)
-        with open("latest.json", "w") as file:
-            json.dump({"val_loss": loss}, file)
         with open("metrics.jsonl", "a") as file:
             print(json.dumps({"val_loss": loss}), file=file)
 run.summary["final"] = 3
@@ -123,7 +119,7 @@ def test_every_source_gives_the_scores_and_their_steps_and_trackers_tell_the_tru
     variables = OFFLINE | {"WANDB_RUN_ID": "precious", "WANDB_SWEEP_ID": "sweep"}
     finished = launch("python", "train.py", variables=variables, label=LABEL, own_rate=0.5, lr=0.02)
     assert b"the script sees 0.5 0.5 adamw" in finished.output, finished.output.decode()
-    for source in None, "wandb", "tensorboard", "metrics.csv", "metrics.jsonl", "history.json", "latest.json":
+    for source in None, "wandb", "tensorboard", "metrics.csv", "metrics.jsonl":
         scoring = Scoring("val_loss", False, "end", source)
         assert (outcome_of(finished, scoring).val, scoring_steps(finished, scoring)) == (0.25, [3, 6, 9]), source
         assert outcome_of(finished, Scoring("val_loss", False, "best", source)).val == 0.125

@@ -19,7 +19,7 @@ from steepest.records import StudyRecord
 from steepest.runners.command.command import Command
 from steepest.runners.command.inside.protocol import ADVICE, Advice
 from steepest.runners.command.launchers import check_launcher
-from steepest.runners.command.launching import BOOT
+from steepest.runners.command.launching import BOOT, with_python_path
 from steepest.runners.command.optimizers import YOURS, resolve_replacement, with_yours
 from steepest.runners.command.replacement import make_swap
 from steepest.runners.command.resuming import stored_study
@@ -100,7 +100,7 @@ def _execute(command: Command, values: Mapping[str, Any], advice: Advice | None)
     if advice is not None:
         check_launcher(words, command.named_paths)
         environment[ADVICE] = base64.b64encode(zlib.compress(pickle.dumps(advice, protocol=5))).decode()
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), environment.get("PYTHONPATH")]))
+        environment = with_python_path(BOOT, environment)
     if "out" in command.placeholders and "out" in values:
         values["out"].mkdir(exist_ok=True)
     os.chdir(command.folder)

@@ -1,7 +1,7 @@
 """The optimizers that take part in the study of a script, and what is searched in them."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -159,11 +159,3 @@ def _built_by_script(
 
 def _refuse_to_build(*_: Any, **__: Any) -> NoReturn:
     raise SteepestError("Only the script can build this optimizer. `results.recommended` has its settings.")
-
-
-def named_entrants(contenders: Sequence[Contender], tuning: Tuning, placeholders: Any) -> dict[str, ResolvedOptimizer]:
-    return {contender.name: resolve_named(contender, tuning, placeholders) for contender in contenders}
-
-
-def replacing_entrants(contenders: Sequence[Contender], tuning: Tuning, _: None) -> dict[str, ResolvedOptimizer]:
-    return {contender.name: resolve_replacement(contender, tuning) for contender in contenders}

@@ -19,10 +19,10 @@ from steepest.identity.fingerprint import fingerprint
 from steepest.origins import is_users
 from steepest.records import UNTOUCHED, Outcome, Planned
 from steepest.runners.command import checks, shortening
+from steepest.runners.command.finished import Finished
 from steepest.runners.command.inside.probe import two_digits
 from steepest.runners.command.inside.protocol import BY_HAND, ShortRun, Swap
 from steepest.runners.command.inside.steps import is_own_setting
-from steepest.runners.command.launching import Finished
 from steepest.runners.command.optimizers import YOURS, resolve_replacement
 from steepest.runners.command.outcomes import account
 from steepest.runners.command.printed import ending
@@ -137,7 +137,7 @@ class Replacement:
             found["scales"] = [two_digits(multiplier / fastest) for multiplier in multipliers if len(trials) > 1]
         return found
 
-    def field(self) -> tuple[dict[str, ResolvedOptimizer], list[str]]:
+    def resolved_optimizers(self) -> tuple[dict[str, ResolvedOptimizer], list[str]]:
         """Return the contenders that take part, and a note on each that is left out."""
         resolved, notes = {}, []
         for name, usual in self._usual.items():
@@ -151,6 +151,8 @@ class Replacement:
         if notes and resolved.keys() <= {YOURS, UNTOUCHED}:
             raise SteepestError(" ".join([*notes, "That leaves nothing to compare."]))
         return resolved, notes
+
+    field = resolved_optimizers
 
     def swap(self, run: Planned) -> Swap:
         """Return what takes the script's steps in this run. It equals `Swap()` only for the untouched script."""

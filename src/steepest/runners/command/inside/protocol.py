@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from steepest.runners.command.inside.trackers import RunLabel
 
 CHANNEL = "STEEPEST_CHANNEL"  # This environment variable names the folder of the next three files.
-ORDERS = "config"  # It holds the pickled `ChildConfig`.
+CONFIG = ORDERS = "config"  # It holds the pickled `ChildConfig`.
 JOURNAL = "journal"
 HALT = "halt"  # This empty file asks the driver to end the command.
 ADVICE = "STEEPEST_ADVICE"  # Under `steepest run`, this environment variable holds the `Advice`.
@@ -84,7 +84,6 @@ class ChildConfig:
     swap: Swap | None  # None leaves the script's optimizers alone.
     probe_steps: dict[str, Swap] | None = None  # A probe run tries these on its first gradients, and then halts.
     began: int = 0  # The run's start in nanoseconds, which tells older files from those that it wrote.
-    output: str = ""
     home: str = ""  # The run's folder.
     label: RunLabel | None = None  # What trackers call the run.
 

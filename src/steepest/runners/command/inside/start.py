@@ -13,7 +13,7 @@ from steepest.runners.command.inside import files, seeds
 from steepest.runners.command.inside.call_site import watch_trainers
 from steepest.runners.command.inside.patching import wrap_when_imported
 from steepest.runners.command.inside.process_monitor import ProcessMonitor
-from steepest.runners.command.inside.protocol import ADVICE, CHANNEL, ORDERS, Advice, ChildConfig, Journal
+from steepest.runners.command.inside.protocol import ADVICE, CHANNEL, CONFIG, Advice, ChildConfig, Journal
 from steepest.runners.command.inside.trackers import RunLabel, Trackers
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def start() -> None:
 
 
 def _start_in_study(channel: str) -> None:
-    with open(os.path.join(channel, ORDERS), "rb") as file:
+    with open(os.path.join(channel, CONFIG), "rb") as file:
         config: ChildConfig = pickle.load(file)
     journal = Journal(channel)
     journal.note("python")

@@ -10,9 +10,9 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-MARKS, OUTPUT, OUT = "marks.jsonl", "output.txt", "out"  # In the run's folder.
+STEP_LOG, OUTPUT, OUT = "marks.jsonl", "output.txt", "out"  # These are in the run's folder.
+MARKS = STEP_LOG
 SCORE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".log", ".txt")
-SMALL_DOCUMENT = 2000  # Each version of a JSON file of up to so many bytes is kept, as it may hold just one score.
 MOST_SEARCHES = 20  # A search for open files looks at every object, so a script that writes thousands gets few.
 
 
@@ -26,7 +26,7 @@ def process_rank() -> int:
 
 
 class StepLog:
-    """Appends a line to `MARKS` in the run's folder, `home`, when a file that may hold scores changes between steps."""
+    """Appends a line to `STEP_LOG` in the run's folder whenever a file that may hold scores changes between steps."""
 
     def __init__(self, home: str) -> None:
         self.home = os.path.realpath(home)
@@ -109,10 +109,7 @@ class StepLog:
     def _write(self, path: str, size: int, lines: int) -> None:
         if process_rank() == 0:
             mark = {"file": path, "size": size, "lines": lines, **self.now()}
-            if path.endswith(".json") and size <= SMALL_DOCUMENT:
-                with suppress(OSError, ValueError), open(path, "rb") as document:
-                    mark["document"] = json.load(document)
-            with open(os.path.join(self.home, MARKS), "ab", buffering=0) as file:
+            with open(os.path.join(self.home, STEP_LOG), "ab", buffering=0) as file:
                 file.write(json.dumps(mark).encode() + b"\n")
 
 
