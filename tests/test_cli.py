@@ -54,7 +54,7 @@ def test_a_task_and_an_optimizer_from_files_with_neighbours(steepest_command, tm
     assert code == 0
     assert "job-task: 1 optimizer, 10 repeats. 88 runs of 7 steps" in output
     assert "digits: 1 optimizer" in output
-    assert "In all, from scratch: 176 runs" in output
+    assert "In all: 176 runs" in output
     assert not (tmp_path / "steepest-runs").exists()
     (tmp_path / "project" / "sizes_beside.py").write_text("FEATURES = 40")  # between two cells of a notebook
     assert "cannot be multiplied" in steepest_command("compare project/job.py:task --dry-run")[2]

@@ -12,10 +12,10 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda page: page.name)
-def test_examples_run(page, python):
-    process = python("\n".join(EXAMPLE.findall(page.read_text("utf-8"))))
-    _, errors = process.communicate(timeout=300)
-    assert process.returncode == 0, errors
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (script := tmp_path / "script.py").write_text("\n".join(EXAMPLE.findall(page.read_text("utf-8"))), "utf-8")
+    runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

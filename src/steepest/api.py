@@ -1,6 +1,5 @@
 """`compare`: from tasks and optimizers to results."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -11,9 +10,10 @@ from typing import Any
 import torch
 
 from steepest.comparison.axis import Axis
+from steepest.comparison.costs import parse_time
 from steepest.comparison.options import Callback, CallOptions
 from steepest.comparison.progress import Display
-from steepest.comparison.studies import check_folders, estimate_study, estimate_suite, run_study, run_suite
+from steepest.comparison.studies import run_study, run_suite
 from steepest.comparison.task_names import Trained, find_task
 from steepest.contenders.schedules import Schedule
 from steepest.contenders.tuning import Tuning
@@ -21,7 +21,7 @@ from steepest.errors import SteepestError
 from steepest.execution.site import open_site
 from steepest.files import DEFAULT_FOLDER, safe_name
 from steepest.papers import reproduction_class
-from steepest.study.designs.choice import Plan, parse_time
+from steepest.study.designs.choice import Plan
 from steepest.study.storage.folders import suite_tasks
 from steepest.user_files import is_reference, load_reference
 
@@ -102,8 +102,8 @@ def compare(
             a `Command`: "end", "best", or "mean:10" for the mean of its last ten scores.
         keep_weights: For a `Task`: train the leader's best run once more, and save its `state_dict` as
             `results.weights`.
-        dry_run: Check everything with a few probe steps, print the cost, and write nothing. With `time`, your own
-            loop trains once or twice, to be timed.
+        dry_run: Check everything with a few probe steps, print the cost of the runs that are left, and write nothing.
+            With `time`, your own loop trains once or twice, to be timed.
         out: The folder for the results; by default `steepest-runs/<task name>`.
         workers: Worker processes. By default a `Task` gets as many as cores and memory allow, and a GPU or your own
             loop one run at a time. With 0, train in this process.
@@ -125,9 +125,13 @@ def compare(
 
     Raises:
         SteepestError: For anything that the caller can put right, as early as it can be found.
+
+    Example:
+        results = steepest.compare("digits", ["adamw", "muon"], runs=12)
+        print(results.verdict.leader, results.recommended)
     """
     arguments = {name: value for name, value in locals().items() if name != "task"}
-    started, seconds = monotonic(), math.inf if time is None else parse_time(time)
+    started, seconds = monotonic(), parse_time(time)
     plan = Plan(runs, repeats, trials, seed, baseline, target=target, equal=equal, scale=scale, shorten=shorten)
     axis = None if vary is None else Axis.of(vary)
     if isinstance(schedule, str) and is_reference(schedule):
@@ -135,6 +139,7 @@ def compare(
     tuning = Tuning(trials != 0, lr, schedule, tune, weight_decay)
     if task is None:
         task, optimizers = DEMO, ["default", "papers"] if optimizers is None else optimizers
+    variant = epochs, model, precision, score_at, compile, equal, scale, axis and axis.name
     with closing(open_site(workers, threads, device, precision, cluster, fast, compile, slurm)) as site:
         options = CallOptions(
             optimizers,
@@ -144,20 +149,19 @@ def compare(
             Display(progress),
             seconds,
             callbacks,
-            started=started,
-            variant=(epochs, model, precision, score_at, compile, equal, scale, axis and axis.name),
-            keeps_weights=keep_weights,
-            arguments=arguments,
+            dry_run,
+            keep_weights,
+            started,
+            variant,
+            arguments,
         )
         found = find_task(task, model, epochs, score_at)
         title = found.name if isinstance(found, Trained) else task if isinstance(task, str) else "+".join(found)
         if axis is not None:
             found, title = axis.tasks(found, epochs), f"{title}-by-{axis.name}"
-        names = None if isinstance(found, Trained) else list(found)
         folder = Path(out).expanduser() if out else DEFAULT_FOLDER / safe_name(title)
-        check_folders(folder, names)
         if isinstance(found, Trained):
-            return estimate_study(found, options) if dry_run else run_study(found, folder, options)
+            return run_study(found, folder, options)
         if reproduction_class(suite_tasks(folder)):
             raise SteepestError(f"{folder} holds the reproduction of a paper. Choose another folder.")
-        return estimate_suite(found, options, axis) if dry_run else run_suite(found, folder, options, axis)
+        return run_suite(found, folder, options, axis)

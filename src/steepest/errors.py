@@ -18,20 +18,20 @@ class SteepestError(ValueError):
 
 
 def describe(error: BaseException) -> str:
-    """The traceback, fit to be shared. A failed subprocess's command line is left out, as it may hold a token."""
+    """Return the traceback, fit to be shared. A failed subprocess's command line is left out, as it may hold a token."""
     return _COMMAND_LINE.sub("The command", "".join(traceback.format_exception(error)))
 
 
 def is_our_bug(error: BaseException) -> bool:
-    """Whether steepest's own Python raised it, and not on purpose. What torch refuses is a `RuntimeError`."""
+    """Tell whether steepest's own code raised it by mistake. What torch refuses is a `RuntimeError`."""
     last = traceback.extract_tb(error.__traceback__)[-1]
-    is_relayed = last.name == "__torch_function__"  # the user's own call to torch
+    is_relayed = last.name == "__torch_function__"  # This passes on the user's own call to torch.
     is_ours = Path(last.filename).is_relative_to(Path(__file__).parent) and not is_relayed
     return is_ours and not isinstance(error, SteepestError | RuntimeError)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> SteepestError:
-    """The error for a name that is not one of `known`, with its nearest matches."""
+    """Return the error for a name that is not one of `known`, with its nearest matches."""
     names = list(known)
     if nearest := get_close_matches(str(name).lower(), names, n=3, cutoff=0.5):
         return SteepestError(f"Unknown {kind} {name!r}. Did you mean {' or '.join(nearest)}?")
@@ -53,5 +53,5 @@ def blame(activity: str) -> Iterator[None]:
         raise
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library_file(frame.filename)]
-        place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-        raise SteepestError(f"{activity} raised {type(error).__name__}{place}: {error}") from error
+        line = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+        raise SteepestError(f"{activity} raised {type(error).__name__}{line}: {error}") from error

@@ -9,7 +9,8 @@ from typing import Any
 
 from steepest.errors import SteepestError
 
-_PLAIN_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,63}")  # Windows reserves those
+# Windows reserves the names that are excluded first.
+_PLAIN_NAME = re.compile(r"(?!(?:con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][a-z0-9_-]{0,63}")
 
 STUDY_FILE = "study.db"
 SUITE_FILE = "suite.json"
@@ -33,7 +34,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def existing_paths(paths: Any) -> tuple[Path, ...]:
-    """One path or several, as given for `reads`."""
+    """Return the path or paths that were given as `reads`, and refuse one that does not exist."""
     found = tuple(Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths))
     if missing := [str(path) for path in found if not path.exists()]:
         raise SteepestError(f"reads names {missing[0]}, which does not exist.")
@@ -41,9 +42,9 @@ def existing_paths(paths: Any) -> tuple[Path, ...]:
 
 
 def safe_name(text: str) -> str:
-    """A portable file name with no dot in it. Different texts get different names, even where case is ignored."""
+    """Return a portable file name with no dot. Different texts get different names, even where case is ignored."""
     if _PLAIN_NAME.fullmatch(text):
         return text
     readable = re.sub(r"[^a-z0-9_]+", "-", text.lower())[:48].strip("-") or "name"
     digest = hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:12]
-    return f"{readable}~{digest}"  # a plain name never has a tilde
+    return f"{readable}~{digest}"  # A plain name never has a tilde.

@@ -6,22 +6,22 @@ from typing import Any, Literal
 
 from steepest.summary import Summary
 
-# "undefined": it trained soundly, but its metric is no number, as a correlation with constant outputs is not.
+# An "undefined" run trained soundly, but its metric is no number, as a correlation with constant outputs is not.
 Status = Literal["ok", "diverged", "undefined", "failed"]
 Stage = Literal["pilot", "grid", "tune", "confirm", "timing", "imported"]
 
-PILOT = -1  # in place of a repeat's number
-OWN_SCHEDULE = "own"  # in place of a schedule's name: the user's loop or script has its own
-USERS_SCHEDULE = "your_schedule"  # likewise: the user gave a function
-UNTRAINED = ""  # in place of an optimizer's name: score the initial model
-UNTOUCHED = "untouched"  # the contender that is the user's own script, as it stands
-LENGTHS = "steps", "epochs"  # the axes along which a run's length varies
-SHORT_LENGTH = 0.2  # the share of a whole run that a short run trains for
-SHORTEN_FROM_STEPS = 1000  # short runs are the default for runs at least this long
+PILOT = -1  # It stands in place of a repeat's number.
+OWN_SCHEDULE = "own"  # As a schedule's name, it means that the user's loop or script has its own.
+USERS_SCHEDULE = "your_schedule"  # As a schedule's name, it means that the user gave a function.
+UNTRAINED = ""  # As an optimizer's name, it asks for the score of the initial model.
+UNTOUCHED = "untouched"  # This contender is the user's own script, as it stands.
+LENGTHS = "steps", "epochs"  # A run's length varies along these axes.
+SHORT_LENGTH = 0.2  # A short run trains for this share of a whole run.
+SHORTEN_FROM_STEPS = 1000  # Short runs are the default for runs at least this long.
 
 
 def usual_baseline(names: Collection[str]) -> str:
-    """Where something must be measured against a baseline, and none is named."""
+    """Return the optimizer that the others are measured against if the user names none."""
     return "adamw" if "adamw" in names else next(iter(names))
 
 
@@ -61,7 +61,7 @@ class Outcome:
     artifacts: dict[str, bytes] = field(default_factory=dict)  # from the task's `artifacts` function
     metrics: dict[str, float | None] = field(default_factory=dict)  # further test metrics, which are not judged
     worker_seconds: float = 0.0  # what it cost: runs that were trained together share their time equally
-    ways: list[str] = field(default_factory=list)  # the speed-ups that it was trained with
+    ways: list[str] = field(default_factory=list)  # the speed-ups that the run was trained with
     ignored_length: bool = False  # it was asked to be short, and the user's code trained it whole
     attempts: int = field(default=1, compare=False)  # how often it was started; all attempts but the last failed
     is_cold: bool = field(default=False, compare=False)  # it came first and warmed things up, so it is in no timing
@@ -70,7 +70,7 @@ class Outcome:
 
 @dataclass(slots=True)
 class Run:
-    """One model, trained once."""
+    """One model, trained once, as results hold it and as callbacks are given it."""
 
     optimizer: str
     repeat: int  # -1 in the pilot
@@ -83,11 +83,11 @@ class Run:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Planned:
-    """A run that has yet to meet its outcome. Runs with the same `seed` are paired."""
+    """A run to train, as `Study.ask` returns it. Runs with the same `seed` are compared in pairs."""
 
-    name: str  # the optimizer's
-    settings: dict[str, Any]  # tuned and fixed together
-    seed: int  # under 2³²
+    name: str  # The name of the optimizer.
+    settings: dict[str, Any]  # Its hyperparameters, tuned and fixed together.
+    seed: int  # It is under 2³².
     stage: Stage
     repeat: int
     trial: int
@@ -96,11 +96,12 @@ class Planned:
 
     @property
     def is_tested(self) -> bool:
+        """Whether the run is scored on the test data."""
         return self.stage not in ("pilot", "tune", "timing")
 
 
 def count_whole_runs(runs: Iterable[Planned]) -> float:
-    """What these runs cost of a budget. A short run costs its length, and scoring the untrained model nothing."""
+    """Return what these runs cost of a budget. A short run costs its length, and the untrained model nothing."""
     return sum(run.length for run in runs if run.name != UNTRAINED)
 
 
@@ -165,12 +166,12 @@ class TaskFacts:
 
     @classmethod
     def of_own_loop(cls, name: str, metric: str, higher_is_better: bool, steps: int | None = None) -> "TaskFacts":
-        """The user's own loop keeps its model and data to itself."""
+        """Return the facts of a user's own loop, which keeps its model and data to itself."""
         return cls(name, metric, bool(higher_is_better), steps, None, None, None, {}, [], "val")
 
     @property
     def sign(self) -> int:
-        """A score times this is a merit, of which more is better."""
+        """1 if a higher score is better, and -1 if a lower one is."""
         return 1 if self.higher_is_better else -1
 
     @property
@@ -217,5 +218,5 @@ class StudyRecord:
 
     @property
     def complete_repeats(self) -> int:
-        """Of a grid. A user's own loop has no untrained scores to count them by."""
+        """How many repeats of a grid are complete. A user's own loop has no untrained scores to count them by."""
         return len(self.untrained) or 1 + max((run.repeat for run in self.runs), default=-1)

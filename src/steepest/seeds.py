@@ -4,5 +4,5 @@ import hashlib
 
 
 def derive(seed: int, *purpose: str | int) -> int:
-    """An independent 32-bit seed."""
+    """Return a 32-bit seed for this purpose, which is independent of those for other purposes."""
     return int.from_bytes(hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=4).digest(), "big")

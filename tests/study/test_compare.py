@@ -264,6 +264,16 @@ def test_a_dry_run_gives_the_cost_and_writes_nothing(study, small_task, tmp_path
     assert not (tmp_path / "study").exists()
 
 
+def test_a_dry_run_subtracts_the_finished_runs_and_leaves_their_folder_as_it_is(study, small_task, tmp_path):
+    study = partial(study, {"one": small_task(), "two": small_task(epochs=1)}, ["sgd", "adam"], lr=(0.01, 1))
+    study(repeats=2)
+    files = {path: path.read_bytes() for path in tmp_path.glob("study/*/study.db")}
+    assert [cost.runs for cost in study(repeats=5, dry_run=True).values()] == [2 * 3 * 2] * 2
+    assert "Every run is already done" in str(study(repeats=2, dry_run=True))
+    assert [cost.runs for cost in study(repeats=2, seed=1, dry_run=True).values()] == [2 * 2 * 2] * 2
+    assert (len(files), files) == (2, {path: path.read_bytes() for path in files})
+
+
 def test_the_callers_generators_and_threads_are_left_alone(either_study, small_task):
     def state():
         return (

@@ -128,6 +128,17 @@ def test_undoing_an_edit_brings_back_the_study_as_it_had_grown(study, tmp_path):
     assert study([*NAMES, "adam"], runs=16, callbacks=[pytest.fail]).study == grown.study
 
 
+def test_a_dry_run_counts_what_an_interrupted_study_has_spent(study):
+    def interrupt(run):
+        if len(trained) == 5:
+            raise KeyboardInterrupt
+
+    trained, study = [], partial(study, Function(loss, higher_is_better=False), NAMES, runs=10)
+    with pytest.raises(KeyboardInterrupt):
+        study(callbacks=[trained.append, interrupt])
+    assert study(dry_run=True).runs == 10 - 5
+
+
 def test_refused_input_stops_the_study_at_once(study, outside):
     def train(run):
         sys.modules["outside"].calls.append(1)

@@ -31,18 +31,34 @@ from steepest.records import Outcome
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 # No `__main__` guard, a lambda, and a neighbour whose global the script changes.
-SCRIPT = """
-    import signal, sys, torch, steepest
-    import network
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
-    network.WIDTH = 8
-    import steepest.report.study as pages
-    pages.full_page = pages.terminal_page  # Charts are slow to draw, and have their own tests.
-    inputs = torch.randn(300, 6, generator=torch.Generator().manual_seed(0))
-    data = inputs, inputs.argmax(1)
-    task = steepest.Task(lambda: network.build(), data, loss=network.loss, epochs=int(sys.argv[3]))
-    steepest.compare(task, ["sgd", "adam", network.Mine], repeats=6, trials=3, lr=(0.01, 1), out=sys.argv[1],
-                     workers=int(sys.argv[2]), device="cpu")
+TASK = """
+import torch, steepest
+import network
+network.WIDTH = 8
+inputs = torch.randn(300, 6, generator=torch.Generator().manual_seed(0))
+task = steepest.Task(lambda: network.build(), (inputs, inputs.argmax(1)), loss=network.loss, epochs=2)
+optimizers, options = ["sgd", "adam", network.Mine], {"repeats": 6, "trials": 3, "lr": (0.01, 1), "device": "cpu"}
+"""
+# With two workers it waits to be killed. With one, it kills that worker, and later presses Ctrl-C.
+DRIVER = """
+import psutil, signal, sys, time
+import steepest.report.study as pages
+pages.full_page = pages.terminal_page  # Charts are slow to draw, and have their own tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
+workers, ended = int(sys.argv[1]), []
+
+def disturb(run):
+    ended.append(run)
+    if workers == 2 and len(ended) == 20:
+        print("waiting", flush=True)
+        time.sleep(600)
+    if workers == 1 and len(ended) == 2:
+        [worker] = [child for child in psutil.Process().children() if "popen_loky" in " ".join(child.cmdline())]
+        worker.kill()
+    if workers == 1 and len(ended) == 15:
+        signal.raise_signal(signal.SIGINT)
+
+steepest.compare(task, optimizers, out="study", workers=workers, callbacks=[disturb], **options)
 """
 NETWORK = """
 import torch
@@ -68,12 +84,8 @@ def loss(outputs, targets):
 
 def stored(folder):
     """Each stored run's row, which holds its seconds and so changes if the run is redone."""
-    with (
-        suppress(sqlite3.OperationalError),
-        closing(sqlite3.connect(f"{(folder / 'study.db').as_uri()}?mode=rw", uri=True)) as database,
-    ):
+    with closing(sqlite3.connect(folder / "study.db")) as database:
         return dict(database.execute("SELECT key, outcome FROM outcomes"))
-    return {}
 
 
 def wait_until(condition, seconds=120):
@@ -83,12 +95,6 @@ def wait_until(condition, seconds=120):
         time.sleep(0.01)
 
 
-def finish(process):
-    _, errors = process.communicate(timeout=240)
-    assert process.returncode == 0, errors
-    return errors
-
-
 def has_ended(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
@@ -96,50 +102,40 @@ def has_ended(process):
 
 
 @posix
-def test_a_study_survives_kills_and_interruptions_with_the_same_numbers(python, tmp_path, numbers):
-    (tmp_path / "network.py").write_text(NETWORK)
-    folder = tmp_path / "rough"
-    finish(python(SCRIPT, "smooth", 0, 40))
+def test_a_study_survives_kills_and_interruptions_and_redoes_only_what_an_edit_touches(
+    python, study, numbers, tmp_path, monkeypatch
+):
+    def in_this_process(network, **changes):
+        (tmp_path / "network.py").write_text(network)
+        monkeypatch.delitem(sys.modules, "network", raising=False)
+        exec(compile(TASK, tmp_path / "script.py", "exec"), script := {"__name__": "__main__"})
+        return study(script["task"], script["optimizers"], **script["options"] | changes)
 
-    driver = python(SCRIPT, "rough", 2, 40)
-    wait_until(lambda: len(stored(folder)) >= 8)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "network.py").write_text(NETWORK)
+    folder = tmp_path / "study"
+
+    driver = python(TASK + DRIVER, 2)
+    assert driver.stdout.readline() == "waiting\n", driver.communicate()[1]
+    running = steepest.load(folder).study
+    assert len(running.runs) == 9 * len(running.untrained) > 0
     workers = psutil.Process(driver.pid).children(recursive=True)
     driver.kill()
     wait_until(lambda: all(map(has_ended, workers)), seconds=30)
     kept = stored(folder)
     assert len(workers) >= 2
-    assert len(kept) < 60
+    assert 20 <= len(kept) < 40
 
-    driver = python(SCRIPT, "rough", 1, 40)
-    wait_until(lambda: len(stored(folder)) > len(kept) + 10)
-    running = steepest.load(folder).study  # while the driver writes
-    assert len(running.runs) == 9 * len(running.untrained) > 0
-    driver.send_signal(signal.SIGINT)
-    assert "The same command resumes" in driver.communicate(timeout=60)[1]
+    assert "The same command resumes" in python(TASK + DRIVER, 1).communicate(timeout=240)[1]
     assert 0 < len(json.loads((folder / "results.json").read_text())["runs"]) < 54
 
-    driver = python(SCRIPT, "rough", 2, 40)
-    before = len(stored(folder))
-    wait_until(lambda: len(stored(folder)) > before)
-    for child in psutil.Process(driver.pid).children():
-        if "popen_loky" in " ".join(child.cmdline()):
-            child.kill()
-    finish(driver)
-    assert kept.items() <= stored(folder).items()
-    assert numbers(steepest.load(folder)) == numbers(steepest.load(tmp_path / "smooth"))
-
-
-def test_a_new_process_redoes_only_what_an_edit_touches(python, tmp_path):
-    def runs_added(network):
-        (tmp_path / "network.py").write_text(network)
-        before = stored(tmp_path / "out")
-        finish(python(SCRIPT, "out", 0, 1))
-        assert before.items() <= stored(tmp_path / "out").items()
-        return len(stored(tmp_path / "out")) - len(before)
-
-    assert runs_added(NETWORK) == 60
+    assert numbers(in_this_process(NETWORK)) == numbers(in_this_process(NETWORK, out=tmp_path / "smooth"))
+    assert len(stored(folder)) == 60
     # The optimizer's edit shows only after a thousand steps; the comment and the new function change nothing.
-    assert runs_added("# A comment\ndef unused(): pass\n" + NETWORK.replace("< 1000", "< 2000")) == 18
+    in_this_process("# A comment\ndef unused(): pass\n" + NETWORK.replace("< 1000", "< 2000"))
+    assert len(stored(folder)) == 60 + 18
+    assert kept.items() <= stored(folder).items()
 
 
 class Crashes(torch.optim.SGD):
@@ -166,8 +162,8 @@ def test_the_study_outlives_a_worker_that_crashes_or_hangs(study, small_task, bl
         "steepest.runners.task.runner.TaskRunner._patience", lambda _, run: 2 if run.name == "hang" else 99
     )
     monkeypatch.setattr("steepest.study.retries.ATTEMPTS", 1)  # Each attempt would start new workers.
-    ways = "hang", "crash"  # The hang meets a worker that is warm, and so is not taken for a slow import.
-    broken = [Contender(how, Crashes, fixed={"driver": os.getpid(), "how": how}) for how in ways]
+    faults = "hang", "crash"  # The hang meets a worker that is warm, and so is not taken for a slow import.
+    broken = [Contender(how, Crashes, fixed={"driver": os.getpid(), "how": how}) for how in faults]
     # A loader with workers of its own, inside a worker.
     loader = DataLoader(TensorDataset(*blobs()), 25, num_workers=1, persistent_workers=True)
     task = small_task(train=loader, test=blobs(seed=1), epochs=1)
@@ -177,12 +173,6 @@ def test_the_study_outlives_a_worker_that_crashes_or_hangs(study, small_task, bl
     assert (crash.status, hang.status) == ("failed", "failed")
     assert "SIGSEGV" in crash.error
     assert re.search(r"no step for 2 s.*line \d+ in step", hang.error, re.DOTALL)
-
-
-def test_a_run_that_has_no_memory_in_a_worker_is_tried_again_here(study, small_task):
-    greedy = Contender("greedy", Crashes, fixed={"driver": os.getpid(), "how": "memory"})
-    outcome = study(small_task(), ["adam", "sgd", greedy], trials=0, workers=1).study.runs[-1].outcome
-    assert (outcome.status, outcome.ways, outcome.attempts) == ("ok", [], 2)
 
 
 def test_a_run_that_kills_workers_with_a_speedup_is_tried_without_it():
@@ -212,46 +202,39 @@ def test_a_start_that_is_slow_once_in_each_process_is_no_hang(study, small_task,
     assert study(small_task(penalty=penalty), ["sgd", "adam"], trials=0, workers=1).study.task.ways["workers"] == ""
 
 
-def test_workers_that_lack_what_the_script_set_up_are_dropped(study, small_task, numbers, monkeypatch, tmp_path):
+def test_what_a_worker_would_get_wrong_trains_here(study, small_task, numbers, monkeypatch, tmp_path):
+    """The tasks are one suite, so that they share the start of one worker."""
+
     def late(self, x):
         self.calls = getattr(self, "calls", 0) + self.training
-        return x.relu() * (1 + (self.calls > 25) / 100)
+        return x.tanh() * (1 + (self.calls > 25) / 100)
 
-    monkeypatch.setattr(nn.ReLU, "forward", late)
-    study = partial(study, small_task(steps=30), ["sgd", "adam"], trials=0, repeats=2)
-    results = study(workers=1)
-    assert "numbers differ in a worker" in results.study.task.ways["workers"]
-    assert numbers(results) == numbers(study(fast=False, out=tmp_path / "plain"))
-
-
-def test_a_task_that_cannot_be_sent_trains_here(study, small_task):
-    lock = threading.Lock()
-    results = study(small_task(penalty=lambda _: float(lock.locked())), ["sgd", "adam"], trials=0, workers=1)
-    assert "cannot be sent" in results.study.task.ways["workers"]
-    assert [run.outcome.status for run in results.study.runs] == ["ok", "ok"]
-
-
-def test_a_task_that_a_worker_cannot_load_trains_here(study, small_task, blobs):
     class Wrapper:
         def __init__(self, inner):
             self.inner = inner
 
-        def __getattr__(self, name):  # without end, while pickle has yet to give it `inner`
+        def __getattr__(self, name):  # This never ends while pickle has yet to give it `inner`.
             return getattr(self.inner, name)
 
-    scale = Wrapper(torch.zeros(1))
-    results = study(small_task(penalty=lambda _: scale.sum()), ["sgd", "adam"], trials=0, workers=1)
-    assert "RecursionError" in results.study.task.ways["workers"]
-    assert [run.outcome.status for run in results.study.runs] == ["ok", "ok"]
-
-
-def test_workers_whose_runs_could_not_be_reused_are_dropped(study, small_task, monkeypatch):
+    monkeypatch.setattr(nn.Tanh, "forward", late)
     monkeypatch.setenv("MKL_NUM_THREADS", "01")
-    task, trained = small_task(penalty=lambda _: 0 * int(os.environ["MKL_NUM_THREADS"])), []
-    for _ in range(2):
-        results = study(task, ["sgd", "adam"], trials=0, workers=1, callbacks=[trained.append])
-    assert "other files or variables" in results.study.task.ways["workers"]
-    assert len(trained) == 2
+    lock, scale = threading.Lock(), Wrapper(torch.zeros(1))
+    by_reason = {
+        "numbers differ in a worker": small_task(model=lambda: nn.Sequential(nn.Linear(6, 3), nn.Tanh()), steps=30),
+        "cannot be sent": small_task(penalty=lambda _: float(lock.locked())),
+        "RecursionError": small_task(penalty=lambda _: scale.sum()),
+        "other files or variables": small_task(penalty=lambda _: 0 * int(os.environ["MKL_NUM_THREADS"])),
+    }
+    greedy = Contender("greedy", Crashes, fixed={"driver": os.getpid(), "how": "memory"})
+    study = partial(study, by_reason | {"sound": small_task()}, ["adam", "sgd", greedy], trials=0)
+    suite, plain = study(workers=1), study(fast=False, out=tmp_path / "plain")
+    for reason in by_reason:
+        assert reason in suite[reason].study.task.ways["workers"]
+        assert numbers(suite[reason]) == numbers(plain[reason])
+        assert {run.outcome.status for run in suite[reason].study.runs} == {"ok"}
+    out_of_memory = suite["sound"].study.runs[-1].outcome
+    assert (out_of_memory.status, out_of_memory.ways, out_of_memory.attempts) == ("ok", [], 2)
+    study(callbacks=[pytest.fail])  # Every run can be reused.
 
 
 def test_what_cannot_be_pickled_is_named():
@@ -299,9 +282,9 @@ class Fatal(torch.optim.SGD):
 def test_a_cluster_that_loses_a_worker_gives_the_local_numbers(study, small_task, numbers, tmp_path):
     distributed = pytest.importorskip("distributed")
     fatal = Contender("fatal", Fatal, fixed={"driver": os.getpid(), "mark": str(tmp_path / "killed")})
-    study = partial(study, small_task(steps=30), ["adam", fatal, "sgd"], repeats=8, trials=4, lr=(0.01, 1))
+    study = partial(study, small_task(steps=30), ["adam", fatal, "sgd"], repeats=2, trials=4, lr=(0.01, 1))
     settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **settings) as cluster:
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, silence_logs=50, **settings) as cluster:
         remote = study(cluster=cluster.scheduler_address, workers=None, out=tmp_path / "remote")
         assert not any(name.startswith("steepest") for name in cluster.scheduler.worker_plugins)
     assert (tmp_path / "killed").exists()

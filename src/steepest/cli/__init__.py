@@ -43,7 +43,8 @@ app.command("list")(names.list_names)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, TextIOWrapper):  # names come from users, and a pipe may take only ASCII
+    """Run the command line. An error that the user can put right is printed with no traceback."""
+    if isinstance(sys.stdout, TextIOWrapper):  # Names come from users, and a pipe may take only ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = app(sys.argv[1:] or ["--help"], prog_name="steepest", standalone_mode=False)
@@ -51,9 +52,11 @@ def main() -> None:
         if not (isinstance(error, SteepestError | OSError | MemoryError) or hasattr(error, "format_message")):
             raise
         message = error.format_message() if hasattr(error, "format_message") else str(error) or "Out of memory."
-        cause, gap, quoted = message.partition("\n\n")  # such as a script's output
+        cause, gap, quoted = message.partition(
+            "\n\n"
+        )  # What is quoted, such as a traceback, keeps its lines.
         print("Error:", " ".join(cause.split()) + gap + quoted, file=sys.stderr)
         code = getattr(error, "exit_code", 1)
-    if "triton" not in sys.modules:  # it would report its objects as leaks
-        gc.freeze()  # spares the exit a last walk over all of torch's objects
+    if "triton" not in sys.modules:  # Triton would report its objects as leaks.
+        gc.freeze()  # This spares the exit a last walk over all of torch's objects.
     sys.exit(code)

@@ -6,24 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from steepest.cli.options import (
-    SCRIPT,
-    WHERE,
-    Cluster,
-    Devices,
-    DryRun,
-    Out,
-    Plain,
-    Precision,
-    Slurm,
-    Threads,
-    Verbose,
-    Workers,
-    option,
-    show,
-    slurm_options,
-)
+from steepest.cli import options as shared
+from steepest.cli.options import SCRIPT, WHERE, option, show, slurm_options
 from steepest.errors import SteepestError
+
+_SCRIPT_OPTIONS = "score", "score_from", "score_pattern", "steps", "reads"
 
 
 def compare(
@@ -78,8 +65,8 @@ def compare(
     tune: Annotated[
         list[str] | None, option("lr, weight_decay, momentum or warmup. Repeat it.", show_default="lr")
     ] = None,
-    weight_decay: Annotated[float | None, option("Decoupled, for all alike.", show_default="0")] = None,
-    epochs: Annotated[int | None, option("In place of the task's own length.")] = None,
+    weight_decay: Annotated[float | None, option("The decoupled decay of every optimizer.", show_default="0")] = None,
+    epochs: Annotated[int | None, option("Train for so many epochs, in place of the task's own length.")] = None,
     seed: Annotated[int, option("Decides splits, weights, batches and trials.")] = 0,
     model: Annotated[str | None, option("The model for a folder of images, such as cnn1.")] = None,
     baseline: Annotated[str | None, option("The optimizer to measure the others against.")] = None,
@@ -93,23 +80,20 @@ def compare(
     score_at: Annotated[str | None, option("end, best, or for a script mean:N, of its last N scores.")] = None,
     keep_weights: Annotated[bool, option("Save the leader's weights.", "--keep-weights")] = False,
     compile: Annotated[bool, option("torch.compile the model.", "--compile", panel=WHERE)] = False,
-    dry_run: DryRun = False,
-    out: Out = None,
-    workers: Workers = None,
-    threads: Threads = None,
-    device: Devices = None,
-    precision: Precision = None,
-    cluster: Cluster = None,
-    slurm: Slurm = None,
-    plain: Plain = False,
-    verbose: Verbose = False,
+    dry_run: shared.DryRun = False,
+    out: shared.Out = None,
+    workers: shared.Workers = None,
+    threads: shared.Threads = None,
+    device: shared.Devices = None,
+    precision: shared.Precision = None,
+    cluster: shared.Cluster = None,
+    slurm: shared.Slurm = None,
+    plain: shared.Plain = False,
+    verbose: shared.Verbose = False,
 ) -> None:
     """Tune each optimizer on a task, confirm it, and say which to use. The same command again resumes."""
     options = dict(locals())
-    script: dict[str, Any] = {
-        name: options.pop(name) for name in ("score", "score_from", "score_pattern", "steps", "reads")
-    }
-    script = {name: value for name, value in script.items() if value is not None}
+    script: dict[str, Any] = {name: value for name in _SCRIPT_OPTIONS if (value := options.pop(name)) is not None}
     for name in "tasks", "optimizer", "plain", "command", "maximize", "verbose":
         del options[name]
     if command is None and (script or maximize is not None):
@@ -124,7 +108,7 @@ def compare(
 
     if vary is not None:
         axis, _, values = vary.partition("=")
-        options["vary"] = {axis.strip(): [_number_or_text(each.strip()) for each in values.split(",") if each.strip()]}
+        options["vary"] = {axis.strip(): [_number_or_text(word.strip()) for word in values.split(",") if word.strip()]}
         if "steps" in options["vary"] and "{steps}" in (command or ""):
             script.setdefault("steps", 1)  # Each value of the axis replaces it.
     named: Any = tasks[0] if tasks and len(tasks) == 1 else tasks or None

@@ -15,7 +15,7 @@ def list_names(
     from steepest.tasks.catalog import TASKS
 
     groups = {name: "Every optimizer above" if name == "all" else " ".join(members) for name, members in GROUPS.items()}
-    lists = {"optimizers": {name: each.description for name, each in OPTIMIZERS.items()} | groups, "tasks": TASKS}
+    lists = {"optimizers": {name: entry.description for name, entry in OPTIMIZERS.items()} | groups, "tasks": TASKS}
     if what is not None and what not in lists:
         raise unknown("list", what, lists)
     for title in [what] if what else lists:

@@ -10,6 +10,7 @@ from rich.console import Console
 
 
 def option(help: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
+    """Declare an option with its help, its flags if they differ from its name, and its panel in the help."""
     return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
 
 
@@ -34,7 +35,7 @@ Devices = Annotated[
 Precision = Annotated[
     str | None, option("fp32, tf32, bf16 or fp16.", panel=WHERE, show_default="tf32 for built-in tasks on a GPU")
 ]
-DryRun = Annotated[bool, option("Check everything, print the cost from scratch, and stop.", "--dry-run")]
+DryRun = Annotated[bool, option("Check everything, print the cost of the runs that are left, and stop.", "--dry-run")]
 Plain = Annotated[bool, option("Turn off every speed-up, workers included.", "--plain", panel=WHERE)]
 Cluster = Annotated[str | None, option("A Dask scheduler's address, or slurm for a script.", panel=WHERE)]
 Slurm = Annotated[
@@ -51,6 +52,7 @@ def slurm_options(texts: list[str]) -> dict[str, str | bool]:
 
 
 def show(results: Any) -> None:
+    """Print the results of a study or a suite, and where its report and weights are."""
     Console().print(results)
     print(f"\nReport: {results.folder / 'report.html'}")
     for study in results.values() if isinstance(results, Mapping) else [results]:

@@ -4,19 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from steepest.cli.options import (
-    Cluster,
-    Devices,
-    DryRun,
-    Out,
-    Plain,
-    Precision,
-    Threads,
-    Verbose,
-    Workers,
-    option,
-    show,
-)
+from steepest.cli import options as shared
+from steepest.cli.options import option, show
 
 
 def reproduce(
@@ -26,15 +15,15 @@ def reproduce(
     kind: Annotated[list[str] | None, option("classification, reconstruction or denoising. Repeat it.")] = None,
     optimizer: Annotated[list[str] | None, option("One of the paper's. Repeat it.", "--optimizer", "-o")] = None,
     repeats: Annotated[int, option("Three or more add a verdict.")] = 1,
-    dry_run: DryRun = False,
-    out: Out = None,
-    workers: Workers = None,
-    threads: Threads = None,
-    device: Devices = None,
-    precision: Precision = None,
-    cluster: Cluster = None,
-    plain: Plain = False,
-    verbose: Verbose = False,
+    dry_run: shared.DryRun = False,
+    out: shared.Out = None,
+    workers: shared.Workers = None,
+    threads: shared.Threads = None,
+    device: shared.Devices = None,
+    precision: shared.Precision = None,
+    cluster: shared.Cluster = None,
+    plain: shared.Plain = False,
+    verbose: shared.Verbose = False,
 ) -> None:
     """Run a paper's experiments, or some of them, and set the results beside the published ones."""
     ours = "table", "model", "kind", "optimizer", "plain", "verbose", "ours"

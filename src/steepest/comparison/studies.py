@@ -1,8 +1,8 @@
 """One call's studies: of one task, or of a suite's tasks in turn."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,18 +18,18 @@ from steepest.results import EXPORTS, Results, Suite
 from steepest.study.designs.choice import Plan
 from steepest.study.loading import SuiteMaker, load_suite, of_latest_command
 from steepest.study.storage import folders
-from steepest.study.storage.store import check_store
+from steepest.study.storage.store import NotBegunError, Store
 from steepest.tasks.task import Task
 
 Lazy = Trained | Callable[[], Trained]
 
 
-def run_study(task: Trained, folder: Path, options: CallOptions) -> Results:
-    """Run one task's study in its folder."""
-    _start_workers([task], options)
+def run_study(task: Trained, folder: Path, options: CallOptions) -> Results | Cost:
+    """Run one task's study in its folder. A dry run returns what is left of it."""
+    _prepare([task], [folder], options)
     with open_driver(task, folder, options) as driver:
-        options.display.say(str(driver.start(options.plan, options.seconds, options.started + options.seconds)))
-        return driver.run()
+        cost = driver.start(options.plan, options.seconds, options.started + options.seconds)
+        return cost if options.dry_run else driver.run()
 
 
 def run_suite(
@@ -38,9 +38,20 @@ def run_suite(
     options: CallOptions,
     axis: Axis | None = None,
     make: SuiteMaker = of_latest_command,
-) -> Suite:
-    """Run each task's study in a folder of its own. A paper's earlier columns stay in its suite."""
-    _start_workers(list(tasks.values()), options)
+) -> Suite | Costs:
+    """Run each task's study in a folder of its own. A dry run returns what is left of each.
+
+    Args:
+        tasks: The tasks by name. A function is called in its turn, so that only one such task's data is held at a time.
+        folder: The suite's folder. A paper's earlier columns stay in it.
+        options: The options of the call.
+        axis: What is varied, if the tasks are its points.
+        make: Makes the suite from the studies' results.
+    """
+    folders.check_free(folder, SUITE_FILE, EXPORTS)
+    _prepare(tasks.values(), [folder / safe_name(name) for name in tasks], options)
+    if options.dry_run:
+        return _estimate_suite(tasks, folder, options, axis)
     results: dict[str, Results] = {}
     with folders.claim(folder), ExitStack() as stack:
         scopes = {name: stack.enter_context(ExitStack()) for name in tasks}
@@ -48,7 +59,7 @@ def run_suite(
         def open_one(name: str) -> Driver:
             return scopes[name].enter_context(open_driver(_built(tasks[name]), folder / safe_name(name), options))
 
-        # A task given as a function is built when its turn comes, so that a suite holds one such task's data at a time.
+        # The tasks that are at hand are all checked before any trains.
         ready = {name: open_one(name) for name, task in tasks.items() if isinstance(task, Trained)}
         try:
             for position, name in enumerate(tasks):
@@ -57,9 +68,8 @@ def run_suite(
                 now = time.monotonic()
                 deadline = now + (options.started + options.seconds - now) / (len(tasks) - position)
                 start = list(results.values())[-1].recommended if results and axis else {}
-                plan = _at_point(options.plan, axis, name, start)
                 try:
-                    options.display.say(str(driver.start(plan, options.seconds / len(tasks), deadline)))
+                    driver.start(_at_point(options.plan, axis, name, start), options.seconds / len(tasks), deadline)
                     driver.run()
                 finally:
                     if driver.results is not None:
@@ -75,32 +85,16 @@ def run_suite(
     return suite
 
 
-def estimate_study(
-    task: Lazy, options: CallOptions, share: float = 1, axis: Axis | None = None, point: str = ""
-) -> Cost:
-    """What a study would cost from scratch, given this share of the call's time. Nothing is written."""
-    allowed = options.seconds * share
-    deadline = (options.started if share == 1 else time.monotonic()) + allowed
-    with open_driver(_built(task), None, options) as driver:
-        is_first = axis is None or point == next(iter(axis.values))
-        usual = {name: as_json(each.usual_settings) for name, each in driver.runner.subject.entrants.items()}
-        cost = driver.start(_at_point(options.plan, axis, point, {} if is_first else usual), allowed, deadline)
-    options.display.say(str(cost))
-    return cost
-
-
-def estimate_suite(tasks: Mapping[str, Lazy], options: CallOptions, axis: Axis | None = None) -> Costs:
-    """What each task's study would cost from scratch."""
-    return Costs({name: estimate_study(task, options, 1 / len(tasks), axis, name) for name, task in tasks.items()})
-
-
-def check_folders(folder: Path, names: Sequence[str] | None) -> None:
-    """Refuse a folder that holds something else, or is damaged. `names` are a suite's tasks."""
-    if names is not None:
-        folders.check_free(folder, SUITE_FILE, EXPORTS)
-    for each in [folder] if names is None else [folder / safe_name(name) for name in names]:
-        folders.check_free(each, STUDY_FILE, EXPORTS)
-        check_store(each)
+def _estimate_suite(tasks: Mapping[str, Lazy], folder: Path, options: CallOptions, axis: Axis | None) -> Costs:
+    """Along an axis, usual settings stand in for those that the point before will find."""
+    costs, allowed = Costs(), options.seconds / len(tasks)
+    for name, task in tasks.items():
+        deadline = time.monotonic() + allowed
+        with open_driver(_built(task), folder / safe_name(name), options) as driver:
+            usual = {key: as_json(own.usual_settings) for key, own in driver.runner.subject.optimizers.items()}
+            costs[name] = driver.start(_at_point(options.plan, axis, name, usual if costs else {}), allowed, deadline)
+        del driver
+    return costs
 
 
 def _built(task: Lazy) -> Trained:
@@ -111,7 +105,13 @@ def _at_point(plan: Plan, axis: Axis | None, point: str, start: Mapping[str, Map
     return plan if axis is None else replace(plan, axis=axis.name, value=axis.values[point], start=start)
 
 
-def _start_workers(tasks: Sequence[Lazy], options: CallOptions) -> None:
-    """They import torch while the task is being checked."""
-    if options.site.is_asked_for or any(isinstance(task, Task) or callable(task) for task in tasks):
+def _prepare(tasks: Iterable[Lazy], study_folders: Iterable[Path], options: CallOptions) -> None:
+    """Refuse a folder that holds something else or is damaged. Then start workers, which import torch meanwhile."""
+    for folder in study_folders:
+        folders.check_free(folder, STUDY_FILE, EXPORTS)
+        with closing(Store(folder)) as store, suppress(NotBegunError):
+            store.outcomes()
+            store.load_plan()
+    may_use_workers = options.site.is_asked_for or any(isinstance(task, Task) or callable(task) for task in tasks)
+    if may_use_workers and not options.dry_run:
         options.site.warm("steepest.runners.task.assignment")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ Found = Trained | dict[str, Trained | Callable[[], Trained]]
 
 
 def find_task(named: Any, model: str | None, epochs: int | None, score_at: str | None = None) -> Found:
-    """One task, or a suite's by name. In a dict, a function that builds a task is left to be called later."""
+    """Return one task, or a suite's by name. The arguments are `task` and the options of these names in `compare`.
+
+    In a dict, a function that builds a task is left to be called later.
+    """
     finder = _TaskFinder(model, epochs, score_at)
     found = finder.find(named)
     if model is not None and not finder.model_used:
@@ -70,11 +74,11 @@ class _TaskFinder:
             return catalog.folder_task(path, self.model)
         if self.model or len(path.parts) > 1 or name.endswith(("/", os.sep)):
             raise SteepestError(f"There is no folder {name}.")
-        return catalog.builtin_task(name)  # which names the nearest matches
+        return catalog.builtin_task(name)  # Its error names the nearest matches.
 
     def _suite(self, members: Any) -> dict[str, Any]:
         tasks: dict[str, Any] = {}
-        for name, member in members.items() if isinstance(members, Mapping) else ((None, each) for each in members):
+        for name, member in members.items() if isinstance(members, Mapping) else zip(repeat(None), members):
             if name is not None and not isinstance(name, str):
                 raise SteepestError(f"A suite's task names must be text, not {name!r}.")
             task = partial(self._member, name, member) if name and callable(member) else self._member(name, member)

@@ -4,24 +4,26 @@ import os
 import platform
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import loky
 import torch
 
 from steepest.errors import SteepestError
-from steepest.execution.torch_settings import processor_name
 from steepest.memory import free_memory
 from steepest.version import __version__
 
-WORKER_BYTES = 500 * 2**20  # Python, torch and the kernels, before any model
+WORKER_BYTES = 500 * 2**20  # Python, torch and the kernels take this before any model.
 
 
 def best_device() -> str:
-    """Apple's GPU is taken only on request: it has one queue, where small runs would wait while the cores sat idle."""
+    """Return the default device. Apple's GPU is not one, as small runs would wait in its one queue."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def parse_devices(names: str | torch.device | Sequence[str | torch.device]) -> list[torch.device]:
+    """Return the devices of these names, which must be of one kind."""
     devices = []
     for name in [names] if isinstance(names, str | torch.device) else names:
         try:
@@ -34,6 +36,7 @@ def parse_devices(names: str | torch.device | Sequence[str | torch.device]) -> l
 
 
 def is_present(device: torch.device) -> bool:
+    """Tell whether torch can use the device on this machine."""
     if device.type == "cpu":
         return True
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -41,14 +44,14 @@ def is_present(device: torch.device) -> bool:
 
 
 def default_workers(devices: list[torch.device], threads: int, job_bytes: int = 0) -> int:
-    """As many as the cores and the memory allow, or one for each GPU: processes that share one slow each other."""
+    """Return as many as cores and memory allow, or one for each GPU: processes that share one slow each other."""
     if devices[0].type != "cpu":
         return len(devices)
     return max(1, min(loky.cpu_count() // threads, free_memory() // (WORKER_BYTES + job_bytes)))
 
 
 def unusable_gpu() -> str | None:
-    """Why torch cannot use the NVIDIA card that this machine has, if so."""
+    """Return a warning if this machine has an NVIDIA card that torch cannot use."""
     if torch.cuda.is_available() or not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return None
     if torch.version.cuda is None:
@@ -59,21 +62,26 @@ def unusable_gpu() -> str | None:
 
 
 def environment(device: torch.device) -> dict[str, str]:
-    """Versions and hardware, for the record."""
-    return {
+    """Return the versions and the hardware that a study records."""
+    found = {
         "steepest": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
         "device": device.type,
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name(),
-    } | (
-        {"memory": f"{torch.cuda.get_device_properties(device).total_memory >> 20} MiB"}
-        if device.type == "cuda"
-        else {}
-    )
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor_name(),
+    }
+    if device.type == "cuda":
+        found["memory"] = f"{torch.cuda.get_device_properties(device).total_memory >> 20} MiB"
+    return found
 
 
 def device_bytes(environment: dict[str, str]) -> int:
-    """The memory of the GPU where the runs train, which need not be this machine's."""
+    """Return the memory of the GPU where the runs train, which need not be this machine's."""
     return int(environment.get("memory", "0").split()[0]) << 20
+
+
+def _processor_name() -> str:
+    with suppress(OSError, IndexError):
+        return Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
+    return platform.processor() or platform.machine()

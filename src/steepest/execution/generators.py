@@ -33,7 +33,7 @@ def reseed_step(seed: int, device: torch.device) -> None:
 
 
 def random_state() -> tuple[object, ...]:
-    """A value that changes whenever anything draws from one of them on the CPU."""
+    """Return a value that changes whenever anything draws from a global generator on the CPU."""
     _, key, *position = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), position, torch.get_rng_state().numpy().tobytes()
 

@@ -22,18 +22,20 @@ _DECISIVE = "steepest", "torch", "device", "precision"
 
 @dataclass(frozen=True)
 class Site:
-    device: torch.device  # for what is trained in this process
+    """The device, precision and workers of a call. Get one from `open_site`, and close it."""
+
+    device: torch.device  # What is trained in this process goes there.
     threads: int
     precision: str
     fast: bool
     executor: Executor | None
-    is_asked_for: bool  # the user wants the executor, whether or not it would save time
-    environment: dict[str, str]  # of the runs
+    is_asked_for: bool  # The user wants the executor, whether or not it would save time.
+    environment: dict[str, str]  # The versions and hardware where the runs train.
     has_default_threads: bool
     has_default_device: bool
     has_default_precision: bool
     compile: bool
-    slurm: "SlurmQueue | None" = None  # takes every run of a Command, in place of an executor
+    slurm: "SlurmQueue | None" = None  # It takes every run of a Command, in place of an executor.
 
     @property
     def identity(self) -> list[str]:
@@ -44,19 +46,21 @@ class Site:
 
     @property
     def can_train_here(self) -> bool:
-        """Not on a cluster's login node, which lacks the workers' kind of device."""
+        """False on a cluster's login node, which lacks the workers' kind of device."""
         return self.slurm is None and self.environment["device"] == self.device.type
 
     @property
     def could_take_tf32(self) -> bool:
+        """Whether the runs are on a GPU in full fp32, only because nobody has chosen a precision."""
         is_exact = torch.backends.cuda.matmul.fp32_precision != "tf32"
         return self.has_default_precision and self.environment["device"] == "cuda" and is_exact
 
     def in_tf32(self) -> "Site":
+        """Return the same site with tf32 for matrix products."""
         return replace(self, precision="tf32", environment=self.environment | {"precision": "tf32"})
 
     def one_at_a_time(self) -> "Site":
-        """For a runner that uses workers only if asked: a run by itself may have all of torch's threads."""
+        """Return the site for a runner that uses workers only if asked. A lone run gets all of torch's threads."""
         is_alone = not self.is_asked_for or (isinstance(self.executor, LocalWorkers) and self.executor.workers == 1)
         if not (is_alone and self.has_default_threads):
             return self
@@ -64,14 +68,17 @@ class Site:
         return replace(self, threads=threads, environment=self.environment | {"threads": str(threads)})
 
     def warm(self, module: str) -> None:
+        """Start local workers that are likely to be used, and have them import a module."""
         if isinstance(self.executor, LocalWorkers) and (self.is_asked_for or self.executor.workers > 1):
             self.executor.warm(module)
 
     def size_for(self, job_bytes: int) -> None:
+        """Set the default number of local workers for jobs that need so much memory."""
         if isinstance(self.executor, LocalWorkers):
             self.executor.size_for(job_bytes)
 
     def close(self) -> None:
+        """Stop the workers at once."""
         if self.executor is not None:
             self.executor.close()
 
@@ -86,7 +93,7 @@ def open_site(
     compile: bool = False,
     slurm: Mapping[str, Any] | None = None,
 ) -> Site:
-    """Takes `compare`'s options of these names."""
+    """Check `compare`'s options of these names, and connect to the cluster if there is one."""
     if slurm and cluster != "slurm":
         raise SteepestError('Slurm\'s options are for its jobs: add --cluster slurm, or in Python cluster="slurm".')
     has_default_threads, threads = threads is None, 1 if threads is None else threads
@@ -121,15 +128,14 @@ def open_site(
         here = executor.device if devices.is_present(executor.device) else torch.device("cpu")
         environment = executor.environment
     else:
-        for each in chosen:
-            if not devices.is_present(each):
-                raise SteepestError(f"This machine has no {each} device that torch can use.")
+        if absent := [device for device in chosen if not devices.is_present(device)]:
+            raise SteepestError(f"This machine has no {absent[0]} device that torch can use.")
         if workers is not None and max(1, workers) < len(chosen):
             raise SteepestError(f"{len(chosen)} devices need at least as many workers.")
         if workers != 0 and fast:
             executor = LocalWorkers(chosen, threads, workers)
         environment = executor.environment if executor else devices.environment(here)
-    if precision == "tf32" and environment["device"] != "cuda":  # which alone has it; the report says what was used
+    if precision == "tf32" and environment["device"] != "cuda":  # Only CUDA has it. The report says what was used.
         precision = "fp32"
     environment |= {"precision": precision, "threads": str(int(threads))} | ({"compiled": "yes"} if compile else {})
     return Site(

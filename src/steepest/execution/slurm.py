@@ -56,7 +56,7 @@ class _QueueEntry(NamedTuple):
 class _SlurmJob:
     folder: Path
     function: Callable[[], Any]
-    job_id: int | None = None  # None until this process has submitted it, or has seen it in the queue
+    job_id: int | None = None  # It is None until this process has submitted the job, or has seen it in the queue.
     last_seen: float = 0.0
     timeouts: int = 0
     losses: int = 0
@@ -112,6 +112,7 @@ class SlurmQueue:
 
     @property
     def asks_for_gpus(self) -> bool:
+        """Whether the options give each job a GPU."""
         return "gpu" in str(self.options.get("gres")) or any(key.startswith("gpus") for key in self.options)
 
     def run(self, functions: Mapping[Path, Callable[[], Any]], finish: Callable[[Path, Any], None]) -> None:
@@ -222,7 +223,7 @@ def _call(*command: str) -> str:
 
 
 def _read_queue() -> dict[str, _QueueEntry]:
-    """The user's latest job of each name. This needs no accounting database, which some clusters lack."""
+    """Return the user's latest job of each name. This needs no accounting database, which some clusters lack."""
     listing = _call("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%A %T %j")
     rows = (line.split(maxsplit=2) for line in listing.splitlines() if " steepest-" in line)
     entries = sorted((_QueueEntry(int(job_id), state), name) for job_id, state, name in rows)

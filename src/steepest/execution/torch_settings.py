@@ -1,10 +1,8 @@
 """The process-wide settings that decide a run's numbers, fixed while it trains."""
 
-import platform
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +11,7 @@ from steepest.execution.generators import borrowed_generators
 
 # Generators and thread counts belong to the process, so two threads must take turns.
 _TURN = threading.RLock()
-EXACT = "ieee"  # fp32 that was asked for, where "fp32" follows whatever the user's script has set
+EXACT = "ieee"  # This is fp32 that was asked for. "fp32" follows whatever the user's script has set.
 
 
 @contextmanager
@@ -22,10 +20,10 @@ def torch_settings(device: torch.device, threads: int, precision: str = "fp32") 
     with _TURN, ExitStack() as undo:
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-            for flag, value in ("benchmark", False), ("deterministic", True):  # `cudnn.flags` would reset all others
+            for flag, value in ("benchmark", False), ("deterministic", True):  # `cudnn.flags` would reset the rest.
                 undo.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
                 setattr(torch.backends.cudnn, flag, value)
-        undo.callback(Arithmetic.current().adopt)  # a run too may choose
+        undo.callback(Arithmetic.current().adopt)  # A run too may change the arithmetic.
         if precision == "tf32":
             torch.set_float32_matmul_precision("high")
             torch.backends.mkldnn.matmul.fp32_precision = "ieee"  # type: ignore[attr-defined]
@@ -51,6 +49,7 @@ class Arithmetic(NamedTuple):
 
     @classmethod
     def current(cls) -> "Arithmetic":
+        """Return the choices that hold in this process now."""
         precisions = tuple(backend.fp32_precision for backend in _backends())
         determinism = (
             torch.are_deterministic_algorithms_enabled(),
@@ -59,6 +58,7 @@ class Arithmetic(NamedTuple):
         return cls(torch.get_default_dtype(), *determinism, precisions)
 
     def adopt(self) -> None:
+        """Make these the choices of this process."""
         if self == (present := Arithmetic.current()):
             return
         torch.set_default_dtype(self.default_dtype)
@@ -80,9 +80,3 @@ def _backends() -> list[Any]:
 def wait_for(device: torch.device) -> None:
     """Return once the device has done all that it was asked to, so that a clock can be read."""
     torch.get_device_module(device).synchronize()
-
-
-def processor_name() -> str:
-    with suppress(OSError, IndexError):
-        return Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
-    return platform.processor() or platform.machine()

@@ -1,6 +1,5 @@
 """Two published comparisons of optimizers, run as ordinary studies and set beside their printed figures."""
 
-import math
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from functools import partial
@@ -67,27 +66,26 @@ def reproduce(
 
 
 def _run(paper: Paper, columns: Any, names: list[str], repeats: int, folder: Path, options: dict[str, Any]) -> Any:
+    from steepest.comparison.costs import parse_time
     from steepest.comparison.options import CallOptions
     from steepest.comparison.progress import Display
-    from steepest.comparison.studies import check_folders, estimate_suite, run_suite
+    from steepest.comparison.studies import run_suite
     from steepest.contenders.tuning import Tuning
     from steepest.execution.site import open_site
     from steepest.papers import training
     from steepest.papers.reproduction import Reproduction
-    from steepest.study.designs.choice import Plan, parse_time
+    from steepest.study.designs.choice import Plan
 
     picks = tuple(contender.name for contender in training.contenders(paper, names))
     plan = Plan(repeats=repeats, trials=0, seed=options.get("seed", 0), baseline=options.get("baseline"), picks=picks)
-    seconds = math.inf if options.get("time") is None else parse_time(options["time"])
+    seconds = parse_time(options.get("time"))
     tuning, display = Tuning(searches=False, schedule="constant"), Display(options.get("progress", True))
     with closing(open_site(**{name: options[name] for name in _SITE_OPTIONS if name in options})) as site:
         tasks: dict[str, Any] = training.tasks(columns)
-        check_folders(folder, list(tasks))
         # All the paper's optimizers are entered, since only an entered one's finished runs are recognised.
         everyone = training.contenders(paper, ())
-        call = CallOptions(everyone, tuning, plan, site, display, seconds, options.get("callbacks", ()))
-        if options.get("dry_run"):
-            return estimate_suite(tasks, call)
+        callbacks, dry_run = options.get("callbacks", ()), options.get("dry_run", False)
+        call = CallOptions(everyone, tuning, plan, site, display, seconds, callbacks, dry_run)
         return run_suite(tasks, folder, call, make=partial(Reproduction, paper))
 
 

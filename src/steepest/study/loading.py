@@ -2,34 +2,33 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from steepest.contenders.resolved import ResolvedOptimizer
 from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
 from steepest.records import Activity
 from steepest.results import Results, Suite
-from steepest.study.building import Builder
+from steepest.study.building import build_as_tuned
 from steepest.study.storage.assembly import assemble
 from steepest.study.storage.folders import is_claimed, suite_tasks
 from steepest.study.storage.store import NotBegunError, Store
 
-if TYPE_CHECKING:
-    from steepest.contenders.resolved import ResolvedOptimizer
-
-# Makes a suite from its studies, its folder, and why each task that is left out could not be read.
+# It makes a suite from its studies, its folder, and why each task that is left out could not be read.
 SuiteMaker = Callable[[dict[str, Results], Path, dict[str, str]], Suite]
 
 
 def read_results(
-    store: Store, folder: Path | None, entrants: Mapping[str, "ResolvedOptimizer"], note_look: bool = False
+    store: Store, folder: Path | None, optimizers: Mapping[str, ResolvedOptimizer], note_look: bool = False
 ) -> Results:
-    """The study that the store shows. It can build the user's own optimizers only if they are among `entrants`."""
+    """Return the study that the store shows. It can build the user's own optimizers only if they are given here."""
     record, ahead = assemble(store, note_look)
-    return Results(record, folder, Builder(entrants), ahead)
+    return Results(record, folder, partial(build_as_tuned, optimizers), ahead)
 
 
 def load_study(folder: Path) -> Results:
+    """Read one study's folder, with what the study is doing if it is running now."""
     with closing(Store(folder)) as store:
         results = read_results(store, folder, {})
         if (activity := store.recall("", "activity")) and is_claimed(folder):
@@ -38,20 +37,20 @@ def load_study(folder: Path) -> Results:
 
 
 def of_latest_command(studies: dict[str, Results], folder: Path, unreadable: dict[str, str]) -> Suite:
-    """Tasks run in order, so the first is of the latest command. Later ones may still hold an earlier one's study."""
+    """Make a suite of the latest command's studies. Tasks run in order, so later ones may be of an older command."""
     command = next(iter(studies.values())).study.command
-    studies = {name: each for name, each in studies.items() if each.study.command == command}
+    studies = {name: results for name, results in studies.items() if results.study.command == command}
     pending = [name for name in suite_tasks(folder) if name not in {*studies, *unreadable}]
     return Suite(studies, folder, unreadable, pending)
 
 
 def load_suite(folder: Path, make: SuiteMaker, at_hand: Mapping[str, Results] | None = None) -> Suite:
-    """One task that has not begun, or cannot be read, does not hide the others."""
+    """Read a suite's studies, but for those `at_hand`. One that has not begun, or is damaged, hides no other."""
     studies, unreadable = {}, {}
-    for name, place in suite_tasks(folder).items():
+    for name, subfolder in suite_tasks(folder).items():
         try:
-            if (place / STUDY_FILE).is_file():
-                studies[name] = (at_hand or {}).get(name) or load_study(place)
+            if (subfolder / STUDY_FILE).is_file():
+                studies[name] = (at_hand or {}).get(name) or load_study(subfolder)
         except NotBegunError:
             continue
         except SteepestError as error:

@@ -24,7 +24,14 @@ logger = logging.getLogger(__name__)
 
 
 class StudySetup:
-    """Settles the user's `plan` for this `subject`. `command` is a hash that the studies of one suite share."""
+    """Settles a plan for one task.
+
+    Args:
+        subject: The task and its optimizers.
+        plan: The size and design that the user asked for.
+        store: Holds what earlier calls settled.
+        command: A hash of the optimizers and options, which the studies of one suite share.
+    """
 
     def __init__(self, subject: Subject, plan: Plan, store: Store, command: str = "") -> None:
         if plan.target is not None and subject.facts.known_resolution and plan.target > 1:
@@ -32,8 +39,8 @@ class StudySetup:
         if plan.scale == "log":
             subject = replace(subject, facts=replace(subject.facts, metric=log_scale.PREFIX + subject.facts.metric))
         self.subject, self._store, self._command = subject, store, command
-        self.plan = replace(plan, baseline=plan.baseline_of(list(subject.entrants), subject.baseline))
-        self.searches = searches_of(subject.entrants)
+        self.plan = replace(plan, baseline=plan.baseline_of(list(subject.optimizers), subject.baseline))
+        self.searches = searches_of(subject.optimizers)
         self.scope = f"{subject.key} {plan.seed}"
         # What each optimizer's tuning is stored under. It does not depend on the other optimizers.
         self.scopes = {search.name: self._scope_of(search.name) for search in self.searches}
@@ -44,7 +51,7 @@ class StudySetup:
         is_shortened = is_shortened and not plan.is_grid
         self.short_length = subject.short_length if is_shortened else None
         self.why_whole = subject.why_whole if is_shortened and self.short_length is None else ""
-        self.extensions = 0  # how many other budgets the study has ended under; set it before `design` is used
+        self.extensions = 0  # The study has ended under so many other budgets. Set it before `design` is used.
         logger.info("Settings are found on %s runs.", "short" if self.short_length else "whole")
 
     @property
@@ -65,13 +72,15 @@ class StudySetup:
         """Set a run's steps only where they matter: a runner refuses code that ignores a whole length that is set."""
         if run.name == UNTRAINED:
             return run
-        steps = self.subject.entrants[run.name].facts.steps or (self.plan.value if self.plan.axis == "steps" else None)
+        steps = self.subject.optimizers[run.name].facts.steps or (
+            self.plan.value if self.plan.axis == "steps" else None
+        )
         if run.length < 1 and (whole := steps or self.subject.facts.steps):
             steps = max(1, round(run.length * whole))
         return run if steps is None else replace(run, steps=steps)
 
     def record(self) -> StudyRecord:
-        """The study with no runs, for the design to complete."""
+        """Return the study with no runs, for the design to complete."""
         subject, plan = self.subject, self.plan
         ways = self._store.recall(self.scope, "ways", {})
         if ways != (ways := ways | subject.facts.ways):
@@ -80,7 +89,7 @@ class StudySetup:
         target = None if plan.target is None else float(plan.target)
         return StudyRecord(
             task=replace(subject.facts, ways=ways, notes=notes),
-            contenders=[entrant.facts for entrant in subject.entrants.values()],
+            contenders=[optimizer.facts for optimizer in subject.optimizers.values()],
             planned_repeats=0,
             trials=0,
             seed=plan.seed,
@@ -96,25 +105,26 @@ class StudySetup:
         )
 
     def _scope_of(self, name: str) -> str:
-        entrant = self.subject.entrants[name]
-        search = name, spaces.descriptions(entrant.space), entrant.fixed, entrant.start_rate
+        optimizer = self.subject.optimizers[name]
+        search = name, spaces.descriptions(optimizer.space), optimizer.fixed, optimizer.start_rate
         judged = self.plan.scale, self.subject.facts.higher_is_better
-        return fingerprint((self.scope, judged, entrant.key, entrant.facts.steps, search))
+        return fingerprint((self.scope, judged, optimizer.key, optimizer.facts.steps, search))
 
     def _start_from_neighbour(self) -> None:
-        """Its settings are kept as they first were, or a longer study there would make other runs here."""
+        """Start from the point before, as it first was. A longer study there must not make other runs here."""
         start: dict[str, Any] = {}
         for name, scope in self.scopes.items():
             settings = self._store.recall(scope, "start", self.plan.start.get(name))
             self._store.remember(scope, "start", settings)
             if settings is not None:
                 start[name] = settings
-        self.searches = [warm.started(each, start.get(each.name), self.plan.is_grid) for each in self.searches]
+        self.searches = [warm.started(search, start.get(search.name), self.plan.is_grid) for search in self.searches]
         trials = warm.fewer(self.plan.grid_size()[1]) if start and self.plan.is_grid else self.plan.trials
         self.plan = replace(self.plan, start=start, trials=trials)
 
     @cached_property
     def design(self) -> Design:
+        """The grid or the default design, as the plan asks."""
         plan, subject, facts = self.plan, self.subject, self.subject.facts
         if plan.is_grid:
             size = plan.grid_size()

@@ -19,15 +19,16 @@ from steepest.records import SHORT_LENGTH, Outcome, Planned, TaskFacts
 from steepest.results import EXPORTS, Results
 from steepest.runners.base import Subject
 from steepest.runners.scores import as_outcome
-from steepest.study.adoption import earlier_runs
+from steepest.seeds import derive
 from steepest.study.designs.choice import Plan, searches_of
 from steepest.study.loading import read_results
+from steepest.study.rounds import restore_settings
 from steepest.study.state import StudyState
 from steepest.study.storage import folders
 from steepest.study.storage.schema import IS_MIGRATED
 from steepest.study.storage.store import Store
 
-PATIENCE = 30  # seconds to wait for the folder, while another `Study` is writing to it
+LOCK_SECONDS = 30  # A `Study` waits so long for its folder, while another is writing to it.
 
 
 class Study:
@@ -77,12 +78,12 @@ class Study:
                 "higher_is_better=False for a loss or an error."
             )
         tuning = Tuning(searches=trials != 0, lr=lr, tune=tune, weight_decay=weight_decay)
-        entrants = {contender.name: resolve_for_own_loop(contender, tuning) for contender in gather(optimizers)}
+        resolved = {contender.name: resolve_for_own_loop(contender, tuning) for contender in gather(optimizers)}
         facts = TaskFacts.of_own_loop(name, metric, higher_is_better)
-        self._subject = Subject(facts, f"told {name}", entrants, {}, short_length=SHORT_LENGTH)
+        self._subject = Subject(facts, f"told {name}", resolved, {}, short_length=SHORT_LENGTH)
         self._plan = Plan(runs, repeats, trials, seed, baseline, shorten=shorten)
-        self._plan.check(list(entrants))
-        self._plan.budget(searches_of(entrants))
+        self._plan.check(list(resolved))
+        self._plan.budget(searches_of(resolved))
         self.folder = None if out is None else Path(out).expanduser()
         self._lock = threading.RLock()
         self._has_asked = False
@@ -91,10 +92,8 @@ class Study:
         with self._claim():
             self._store = Store(self.folder, write=True)
             self._state = StudyState(self._subject, self._plan, self._store)
-            if runs_of_release_0_2 := earlier_runs(self._store, self._state.setup):
-                self._state.adopt(runs_of_release_0_2)
-                self._store.remember(self._state.setup.scope, IS_MIGRATED, False)
-                self._state = StudyState(self._subject, self._plan, self._store)
+            if self._store.recall(self._state.setup.scope, IS_MIGRATED):
+                self._adopt_runs_of_release_0_2()
             self._state.check_room_for_added()
 
     def ask(self) -> list[Planned]:
@@ -114,7 +113,7 @@ class Study:
         """Record how a run ended.
 
         Args:
-            run: One that `ask` returned, unchanged, or a copy of it.
+            run: A run that `ask` returned, unchanged, or a copy of it.
             score: A number, or `{"val": …, "test": …}`. NaN means that the run diverged. If it crashed, give the
                 exception: `ask` then returns the run again, and only a failure that repeats counts against it.
         """
@@ -125,7 +124,7 @@ class Study:
         outcome = Outcome("failed", error=describe(score)) if isinstance(score, BaseException) else as_outcome(score)
         with self._current_state() as state:
             # What another process has handed out may be told with no new `ask`.
-            is_possible = isinstance(run, Planned) and (self._has_asked or self._store.has_plan())
+            is_possible = isinstance(run, Planned) and (self._has_asked or self._store.has_rows("study"))
             if not is_possible or (waiting := state.find_waiting(run)) is None:
                 raise SteepestError(
                     f"{run!r} is not waiting for a score: it has one, it was changed, or this study's ask() did not "
@@ -139,14 +138,31 @@ class Study:
         """Return the results as far as the study has come. Nothing is drawn until they are saved or shown."""
         with self._current_state() as state:
             state.publish()
-            return read_results(self._store, self.folder, self._subject.entrants, note_look=True)
+            return read_results(self._store, self.folder, self._subject.optimizers, note_look=True)
 
     def close(self) -> None:
         """Close the folder's database. The study cannot be used afterwards."""
         self._store.close()
 
+    def _adopt_runs_of_release_0_2(self) -> None:
+        """Carry on from the runs that release 0.2 was told, under other keys, if their optimizers are unchanged."""
+        scope, record, runs = self._store.load_plan()
+        if scope != self._state.setup.scope or record.design["kind"] != ("grid" if self._plan.is_grid else "budgeted"):
+            return
+        before, history = {facts.name: (facts.factory, facts.fixed) for facts in record.contenders}, []
+        for run in runs:
+            now = self._subject.optimizers.get(run.optimizer)
+            if run.outcome and now and before[run.optimizer] == (now.facts.factory, now.facts.fixed):
+                settings = restore_settings(now.space, now.fixed, run.hyperparameters)
+                seed = derive(record.seed, "tune" if run.stage == "tune" else "repeat", run.repeat)
+                history.append((Planned(run.optimizer, settings, seed, run.stage, run.repeat, run.trial), run.outcome))
+        if history:
+            self._state.adopt(history)
+            self._store.remember(scope, IS_MIGRATED, False)
+            self._state = StudyState(self._subject, self._plan, self._store)
+
     def _claim(self) -> Any:
-        return nullcontext() if self.folder is None else folders.claim(self.folder, PATIENCE)
+        return nullcontext() if self.folder is None else folders.claim(self.folder, LOCK_SECONDS)
 
     @contextmanager
     def _current_state(self) -> Iterator[StudyState]:

@@ -2,110 +2,83 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import replace
 
 from steepest.records import PILOT, UNTRAINED, Run, StudyRecord
-from steepest.stats.verdict import FEWEST_REPEATS
+from steepest.stats import FEWEST_REPEATS
 from steepest.study.storage.log_scale import logged
 from steepest.study.storage.release_0_2.summary import summarize_budgeted
-from steepest.study.storage.store import NotBegunError, Shown, Store
+from steepest.study.storage.store import Store
+
+_GRIDS = "grid", "cells"
 
 
 def assemble(store: Store, note_look: bool = False) -> tuple[StudyRecord, list[Run]]:
-    """The folder's study, and the runs that have ended in repeats that are not complete.
+    """Return the folder's study, and the runs that have ended in repeats that are not complete.
 
     With `note_look`, remember at how many repeats it was judged: a later verdict at another number is a second look.
     """
-    shown = store.shown()
-    record, ended = shown.record, [run for run in shown.runs if run.outcome is not None]
-    if record.scale == "log":
-        ended = [replace(run, outcome=logged(run.outcome, record.task.metric)) for run in ended]
-    if not _is_grid(record):
-        record.untrained = [run.outcome for run in ended if run.optimizer == UNTRAINED]
-        record.runs = [run for run in ended if run.optimizer != UNTRAINED]
-        if record.design["kind"] == "budgeted":
-            record.summary = summarize_budgeted(record)
-        return record, []
-    completion, ahead = _Completion.of(shown), []
-    complete, planned = completion.complete, completion.shared(completion.goal) or record.planned_repeats
-    for run in ended:
-        if run.repeat >= complete:
+    scope, record, runs = store.load_plan()
+    is_grid, repeats, ahead = record.design["kind"] in _GRIDS, _Repeats(runs), []
+    complete = repeats.shared_by_all(repeats.done)
+    for run in runs:
+        if run.outcome is None:
+            continue
+        if record.scale == "log":
+            run = replace(run, outcome=logged(run.outcome, record.task.metric))
+        if is_grid and run.repeat >= complete:
             ahead.append(run)
         elif run.optimizer == UNTRAINED:
             record.untrained.append(run.outcome)
         else:
-            (record.pilot if run.repeat == PILOT else record.runs).append(run)
-    counts = {
-        *store.recall(shown.scope, "looks", []),
-        complete,
-        *completion.by_pairs(completion.done),
-        *completion.by_pairs(completion.goal),
-    }
-    if note_look:  # of a paper's cells, any two may have been compared over the repeats that they share
-        _add_looks(
-            store, shown, completion.by_pairs(completion.done) if record.design["kind"] == "cells" else [complete]
-        )
-    sequential = complete < planned or sum(n >= FEWEST_REPEATS for n in counts) > 1
-    return replace(record, planned_repeats=planned, sequential=sequential), ahead
+            (record.pilot if is_grid and run.repeat == PILOT else record.runs).append(run)
+    if record.design["kind"] == "budgeted":
+        record.summary = summarize_budgeted(record)
+    if is_grid:
+        record.planned_repeats = repeats.shared_by_all(repeats.goal) or record.planned_repeats
+        in_pairs = repeats.shared_by_pairs(repeats.done)
+        looks = {*store.recall(scope, "looks", []), complete, *in_pairs, *repeats.shared_by_pairs(repeats.goal)}
+        record.sequential = complete < record.planned_repeats or sum(n >= FEWEST_REPEATS for n in looks) > 1
+        if note_look:  # Any two of a paper's cells may have been compared over the repeats that they share.
+            _add_looks(store, scope, in_pairs if record.design["kind"] == "cells" else [complete])
+    return record, ahead
 
 
 def note_cut_short(store: Store) -> None:
-    """Before a plan is replaced: its length counts as a look, or a shorter plan would hide a chosen stop."""
-    with suppress(NotBegunError):
-        if _is_grid((shown := store.shown()).record):
-            completion = _Completion.of(shown)
-            seen = (
-                name for name in completion.waiting if name != UNTRAINED and completion.done[name] >= FEWEST_REPEATS
-            )
-            _add_looks(store, shown, (completion.goal[name] for name in seen))
+    """Count the length of a grid that is about to be replaced as a look, or a shorter one would hide a chosen stop."""
+    if store.has_rows("study"):
+        scope, record, runs = store.load_plan()
+        if record.design["kind"] in _GRIDS:
+            repeats = _Repeats(runs)
+            seen = [name for name in repeats.waiting - {UNTRAINED} if repeats.done[name] >= FEWEST_REPEATS]
+            _add_looks(store, scope, [repeats.goal[name] for name in seen])
 
 
-def _is_grid(record: StudyRecord) -> bool:
-    return record.design["kind"] in ("grid", "cells")
+def _add_looks(store: Store, scope: str, looks: Iterable[int]) -> None:
+    store.remember(scope, "looks", sorted({*store.recall(scope, "looks", []), *looks}))
 
 
-def _add_looks(store: Store, shown: Shown, looks: Iterable[int]) -> None:
-    store.remember(shown.scope, "looks", sorted({*store.recall(shown.scope, "looks", []), *looks}))
+class _Repeats:
+    """How many repeats each optimizer of a grid has `done`, with no gap, and its `goal`. A paper's goals differ."""
 
+    def __init__(self, runs: Iterable[Run]) -> None:
+        planned, unfinished, self.failed = defaultdict(set), defaultdict(set), set()
+        for run in (run for run in runs if run.repeat != PILOT):
+            planned[run.optimizer].add(run.repeat)
+            if run.outcome is None:
+                unfinished[run.optimizer].add(run.repeat)
+            elif run.outcome.status == "failed" and run.optimizer != UNTRAINED:
+                self.failed.add(run.optimizer)
+        done = {name: min(set(range(len(own) + 1)) - (own - unfinished[name])) for name, own in planned.items()}
+        self.goal = {name: max(own) + 1 if unfinished[name] else done[name] for name, own in planned.items()}
+        self.done = {name: min(n, done.get(UNTRAINED, n)) for name, n in done.items()}
+        self.waiting = {name for name in done if self.done[name] < self.goal[name]}
 
-@dataclass(frozen=True)
-class _Completion:
-    """How far each optimizer of the plan has come, and the untrained model. In a reproduction their goals differ."""
-
-    done: dict[str, int]  # repeats from the first, with no gap, that have their untrained score too
-    goal: dict[str, int]
-    failed: set[str]
-
-    @classmethod
-    def of(cls, shown: Shown) -> "_Completion":
-        ended, failed = defaultdict[str, dict[int, bool]](dict), set()
-        for run in shown.runs:
-            if run.repeat != PILOT:
-                ended[run.optimizer][run.repeat] = (
-                    ended[run.optimizer].get(run.repeat, True) and run.outcome is not None
-                )
-                if run.outcome is not None and run.outcome.status == "failed" and run.optimizer != UNTRAINED:
-                    failed.add(run.optimizer)
-        done = {name: next(n for n in count() if not each.get(n)) for name, each in ended.items()}
-        goal = {name: done[name] if all(each.values()) else max(each) + 1 for name, each in ended.items()}
-        return cls({name: min(n, done.get(UNTRAINED, n)) for name, n in done.items()}, goal, failed)
-
-    @property
-    def waiting(self) -> list[str]:
-        return [name for name in self.done if self.done[name] < self.goal[name]]
-
-    @property
-    def complete(self) -> int:
-        return self.shared(self.done)
-
-    def shared(self, repeats: dict[str, int]) -> int:
-        """One that has failed is not judged, so once it has stopped it holds nobody back."""
-        stopped = self.failed.difference(self.waiting)
-        going = [n for name, n in repeats.items() if name not in stopped]
+    def shared_by_all(self, repeats: dict[str, int]) -> int:
+        """An optimizer that has failed is not judged, so once it has stopped it holds nobody back."""
+        going = [n for name, n in repeats.items() if name not in self.failed or name in self.waiting]
         return min(going or repeats.values(), default=0)
 
-    def by_pairs(self, repeats: dict[str, int]) -> list[int]:
-        """Each number of repeats that some two optimizers share."""
+    def shared_by_pairs(self, repeats: dict[str, int]) -> list[int]:
+        """Return each number of repeats that some two optimizers share."""
         return sorted(n for name, n in repeats.items() if name != UNTRAINED and name not in self.failed)[:-1]

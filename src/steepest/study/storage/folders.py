@@ -15,7 +15,7 @@ LOCK_FILE = ".steepest.lock"
 
 
 def check_free(folder: Path, marker: str, exports: Collection[str]) -> None:
-    """Refuse a folder in which files that we would write belong to someone else."""
+    """Refuse a folder that holds any of the `exports` but not the `marker` file, as they are then someone else's."""
     if folder.exists() and not folder.is_dir():
         raise SteepestError(f"{folder} is a file, not a folder.")
     taken = [name for name in (*exports, STUDY_FILE, SUITE_FILE) if (folder / name).exists()]
@@ -31,7 +31,7 @@ def claim(folder: Path, patience: float = 1.0) -> Iterator[None]:
     The system lets go of the lock however the process ends. A folder that was made for nothing is removed again.
     """
     lock = FileLock(folder / LOCK_FILE)
-    made = [each for each in (folder, *folder.parents) if not each.exists()]
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=patience)
@@ -46,12 +46,12 @@ def claim(folder: Path, patience: float = 1.0) -> Iterator[None]:
         with suppress(OSError):
             if made and set(os.listdir(folder)) <= {LOCK_FILE}:
                 (folder / LOCK_FILE).unlink(missing_ok=True)
-                for each in made:
-                    each.rmdir()
+                for path in made:
+                    path.rmdir()
 
 
 def is_claimed(folder: Path) -> bool:
-    """Whether a study is at work in the folder now."""
+    """Tell whether a study is at work in the folder now."""
     try:
         if (folder / LOCK_FILE).exists():
             with FileLock(folder / LOCK_FILE, timeout=0):
@@ -62,7 +62,7 @@ def is_claimed(folder: Path) -> bool:
 
 
 def suite_tasks(folder: Path) -> dict[str, Path]:
-    """The name and folder of each task of a suite: those of its latest command, or all columns of a reproduction."""
+    """Return the folder of each task of a suite's latest command, or of each column of a reproduction, by name."""
     file = folder / SUITE_FILE
     if not file.exists():
         return {}
@@ -73,4 +73,5 @@ def suite_tasks(folder: Path) -> dict[str, Path]:
 
 
 def set_suite_tasks(folder: Path, names: Iterable[str]) -> None:
+    """Write the names of a suite's tasks to its folder."""
     write_atomically(folder / SUITE_FILE, json.dumps({"format": 1, "tasks": list(dict.fromkeys(names))}))

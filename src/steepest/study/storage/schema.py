@@ -8,7 +8,7 @@ from typing import Any
 
 FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"stpt")
-IS_MIGRATED = "is migrated"  # the name of a memo, in the scope of a study that an earlier release stored
+IS_MIGRATED = "is migrated"  # This memo marks the scope of a study that an earlier release stored.
 
 # A run's `key` is a hash of what decides its result beforehand. It has an outcome for each state of what it then read,
 # and the plan names the one that holds now. Outcomes that no plan names are kept, for when an edit is undone.
@@ -45,6 +45,7 @@ _FROM_FORMAT_2 = f"""
 
 
 def checksum(*values: Any) -> int:
+    """Return the checksum of a row's values."""
     total = 0
     for value in values:
         total = zlib.crc32(value if isinstance(value, bytes) else str(value).encode("utf-8", "surrogatepass"), total)
@@ -52,15 +53,17 @@ def checksum(*values: Any) -> int:
 
 
 def tables(format: int) -> set[str]:
+    """Return the names of the tables that a file of this format has."""
     return set(_FORMAT_1 if format == 1 else re.findall(r"CREATE TABLE (\w+)", _TABLES))
 
 
 def create(database: sqlite3.Connection) -> None:
+    """Make the tables of an empty database."""
     database.executescript(f"BEGIN; {_VERSION} {_TABLES} COMMIT;")
 
 
 def migrate(database: sqlite3.Connection, found: int) -> None:
-    """From the format that was found, in one transaction. Its records lack only fields that have defaults."""
+    """Migrate from the format that was found, in one transaction. Its records lack only fields that have defaults."""
     database.create_function("checksum", -1, checksum)
     database.create_function("without_output", 1, _without_output)
     aside = "".join(f"ALTER TABLE {table} RENAME TO old_{table};" for table in _FORMAT_1)
@@ -70,7 +73,7 @@ def migrate(database: sqlite3.Connection, found: int) -> None:
 
 
 def _without_output(text: str) -> str:
-    """A script's failed run quoted the end of its output, which may hold a secret. It is still in the run's folder."""
+    """Cut the output that a script's failed run quoted, which may hold a secret. It is still in the run's folder."""
     outcome = json.loads(text)
     if error := outcome.get("error"):
         outcome["error"] = error.partition(" Its output ends")[0]
