@@ -18,7 +18,7 @@ class SteepestError(ValueError):
 
 
 def describe(error: BaseException) -> str:
-    """Return the traceback, fit to be shared. A failed subprocess's command line is left out, as it may hold a token."""
+    """Return a traceback that can be shared. It lacks a failed subprocess's command line, as it may hold a token."""
     return _COMMAND_LINE.sub("The command", "".join(traceback.format_exception(error)))
 
 

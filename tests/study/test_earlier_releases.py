@@ -1,4 +1,4 @@
-"""Folders that release 0.2 made, with what it said of them, open with the same verdicts."""
+"""Folders that earlier code made, with what it said of them, open with the same verdicts."""
 
 import json
 import math
@@ -58,3 +58,13 @@ def test_a_study_carries_on_from_the_runs_that_it_was_told(tmp_path, design):
     results = study.results()
     assert (results.study.runs[:18], len(results.study.runs)) == (before, 18 + told)
     assert results.verdict.leader == "sgd"
+
+
+@pytest.mark.parametrize(("name", "words"), [("default", "Use lion"), ("paper", "4 of 280 cells")])
+def test_a_folder_of_format_3_opens_whole(tmp_path, name, words):
+    with zipfile.ZipFile(HERE.with_name("format-3") / "folders.zip") as archive:
+        archive.extractall(tmp_path)
+    findings = runpy.run_path(str(HERE.with_name("format-3") / "make.py"))["findings"]
+    results = steepest.load(tmp_path / name)
+    assert rounded(findings(results)) == rounded(json.loads((tmp_path / f"{name}.json").read_text()))
+    assert words in " ".join(str(results).split())
