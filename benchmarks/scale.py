@@ -39,7 +39,7 @@ def measure(folder, sizes):
     driver = psutil.Popen([sys.executable, "-c", STUDY, folder, *map(str, sizes)])
     while driver.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(each.memory_full_info().pss for each in [driver, *driver.children()]))
+            peak = max(peak, sum(process.memory_full_info().pss for process in [driver, *driver.children()]))
         with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
             driver.wait(0.5)
     if driver.returncode:

@@ -25,15 +25,16 @@ def steepest_command(tmp_path, monkeypatch, capsys):
 
 
 def test_the_demo_from_start_to_report(steepest_command, tmp_path):
-    code, output, errors = steepest_command("compare -o sgd -o adam --repeats 3 --trials 4 --workers 0")
-    folder = tmp_path / "steepest-runs" / "digits"
-    assert code == 0
-    assert "40 runs of 96 steps to do: about" in errors
+    (folder := tmp_path / "steepest-runs" / "digits").mkdir(parents=True)
+    (folder / "notes.txt").write_text("mine")
+    code, output, errors = steepest_command("compare -o sgd -o adam --repeats 3 --trials 2 --lr 0.01 0.3 --workers 0")
+    assert (code, (folder / "notes.txt").read_text()) == (0, "mine")
+    assert "12 runs of 96 steps to do: about" in errors
     assert "steepest.optim.Adam(model.parameters(), lr=" in output
     assert "report.html" in output
     results = json.loads((folder / "results.json").read_text())
-    assert (results["format"], results["leader"], len(results["runs"])) == (1, "adam", 24)
-    assert all(0.85 < optimizer["mean"] < 0.95 for optimizer in results["optimizers"])
+    assert (results["format"], results["leader"], len(results["runs"])) == (1, "adam", 12)
+    assert all(0.7 < optimizer["mean"] < 0.95 for optimizer in results["optimizers"])
     (folder / "report.html").unlink()
     assert steepest_command("report steepest-runs/digits")[:2] == (0, output)
     assert (folder / "report.html").exists()

@@ -25,7 +25,7 @@ def bowl(run, width=1):
 BOWL = steepest.Function(bowl, higher_is_better=False)
 
 
-@pytest.mark.parametrize("design", [BUDGETED, {"repeats": 4, "trials": 8}, BUDGETED | {"lr": (1e-3, 0.03)}])
+@pytest.mark.parametrize("design", [BUDGETED, {"repeats": 3, "trials": 8}, BUDGETED | {"lr": (1e-3, 0.03)}])
 def test_each_point_is_tuned_again_from_the_point_before(study, design):
     suite = study(BOWL, ["adamw", "lion"], vary={"width": [4, 1, 2]}, **design)
     assert list(suite) == ["width=1", "width=2", "width=4"]
@@ -47,7 +47,7 @@ def test_more_points_reuse_the_runs(study):
     assert len(trained) == len(suite["width=1"].runs)
 
 
-@pytest.mark.parametrize("design", [BUDGETED, {"repeats": 2, "trials": 8}])
+@pytest.mark.parametrize("design", [{"runs": 7}, {"repeats": 1, "trials": 8}])
 def test_other_settings_start_from_the_neighbour_too(study, design):
     space = {"eps": loguniform(1e-9, 1e-3), "betas": [(0.8, 0.9), (0.9, 0.99), (0.95, 0.999)]}
     suite = study(BOWL, [steepest.Contender("mine", "adamw", space=space)], vary={"width": [1, 2]}, **design)
@@ -73,6 +73,7 @@ def test_a_task_along_each_kind_of_axis(study, small_task, tmp_path):
 @pytest.mark.parametrize("axis", ["width", "steps"])
 def test_a_command_from_the_command_line_to_its_report(tmp_path, monkeypatch, capsys, axis):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("steepest.results.Results.save", lambda self: None)  # Only the overview is read.
     (tmp_path / "train.sh").write_text("echo score $(( ${#1} * $2 )).$3")
     command = f"sh train.sh {{optimizer}} {{{axis}}} {{seed}}"
     options = f"--score score --maximize -o sgd -o lion --repeats 3 --trials 0 --vary {axis}=10,30"

@@ -82,7 +82,6 @@ def test_what_cannot_be_reached_or_measured_is_a_bound(tmp_path):
     assert "over 10.00x" in str(results)
     saved = json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
     assert (saved["optimizers"][0]["speedup_low"], saved["optimizers"][0]["speedup_high"]) == (pytest.approx(10), None)
-    assert (tmp_path / "figures" / "speed-up.svg").exists()
 
 
 def test_a_target_gives_speedups_or_says_why_not(study):

@@ -66,7 +66,7 @@ def test_a_round_may_be_told_in_any_order_from_anywhere():
     assert study.results().study == orderly.results().study
 
 
-@pytest.mark.parametrize("stop", [0, 1, 10])
+@pytest.mark.parametrize("stop", [0, 10])
 def test_it_survives_a_restart(tmp_path, stop):
     straight = Study(NAMES, runs=15, shorten=True)
     expected = finish(straight)

@@ -55,14 +55,6 @@ def test_someone_elses_file_is_never_overwritten(run, folder, name):
     assert contents(folder) == {name: b"mine"}
 
 
-def test_unrelated_files_are_left_as_they_are(small_task, folder):
-    folder.mkdir()
-    (folder / "notes.txt").write_text("mine")
-    steepest.compare(small_task(), ["sgd"], trials=0, repeats=1, workers=0, out=folder)
-    assert (folder / "notes.txt").read_text() == "mine"
-    assert (folder / "report.html").exists()
-
-
 def cut_short(folder):
     (folder / "study.db").write_bytes((folder / "study.db").read_bytes()[:10_000])
 

@@ -8,8 +8,7 @@ from typing import Any
 from steepest.comparison.progress import Display
 from steepest.comparison.task_names import Trained
 from steepest.contenders import spaces
-from steepest.contenders.contender import Contender, gather
-from steepest.contenders.traits import code_digest
+from steepest.contenders.contender import Contender, code_digest, gather
 from steepest.contenders.tuning import Tuning
 from steepest.errors import SteepestError
 from steepest.execution.devices import unusable_gpu

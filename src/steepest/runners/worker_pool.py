@@ -124,7 +124,7 @@ class WorkerPool:
 
         while waiting:
             with suppress(AuditFailed):
-                self.train(plan(list(waiting)), note)
+                self._train(plan(list(waiting)), note)
 
     def do_one(self, here: StudyAssignment, for_workers: Callable[[], StudyAssignment], job: Job) -> Ended:
         """Do one job in this process, unless this machine lacks the device."""
@@ -134,7 +134,7 @@ class WorkerPool:
         self.site.executor.run(self._made_once(for_workers), deque([job]), lambda _, ended: results.append(ended))
         return results[0]
 
-    def train(self, plan: Workplan, finish: Finish) -> None:
+    def _train(self, plan: Workplan, finish: Finish) -> None:
         jobs = plan.jobs
         if why_not := self._refusal or self._why_not_audit(plan):
             if self._refusal or self.speedups.get(WORKERS) != "":

@@ -16,7 +16,6 @@ from steepest.study.designs.adaptive import Adaptive
 from steepest.study.designs.base import Design
 from steepest.study.designs.choice import Plan, searches_of
 from steepest.study.designs.grid import Grid
-from steepest.study.designs.paper_cells import PaperCells
 from steepest.study.storage import log_scale
 from steepest.study.storage.store import Store
 
@@ -127,11 +126,8 @@ class StudySetup:
         """The grid or the default design, as the plan asks."""
         plan, subject, facts = self.plan, self.subject, self.subject.facts
         if plan.is_grid:
-            size = plan.grid_size()
-            grid = Grid(
-                self.searches, *size, facts.higher_is_better, plan.seed, subject.scores_untrained, plan.round_runs
-            )
-            return PaperCells(grid, plan.picks) if plan.picks else grid
+            size, untrained = plan.grid_size(), subject.scores_untrained
+            return Grid(self.searches, *size, facts.higher_is_better, plan.seed, untrained, plan.round_runs, plan.picks)
         return Adaptive(
             self.searches,
             int(self.budget),

@@ -18,7 +18,6 @@ class Search:
     space: Mapping[str, Any]  # The settings to search, as `contenders.spaces` takes them.
     fixed: Mapping[str, Any]
     start_rate: float | None  # The first learning rate to try, if the design must find one with no range to go by.
-    rule: str | None = None  # Optimizers with the same rule are searched from the same first learning rate.
     # After a neighbouring study, the quantiles in `space` of its settings. Its learning rate is then `start_rate`.
     centre: Mapping[str, float] | None = None
 

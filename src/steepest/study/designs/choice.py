@@ -101,4 +101,4 @@ class Plan:
 
 def searches_of(optimizers: Mapping[str, "ResolvedOptimizer"]) -> list[Search]:
     """Return what is open about each optimizer."""
-    return [Search(name, own.space, own.fixed, own.start_rate, own.rule) for name, own in optimizers.items()]
+    return [Search(name, own.space, own.fixed, own.start_rate) for name, own in optimizers.items()]
