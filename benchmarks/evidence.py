@@ -33,16 +33,16 @@ def losses(speed, random, shared, noise):
 def true_speedup(speed, noise, lost, target):
     """From 40,000 runs of each. A lost run stays at about the worst first point of a study."""
     random = np.random.default_rng(0)
-    base, own = (np.array([losses(each, random, 0, noise) for _ in range(40_000)]) for each in (1, speed))
+    base, own = (np.array([losses(pace, random, 0, noise) for _ in range(40_000)]) for pace in (1, speed))
     own[: int(lost * len(own))] = base[:, 0].mean() + 0.03
     goal = base[:, -1].mean() if target is None else target
-    bests = (np.minimum.accumulate(each, axis=1).mean(axis=0) for each in (base, own))
+    bests = (np.minimum.accumulate(runs, axis=1).mean(axis=0) for runs in (base, own))
     theirs, ours = (np.exp(np.interp(-goal, -best, np.log(STEPS), right=np.inf)) for best in bests)
     return min(theirs, STEPS[-1]) / ours
 
 
 def subject_of(names, **tuning):
-    optimizers = {each.name: resolve_for_own_loop(each, Tuning(**tuning)) for each in gather(names)}
+    optimizers = {entry.name: resolve_for_own_loop(entry, Tuning(**tuning)) for entry in gather(names)}
     return Subject(TaskFacts.of_own_loop("made up", "loss", False), "", optimizers, {})
 
 
@@ -83,19 +83,19 @@ def tuning(studies, shift):
     for seed in range(studies):
         random = np.random.default_rng(seed)
         before = dict(zip(NAMES, random.normal(-2.3, 0.3, 3), strict=True))
-        best = {name: place + shift + random.normal(0, 0.15) for name, place in before.items()}
+        best = {name: log_lr + shift + random.normal(0, 0.15) for name, log_lr in before.items()}
 
         def train(run, random=random, best=best):
             off = log10(run.settings["lr"]) - best[run.name]
             return 1 + 0.3 * off**2 * (2 if off > 0 else 1) + random.normal(0, 0.01) if off < 1.5 else np.nan
 
-        for kind, start in ("cold", {}), ("warm", {name: {"lr": 10**place} for name, place in before.items()}):
+        for kind, start in ("cold", {}), ("warm", {name: {"lr": 10**log_lr} for name, log_lr in before.items()}):
             analysis = finished(subject, Plan(seed=seed, axis="width", start=start), train)
-            for each in analysis.ranked:
-                rate, low, high = (log10(lr) if lr else -np.inf for lr in best_lr(each))
-                spent = sum(run.stage == "tune" for run in each.runs)
-                rows[kind].append([spent, abs(rate - best[each.name]), low <= best[each.name] <= high])
-    means = {kind: np.mean(each, axis=0) for kind, each in rows.items()}
+            for standing in analysis.ranked:
+                rate, low, high = (log10(lr) if lr else -np.inf for lr in best_lr(standing))
+                spent = sum(run.stage == "tune" for run in standing.runs)
+                rows[kind].append([spent, abs(rate - best[standing.name]), low <= best[standing.name] <= high])
+    means = {kind: np.mean(own, axis=0) for kind, own in rows.items()}
     return "; ".join(f"{kind}: {a:.1f} runs, off by {10**b:.2f}x, held in {c:.0%}" for kind, (a, b, c) in means.items())
 
 

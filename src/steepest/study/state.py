@@ -46,7 +46,7 @@ class StudyState:
         self._outcomes: dict[str, Outcome] = {}  # The latest attempt's, by key.
         self._due: dict[str, Planned] = {}  # By key, in the order of the rounds.
         self._dropped: list[Planned] = []  # These left the study while they were due, and may still be training.
-        self._is_asked = self._has_published = False
+        self._is_asked = self._has_published = self._has_ended = False
         self._rounds = self._earlier_rounds()
         self._drop_unaffordable()
         self.setup.extensions = len(self._log.ended_budgets() - {self.setup.budget})
@@ -121,7 +121,8 @@ class StudyState:
 
         for run, outcome in attempts:
             self._outcomes[self.keys[run]] = outcome
-            if self.retries.has_ended(outcome) and self._due.pop(self.keys[run], None):
+            if self.retries.has_ended(outcome) and self.keys[run] in self._due:
+                del self._due[self.keys[run]]
                 self._due_cost -= count_whole_runs([run])
         if rounds_changed or self.retries.is_flaky != was_flaky:
             were_due = list(self._due.values())
@@ -218,7 +219,7 @@ class StudyState:
         due = self.retries.select_due({key: self._outcomes.get(key) for key in by_key})
         self._due = {key: by_key[key] for key in due}
         self._planned_cost, self._due_cost = count_whole_runs(wanted), count_whole_runs(self._due.values())
-        self._has_ended: bool = False
+        self._has_ended = False
 
     def _look_up(self, runs: Sequence[Planned]) -> list[Planned]:
         """Give the runs their steps and keys, and take from the store the outcomes that still hold."""

@@ -62,7 +62,8 @@ class _Repeats:
     """How many repeats each optimizer of a grid has `done`, with no gap, and its `goal`. A paper's goals differ."""
 
     def __init__(self, runs: Iterable[Run]) -> None:
-        planned, unfinished, self.failed = defaultdict(set), defaultdict(set), set()
+        planned, unfinished = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
+        self.failed = set()
         for run in (run for run in runs if run.repeat != PILOT):
             planned[run.optimizer].add(run.repeat)
             if run.outcome is None:

@@ -8,14 +8,14 @@ from scipy import special
 
 from steepest.stats.intervals import FEWEST_REPEATS
 
-RESERVE = 0.08  # the share of an error rate that is kept for seeds beyond the horizon
+RESERVE = 0.08  # This share of an error rate is kept for seeds beyond the horizon.
 _STEP = 0.025
 _EDGES = np.arange(-4.0, 6.0, _STEP)
 _NODES = np.linspace(-1, 1, 65)[1:-1]
 
 
 def spent(seeds: int, horizon: int) -> float:
-    """The share of an error rate that the looks up to `seeds` may use. It never reaches 1, so a study can go on."""
+    """Return the share of an error rate that the looks up to `seeds` may use. It never reaches 1."""
     looks = max(min(seeds, horizon) - FEWEST_REPEATS + 1, 0) / (horizon - FEWEST_REPEATS + 1)
     return (1 - RESERVE) * looks + RESERVE * max(1 - horizon / seeds, 0)
 
@@ -30,19 +30,19 @@ class Boundaries:
 
     def __init__(self, levels: Sequence[float], horizon: int) -> None:
         self._levels, self._horizon = np.array(levels), horizon
-        below = np.clip((_EDGES / np.sqrt(FEWEST_REPEATS) + 1) / 2, 0, 1)  # u is uniform for three values
+        below = np.clip((_EDGES / np.sqrt(FEWEST_REPEATS) + 1) / 2, 0, 1)  # u is uniform for three values.
         self._alive = np.tile(np.diff(below), (len(levels), 1))
         self._factors = [np.full(len(levels), np.inf)] * (FEWEST_REPEATS - 1)
 
     def factors(self, seeds: int) -> np.ndarray:
-        """The margins in standard deviations, by level and then by number of seeds, from 1 to `seeds`."""
+        """Return the margins in standard deviations, by level and then by number of seeds, from 1 to `seeds`."""
         while len(self._factors) < seeds:
             self._factors.append(self._look(len(self._factors) + 1))
         return np.stack(self._factors[:seeds], axis=1)
 
     def _look(self, seeds: int) -> np.ndarray:
         allowed = self._levels * (spent(seeds, self._horizon) - spent(seeds - 1, self._horizon))
-        alone = -special.stdtrit(seeds - 1, allowed)  # valid by itself, and exact where the grid is too coarse
+        alone = -special.stdtrit(seeds - 1, allowed)  # This serves where the grid is too coarse.
         if seeds > FEWEST_REPEATS:
             self._alive = self._alive @ _transition(seeds - 1)
         above = np.cumsum(self._alive[:, ::-1], axis=1)
@@ -55,7 +55,7 @@ class Boundaries:
 
 @lru_cache(maxsize=32)
 def _transition(seeds: int) -> np.ndarray:
-    """The chance that one more value takes u from each cell to each other."""
+    """Return the chance that one more value takes u from each cell to each other."""
     cells = len(_EDGES) - 1
     angles = _NODES * min(np.pi / 2, 5.5 / np.sqrt(seeds))
     chances = np.cos(angles) ** (seeds - 1)

@@ -17,7 +17,7 @@ from steepest.study.storage.release_0_2.boundaries import RESERVE, Boundaries
 
 
 class StagedTest:
-    """`shares` add up to 1 at most. Nearly all the error rate is spent by `horizon` seeds."""
+    """The optimizers' `shares` add up to 1 at most. Nearly all the error rate is spent by `horizon` seeds."""
 
     def __init__(
         self, shares: Mapping[str, float], horizon: int, higher_is_better: bool, baseline: str | None = None
@@ -36,46 +36,46 @@ class StagedTest:
         table = np.zeros((len(names), counts.max()))
         for row, values in zip(table, scores.values(), strict=True):
             row[: len(values)] = self._sign * np.asarray(values)
-        places = np.array([self._names.index(name) for name in names])
+        rows = np.array([self._names.index(name) for name in names])
         factors = self._boundaries.factors(table.shape[1])
         shared = np.minimum.outer(counts, counts)
         leads, spreads = _running(table, shared, resolution)
-        margins = _margins(spreads, factors[places, None])
+        margins = _margins(spreads, factors[rows, None])
         least = np.where(np.arange(table.shape[1]) < shared[..., None], leads - margins, -np.inf).max(axis=2)
-        lead, spread = (np.take_along_axis(each, shared[..., None] - 1, 2)[..., 0] for each in (leads, spreads))
+        lead, spread = (np.take_along_axis(array, shared[..., None] - 1, 2)[..., 0] for array in (leads, spreads))
 
         unbeaten = ~(least > 0).any(axis=0)
         leader = int(np.lexsort((-_paired_means(table, counts), ~unbeaten))[0])
-        rivals = [int(each) for each in np.argsort(lead[leader], kind="stable") if each != leader]
+        rivals = [int(i) for i in np.argsort(lead[leader], kind="stable") if i != leader]
         # A winner must beat every rival itself: equals could otherwise each fall to a third.
-        doubtful = [each for each in rivals if unbeaten[each]] or [each for each in rivals if least[leader, each] <= 0]
-        challenger = min(doubtful, key=lambda each: least[leader, each], default=None)
+        doubtful = [i for i in rivals if unbeaten[i]] or [i for i in rivals if least[leader, i] <= 0]
+        challenger = min(doubtful, key=lambda i: least[leader, i], default=None)
         regret = 0.0 if challenger is None else max(-float(least[leader, challenger]), 0.0)
-        own = [mean_and_spread(table[each, : counts[each]]) for each in (leader, *doubtful)]
-        negligible = too_small_to_matter(float(own[0][0]), [float(each) for _, each in own], resolution)
+        own = [mean_and_spread(table[i, : counts[i]]) for i in (leader, *doubtful)]
+        negligible = too_small_to_matter(float(own[0][0]), [float(sd) for _, sd in own], resolution)
 
         def seeds_for(rival: int, slack: float) -> int:
             pair = leader, rival
             return self.seeds_to_show(names[leader], lead[pair] + slack, spread[pair], shared[pair])
 
-        needed = max((seeds_for(each, negligible) for each in doubtful if -least[leader, each] > negligible), default=0)
+        needed = max((seeds_for(i, negligible) for i in doubtful if -least[leader, i] > negligible), default=0)
         reachable = needed <= counts.max() + MOST_FORECAST_REPEATS
-        totals = {leader: needed} | {each: min(needed, seeds_for(each, 0)) for each in doubtful if needed}
-        more_runs = sum(max(seeds - int(counts[each]), 0) for each, seeds in totals.items())
+        totals = {leader: needed} | {i: min(needed, seeds_for(i, 0)) for i in doubtful if needed}
+        more_runs = sum(max(seeds - int(counts[i]), 0) for i, seeds in totals.items())
 
         gaps = {}
         if self._baseline in names:
             base = names.index(self._baseline)
-            widths = _margins(spread[:, base], factors[len(self._names) + places, shared[:, base] - 1])
-            for each in (each for each in (leader, *rivals) if each != base):
-                gap = self._sign * float(lead[each, base])
-                gaps[names[each]] = Interval(gap, gap - float(widths[each]), gap + float(widths[each]))
+            widths = _margins(spread[:, base], factors[len(self._names) + rows, shared[:, base] - 1])
+            for i in [i for i in (leader, *rivals) if i != base]:
+                gap = self._sign * float(lead[i, base])
+                gaps[names[i]] = Interval(gap, gap - float(widths[i]), gap + float(widths[i]))
         return Verdict(
             leader=names[leader],
             regret=regret,
             challenger=names[challenger] if challenger is not None and regret > 0 else None,
             winner=names[leader] if rivals and not doubtful else None,
-            shortlist=[names[each] for each in (leader, *doubtful)],
+            shortlist=[names[i] for i in (leader, *doubtful)],
             gaps=gaps,
             negligible=negligible,
             more_repeats=max(needed - int(counts[leader]), min(more_runs, 1)) if reachable else None,
@@ -83,13 +83,13 @@ class StagedTest:
             sequential=True,
             more_runs=more_runs if reachable else None,
             leads={
-                names[each]: Lead(float(lead[leader, each]), float(least[leader, each]), float(spread[leader, each]))
-                for each in rivals
+                names[i]: Lead(float(lead[leader, i]), float(least[leader, i]), float(spread[leader, i]))
+                for i in rivals
             },
         )
 
     def seeds_to_show(self, name: str, gap: float, spread: float, seeds: int) -> int:
-        """About how many seeds, more than `seeds`, would narrow the margin of the lead of `name` to `gap`."""
+        """Return about how many seeds, more than `seeds`, would narrow the margin of the lead of `name` to `gap`."""
         level = self._levels[self._names.index(name)]
         counts = seeds + np.unique(np.geomspace(1, 2 * MOST_FORECAST_REPEATS, 48).astype(int))
         # The level of a single test whose critical value is about the boundary's.
@@ -99,10 +99,10 @@ class StagedTest:
 
 
 def _running(table: np.ndarray, shared: np.ndarray, resolution: float) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of row's score minus column's, after each number of seeds."""
+    """Return the mean and standard deviation of a row's score minus a column's, after each number of seeds."""
     seeds = np.arange(1, table.shape[1] + 1)
     gaps = np.where(seeds <= shared[..., None], differences(table[:, None], table), 0)
-    _, exponents = np.frexp(np.abs(gaps[..., :3]).max(axis=2, keepdims=True))  # as squares may overflow or vanish
+    _, exponents = np.frexp(np.abs(gaps[..., :3]).max(axis=2, keepdims=True))  # Squares may overflow or vanish.
     scaled = np.clip(np.ldexp(gaps, -exponents), -1e150, 1e150)
     offsets = scaled - scaled[..., :1]
     sums = offsets.cumsum(axis=2)
@@ -116,6 +116,6 @@ def _margins(spreads: np.ndarray, factors: np.ndarray) -> np.ndarray:
 
 
 def _paired_means(table: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Means with each seed's luck taken out, as those that have every seed show it."""
+    """Return means with each seed's luck taken out, as those that have every seed show it."""
     luck = np.median(table[counts == counts.max()], axis=0)
     return np.array([(row - luck)[:count].mean() for row, count in zip(table, counts, strict=True)])

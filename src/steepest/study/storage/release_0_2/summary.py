@@ -18,7 +18,7 @@ _METHOD = (
 
 
 def summarize_budgeted(study: StudyRecord) -> Summary:
-    """The verdict and the findings that release 0.2 gave for these runs."""
+    """Return the verdict and the findings that release 0.2 gave for these runs."""
     design, higher = study.design, study.task.higher_is_better
     findings, outcomes = {}, {}
     for facts in study.contenders:
@@ -43,7 +43,7 @@ def summarize_budgeted(study: StudyRecord) -> Summary:
             )
     verdict = None
     if min(map(len, paired.values()), default=0) >= FEWEST_REPEATS:
-        found = [score for each in outcomes.values() for run in each.values() if (score := score_of(run)) is not None]
+        found = [score for own in outcomes.values() for run in own.values() if (score := score_of(run)) is not None]
         resolution = design["resolution"] or resolution_of(found, design["test_examples"])
         verdict = StagedTest(design["shares"], design["horizon"], higher, study.baseline).judge(paired, resolution)
     return Summary(
@@ -59,20 +59,20 @@ def summarize_budgeted(study: StudyRecord) -> Summary:
 def _paired_scores(
     outcomes: Mapping[str, Mapping[int, Outcome]], untrained: Mapping[int, Outcome], higher_is_better: bool
 ) -> tuple[list[int], dict[str, list[float]]]:
-    """The repeats that count, and each optimizer's scores in them. A run with none counts as the untrained model."""
-    ran = sorted({repeat for each in outcomes.values() for repeat in each})
-    void = [r for r in ran if all(each[r].status == "undefined" for each in outcomes.values() if r in each)]
+    """Return the repeats that count, and each optimizer's scores. A run with none counts as the untrained model."""
+    ran = sorted({repeat for own in outcomes.values() for repeat in own})
+    void = [r for r in ran if all(own[r].status == "undefined" for own in outcomes.values() if r in own)]
     repeats = [repeat for repeat in ran if repeat not in void]
-    found = [(r, score) for each in outcomes.values() for r in each if (score := score_of(each[r])) is not None]
+    found = [(r, score) for own in outcomes.values() for r in own if (score := score_of(own[r])) is not None]
     # From the first repeats alone, so that later runs do not move earlier scores.
     early = [score for repeat, score in found if repeat in repeats[:FEWEST_REPEATS]]
     floor = worse_than_all(early or (score for _, score in found), higher_is_better)
     scores: dict[str, list[float]] = {name: [] for name in outcomes}
-    for name, each in outcomes.items():
+    for name, own in outcomes.items():
         for repeat in repeats:
-            if repeat not in each:
+            if repeat not in own:
                 break
-            candidates = score_of(each[repeat]), score_of(untrained[repeat]) if repeat in untrained else None, floor
+            candidates = score_of(own[repeat]), score_of(untrained[repeat]) if repeat in untrained else None, floor
             if (score := next((value for value in candidates if value is not None), None)) is None:
                 break
             scores[name].append(score)
