@@ -28,9 +28,6 @@ class Executor(ABC):
     jobs_per_worker = 1  # How many jobs are under way for each worker.
     _sent: "weakref.ref[StudyAssignment] | None" = None  # A strong reference would keep a finished task's data.
 
-    def assign(self, assignment: StudyAssignment) -> None:
-        self.assigned = assignment
-
     def run(
         self,
         assignment: StudyAssignment,

@@ -27,10 +27,6 @@ class Subject:
     first_run: Planned | None = None  # The untouched script, which the checks have trained and the budget counts.
     scoring: str = ""  # A hash of how a score is read from a run. After a change the runner reads its runs again.
 
-    @property
-    def entrants(self) -> Mapping[str, ResolvedOptimizer]:
-        return self.optimizers
-
 
 @dataclass(frozen=True)
 class Extent:
