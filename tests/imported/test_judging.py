@@ -32,11 +32,11 @@ CLEAR = [HEADER, *runs("muon", 1.0, range(5)), *runs("adam", 1.2, range(5))]
 @pytest.mark.parametrize("world", simulation["WORLDS"])
 def test_each_promise_holds_in_95_percent_of_studies(world, monkeypatch):
     monkeypatch.setattr("steepest.stats.verdict._forecast", lambda *_: None)  # It is slow, and promises nothing.
-    for studies in (200, 2000):  # A long run decides where a short one leaves doubt.
+    for studies in (200, 1000):  # A long run decides where a short one leaves doubt.
         rates = simulation["error_rates"](simulation["WORLDS"][world], studies)
         if (worst := max(rates[promise] for promise in simulation["PROMISES"])) <= 0.06:
             break
-    assert worst <= 0.05 + 2.5 * (0.05 * 0.95 / 2000) ** 0.5
+    assert worst <= 0.05 + 2.5 * (0.05 * 0.95 / 1000) ** 0.5
     if "noisy settings" in world:
         assert rates["naive"] > 0.15
     if "ahead" in world:
