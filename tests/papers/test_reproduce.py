@@ -300,7 +300,7 @@ def test_partial_data_is_labelled_everywhere_and_kept_out_of_the_headline(pick):
 def test_a_dry_run_gives_the_cost_of_the_picks_and_writes_nothing(pick, tmp_path):
     costs = pick(["adam", "sgd"], models=["cnn1", "cnn2"], repeats=3, dry_run=True)
     assert [cost.runs for cost in costs.values()] == [6, 6]
-    assert "In all, from scratch: 12 runs, about" in str(costs)
+    assert "In all: 12 runs, about" in str(costs)
     assert not (tmp_path / "out").exists()
 
 
