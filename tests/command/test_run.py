@@ -163,4 +163,4 @@ def test_a_forked_trainer_reports_its_steps_and_a_short_run_keeps_its_buffered_s
     )
     finished = launch("python", "train.py", swap=Swap(short=ShortRun(2, 10, [])))
     assert [event["steps"] for event in finished.all("progress") + finished.all("shortened")] == [1, 2]
-    assert finished.files["scores.csv"].read_text().split() == ["loss", "0.75", "0.5"]
+    assert finished.table("scores.csv").decode().split() == ["loss", "0.75", "0.5"]
