@@ -37,7 +37,6 @@ class ResolvedOptimizer:
         start_rate: A usual learning rate, if the design must find one with no range to go by.
         key: A hash of all that decides its runs, apart from their hyperparameters.
         facts: What is stored and reported of it.
-        rule: A name shared by optimizers that compute the same, so that their searches start alike.
     """
 
     recipe: Recipe
@@ -46,7 +45,6 @@ class ResolvedOptimizer:
     start_rate: float | None
     key: str
     facts: ContenderFacts
-    rule: str | None = None
 
     @property
     def usual_settings(self) -> dict[str, Any]:
@@ -199,7 +197,7 @@ def _settle(
     factory = Decoupled(recipe.factory) if needs_wrapper else recipe.factory
     recipe = Recipe(factory, parameters, schedule, tunes_warmup=tunes_warmup)
     key = _digest(code_digest(contender), facts.parameters, schedule, needs_wrapper)
-    return ResolvedOptimizer(recipe, space, fixed, start_rate, key, facts, "adamw" if facts.is_adamw else None)
+    return ResolvedOptimizer(recipe, space, fixed, start_rate, key, facts)
 
 
 def _digest(*parts: Any) -> str:

@@ -74,7 +74,7 @@ def resolve_named(contender: Contender, tuning: Tuning, placeholders: Collection
     if start_rate is not None and start_rate < 1:
         start_rate = USUAL_RATE
     fixed = {name: value for name, value in resolved.fixed.items() if name in placeholders}
-    return _built_by_script(replace(resolved, fixed=fixed, start_rate=start_rate, rule="named"), contender.name, {}, {})
+    return _built_by_script(replace(resolved, fixed=fixed, start_rate=start_rate), contender.name, {}, {})
 
 
 def resolve_replacement(
