@@ -200,8 +200,18 @@ def test_resume_carries_on_from_the_snapshot_wherever_it_is_called(told, no_page
     assert {run.optimizer for run in runs} == {"a", "bb", "ccc"}
     assert max(run.outcome.val for run in runs) < 100
     assert not {*done} & {*told.log.read_text().splitlines()[len(done) :]}
-    with pytest.raises(SteepestError, match="holds no snapshot"):
-        cli.app(["resume", "disk"], standalone_mode=False)
+
+
+def test_one_study_of_several_can_be_resumed(project, write, no_pages, monkeypatch):
+    monkeypatch.setattr("steepest.results.Suite.save", lambda self: None)
+    write("train.py", "import random, sys; print('loss', int(sys.argv[2]) + random.random())")
+    command = Command([sys.executable, "train.py", "{optimizer}", "{width}"], score="loss", higher_is_better=False)
+    steepest.compare(command, ["a"], vary={"width": [10, 20]}, repeats=1, trials=0, out="study")
+    (point,) = project.glob("study/width-20*")
+    cli.app(["resume", str(point), "-o", "bb"], standalone_mode=False)
+    assert [int(score) for score in scores(steepest.load(point))] == [20, 20]
+    with pytest.raises(SteepestError, match="give the folder of one"):
+        cli.app(["resume", "study"], standalone_mode=False)
 
 
 def test_a_study_follows_its_renamed_folder(told, no_pages, project, monkeypatch):

@@ -31,7 +31,7 @@ class ResumedCommand(Command):
 def find_inputs(command: Command, site: Site, context: StudyContext) -> Inputs | None:
     """Return the inputs of one of the study's snapshots that still holds. If none does, say what has changed."""
     settings, reasons = _settings(command, site), []
-    for home in _latest_first(context.out, f"{SNAPSHOTS}/*/{_CALL}"):
+    for home in _latest_first(context.out):
         inputs = Inputs.load(snapshot := Snapshot.load(home))
         changes = [f"{name} has changed" for name, value in settings.items() if snapshot.settings.get(name) != value]
         if isinstance(command, ResumedCommand):
@@ -68,8 +68,9 @@ def stop_if_changed(changes: list[str]) -> None:
 
 
 def save_call(snapshot: Snapshot, command: Command, arguments: Mapping[str, Any]) -> None:
-    """Keep a command and the other `arguments` of `compare`, but for those that belong to one process."""
-    kept = {name: value for name, value in arguments.items() if name not in ("callbacks", "progress", "dry_run", "out")}
+    """Keep a command and the other `arguments` of `compare`, but for those that belong to one process or to a suite."""
+    dropped = "callbacks", "progress", "dry_run", "out", "vary"
+    kept = {name: value for name, value in arguments.items() if name not in dropped}
     if not isinstance(kept.get("cluster"), str):
         kept["cluster"] = None
     options = {field.name: getattr(command, field.name) for field in fields(command)}
@@ -81,9 +82,10 @@ def stored_study(folder: Path) -> tuple[Command, dict[str, Any]]:
 
     The call is a pickle and names a program to run, so use only folders that you trust.
     """
-    if not (homes := _latest_first(folder, f"{SNAPSHOTS}/*/{_CALL}", f"*/{SNAPSHOTS}/*/{_CALL}")):
+    if not (homes := _latest_first(folder)):
         raise SteepestError(
-            f"{folder} holds no snapshot of a script that you may read. Repeat the command that started its study."
+            f"{folder} holds no snapshot of a script that you may read. Repeat the command that started it, or, if "
+            "it holds several studies, give the folder of one."
         )
     try:
         options, arguments = pickle.loads((homes[0] / _CALL).read_bytes())
@@ -94,8 +96,8 @@ def stored_study(folder: Path) -> tuple[Command, dict[str, Any]]:
     return ResumedCommand(**options | paths), arguments
 
 
-def _latest_first(folder: Path, *patterns: str) -> list[Path]:
-    calls = [call for pattern in patterns for call in folder.resolve().glob(pattern)]
+def _latest_first(study: Path) -> list[Path]:
+    calls = study.resolve().glob(f"{SNAPSHOTS}/*/{_CALL}")
     return [call.parent for call in sorted(calls, key=lambda call: -call.stat().st_mtime_ns)]
 
 
