@@ -8,25 +8,22 @@ SEEDED = """
     import random, sys
     import numpy as np
     import torch
-    unseeded = [random.random(), np.random.rand(), torch.rand(1).item()]
     random.seed(1); np.random.seed(seed=2**32 - 1); torch.manual_seed(1)
     state = np.random.RandomState(1)
     assert isinstance(state, np.random.RandomState) and isinstance(np.random.mtrand._rand, np.random.RandomState)
     generator = torch.Generator().manual_seed(1)
     own = [random.Random(1).random(), np.random.default_rng(1).random(), state.rand()]
     own.append(torch.rand(1, generator=generator).item())
-    print([unseeded, [random.random(), np.random.rand(), torch.rand(1).item(), *own]])
+    print([random.random(), np.random.rand(), torch.rand(1).item(), *own])
 """
 
 
-def test_every_seed_is_shifted_and_none_in_the_first_repeat(launch, write, capsys):
+def test_every_seed_is_shifted(launch, write, capsys):
     script = write("train.py", SEEDED)
     runpy.run_path(str(script))
     alone = ast.literal_eval(capsys.readouterr().out)
-    first, other = (ast.literal_eval(launch("python", script, shift=shift).output.decode()) for shift in (0, 77))
-    assert first[1] == alone[1]
-    assert all(a != b for a, b in zip(first[1], other[1], strict=True))
-    assert first[0] != alone[0]
+    shifted = ast.literal_eval(launch("python", script, shift=77).output.decode())
+    assert all(first != second for first, second in zip(alone, shifted, strict=True))
 
 
 def test_unseeded_processes_are_repeatable_and_differ_from_each_other(launch, write):

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from steepest.runners.command.inside.step_log import MARKS, OUTPUT
+from steepest.runners.command.inside.step_log import OUTPUT, STEP_LOG
 from steepest.runners.command.snapshot import write_privately
 
 _FINISHED = "finished.json"
@@ -43,7 +43,7 @@ class Finished:
     @cached_property
     def marks(self) -> list[dict[str, Any]]:
         """How long the output and the tables were at each step at which they had grown."""
-        return [mark for mark, _ in json_lines(read_if_there(self.home / MARKS))]
+        return [mark for mark, _ in json_lines(read_if_there(self.home / STEP_LOG))]
 
     def table(self, name: str) -> bytes:
         """Return the content of one of the `tables`."""

@@ -23,7 +23,7 @@ from steepest.runners.command.file_kinds import OUTPUTS, SNAPSHOTS
 from steepest.runners.command.finished import Access, Finished, json_lines, read_if_there
 from steepest.runners.command.inside.files import ACCESSES, GUARD_CONFIG, GuardConfig
 from steepest.runners.command.inside.process_monitor import EXIT_STATUS
-from steepest.runners.command.inside.protocol import CHANNEL, HALT, JOURNAL, ORDERS, ChildConfig
+from steepest.runners.command.inside.protocol import CHANNEL, CONFIG, HALT, JOURNAL, ChildConfig
 from steepest.runners.command.inside.reads import pattern_of
 from steepest.runners.command.inside.step_log import OUT, OUTPUT, SCORE_SUFFIXES
 from steepest.runners.command.snapshot import Kind, Snapshot, remove, write_privately
@@ -70,7 +70,7 @@ class Launcher:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (home / OUTPUT).touch(0o600)
         began = (home / OUTPUT).stat().st_mtime_ns
-        (channel / ORDERS).write_bytes(pickle.dumps(replace(start.config, began=began, home=str(home)), protocol=5))
+        (channel / CONFIG).write_bytes(pickle.dumps(replace(start.config, began=began, home=str(home)), protocol=5))
         delivered: list[str] = []
         scratch = tempfile.mkdtemp(prefix="steepest-")  # An overlay's writes cannot go into the folder that it covers.
         try:

@@ -160,7 +160,7 @@ class _ReplacingRunner(_ScriptRunner):
             self.replacement.learn(finished)
             context.remember(probes_name, self.replacement.tried)
 
-        optimizers, notes = self.replacement.field()
+        optimizers, notes = self.replacement.resolved_optimizers()
         for note in notes:
             context.say(note)
         subject = self.describe(optimizers, self.replacement.steps, parameters=self.replacement.parameters, notes=notes)
