@@ -139,6 +139,19 @@ def test_a_dry_run_counts_what_an_interrupted_study_has_spent(study):
     assert study(dry_run=True).runs == 10 - 5
 
 
+def test_a_scripts_dry_run_subtracts_the_runs_of_a_snapshot_that_still_holds(study, tmp_path):
+    (script := tmp_path / "work" / "train.sh").parent.mkdir()
+    script.write_text("echo score ${#1}.$2")
+    task = steepest.Command(
+        "sh train.sh {optimizer} {seed}", score="score", higher_is_better=True, folder=script.parent
+    )
+    study = partial(study, task, ["sgd", "lion"], trials=0)
+    study(repeats=1)
+    assert study(repeats=3, dry_run=True).runs == 4
+    script.write_text("echo score 1${#1}.$2")
+    assert study(repeats=3, dry_run=True).runs == 6
+
+
 def test_refused_input_stops_the_study_at_once(study, outside):
     def train(run):
         sys.modules["outside"].calls.append(1)
