@@ -52,9 +52,7 @@ def main() -> None:
         if not (isinstance(error, SteepestError | OSError | MemoryError) or hasattr(error, "format_message")):
             raise
         message = error.format_message() if hasattr(error, "format_message") else str(error) or "Out of memory."
-        cause, gap, quoted = message.partition(
-            "\n\n"
-        )  # What is quoted, such as a traceback, keeps its lines.
+        cause, gap, quoted = message.partition("\n\n")  # A quoted traceback keeps its lines.
         print("Error:", " ".join(cause.split()) + gap + quoted, file=sys.stderr)
         code = getattr(error, "exit_code", 1)
     if "triton" not in sys.modules:  # Triton would report its objects as leaks.
