@@ -152,8 +152,6 @@ class Replacement:
             raise SteepestError(" ".join([*notes, "That leaves nothing to compare."]))
         return resolved, notes
 
-    field = resolved_optimizers
-
     def swap(self, run: Planned) -> Swap:
         """Return what takes the script's steps in this run. It equals `Swap()` only for the untouched script."""
         swap = make_swap(self.contenders[run.name], run.settings, self.rate, self._found(run.name).get("scales", ()))

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from steepest.runners.command.inside.trackers import RunLabel
 
 CHANNEL = "STEEPEST_CHANNEL"  # This environment variable names the folder of the next three files.
-CONFIG = ORDERS = "config"  # It holds the pickled `ChildConfig`.
+CONFIG = "config"  # It holds the pickled `ChildConfig`.
 JOURNAL = "journal"
 HALT = "halt"  # This empty file asks the driver to end the command.
 ADVICE = "STEEPEST_ADVICE"  # Under `steepest run`, this environment variable holds the `Advice`.

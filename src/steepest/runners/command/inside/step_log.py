@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any
 
 STEP_LOG, OUTPUT, OUT = "marks.jsonl", "output.txt", "out"  # These are in the run's folder.
-MARKS = STEP_LOG
 SCORE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".log", ".txt")
 MOST_SEARCHES = 20  # A search for open files looks at every object, so a script that writes thousands gets few.
 
