@@ -9,11 +9,12 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from steepest import SteepestError, papers
+from steepest import SteepestError, load, papers
 from steepest.files import write_atomically
 from steepest.papers import tables
 from steepest.papers.measured import Measured
 from steepest.papers.protocols import SOYDANER
+from steepest.papers.reproduction import Reproduction
 from steepest.report.blocks import Table
 from steepest.report.markup import to_markdown
 
@@ -65,7 +66,7 @@ def merged(old, new):
 def main(folders):
     figures = json.loads(FIGURES.read_text("utf-8"))
     for folder in folders:
-        if (reproduction := papers.load(folder)) is None:
+        if not isinstance(reproduction := load(folder), Reproduction):
             raise SteepestError(f"{folder} was not made by `steepest reproduce`.")
         for column, measured in reproduction.findings.items():
             old = figures.get(column.name)

@@ -16,7 +16,7 @@ from steepest.study.storage import folders
 if TYPE_CHECKING:
     from steepest.papers.reproduction import Reproduction
 
-__all__ = ["PAPERS", "load", "reproduce"]
+__all__ = ["PAPERS", "reproduce"]
 
 _SITE_OPTIONS = "workers", "threads", "device", "precision", "cluster", "fast", "compile"
 _OPTIONS = *_SITE_OPTIONS, "seed", "baseline", "time", "dry_run", "callbacks", "progress"
@@ -106,15 +106,4 @@ def reproduction_class(tasks: Collection[str]) -> "Callable[..., Reproduction] |
             from steepest.papers.reproduction import Reproduction
 
             return partial(Reproduction, paper)
-    return None
-
-
-def load(folder: str | PathLike[str]) -> "Reproduction | None":
-    """Like `steepest.load`, but None if the folder holds some other study."""
-    from steepest.study.loading import load_study, load_suite, of_latest_command
-
-    path = Path(folder).expanduser()
-    if kind := reproduction_class(folders.suite_tasks(path)):
-        return cast("Reproduction", load_suite(path, kind))
-    load_study(path) if (path / STUDY_FILE).is_file() else load_suite(path, of_latest_command)  # or it has none
     return None
