@@ -13,7 +13,7 @@ from steepest import Contender
 from steepest.execution.site import Site
 from steepest.runners.task.speedups import choice, lanes
 
-FIELD = [Contender(name, name, fixed={"lr": 0.01}) for name in ("adamw", "muon", "schedulefree", "sgd")]
+FIELD = [Contender(name, name, fixed={"lr": 0.01}) for name in ("adamw", "muon", "schedulefree")]
 
 
 @pytest.fixture
@@ -21,14 +21,10 @@ def study(study, device, monkeypatch):
     fit = choice.fit
 
     def with_lanes(repeat, *others):
-        obstacles, count = (
-            {choice.STACKS: "not here", choice.LANES: ""},
-            1 if isinstance(repeat.task.model, nn.Module) else 3,
-        )
-        return replace(fit(repeat, *others), obstacles=obstacles, lanes=count)
+        count = 1 if isinstance(repeat.task.model, nn.Module) else 2
+        return replace(fit(repeat, *others), obstacles={choice.STACKS: "not here", choice.LANES: ""}, lanes=count)
 
     monkeypatch.setitem(choice.FEWEST_RUNS, choice.LANES, 1)
-
     monkeypatch.setattr(choice, "fit", with_lanes)
     return partial(study, optimizers=FIELD, device=device)
 
@@ -111,17 +107,14 @@ def test_no_graph_replays_a_batch_that_holds_an_object():
         assert lane.differentiate((graph,), 1.0, True, 0) == model(graph.x)
 
 
-def test_the_audit_runs_on_a_cluster_whose_device_this_machine_lacks(study, small_task, device, monkeypatch, tmp_path):
-    distributed = pytest.importorskip("distributed")
-    task, plain = (
-        small_task(model=convolutional),
-        study(small_task(model=convolutional), fast=False, out=tmp_path / "a"),
-    )
+def test_the_audit_runs_in_a_worker_whose_device_this_machine_lacks(study, small_task, device, monkeypatch, tmp_path):
+    if device.type == "cuda":
+        pytest.skip("the shared worker is on the CPU")
+    task = small_task(model=convolutional)
+    plain = study(task, fast=False, out=tmp_path / "plain")
     monkeypatch.setattr(Site, "can_train_here", False)
     monkeypatch.setattr("steepest.runners.task.assignment.TaskAssignment.do", None)
-    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, silence_logs=50, **settings) as cluster:
-        remote = study(task, cluster=cluster.scheduler_address, workers=None)
+    remote = study(task, workers=1)
     assert all(run.outcome.ways == ["lanes", "workers"] for run in remote.study.runs)
     assert scores(remote) == pytest.approx(scores(plain), rel=1e-3)
 

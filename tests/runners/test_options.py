@@ -210,7 +210,7 @@ def test_the_checks_take_few_passes_through_the_model(study, small_task, blobs, 
 
     study(small_task(loss=loss, val=blobs(40, 1), test=blobs(40, 2)), ["adam", "sgd"], dry_run=True)
     passes = (tmp_path / "passes").read_text()
-    assert passes.count("t") <= 7 + 4 * 2  # Each optimizer takes four.
+    assert passes.count("t") <= 13 + 4 * 2  # Each optimizer takes four. A slow model gets six fewer for timing.
     assert passes.count("e") <= 3 + 2  # Each split's extreme labels are tried, and the held-out ones are scored.
 
 

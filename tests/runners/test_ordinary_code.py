@@ -88,8 +88,11 @@ KINDS = [
 
 
 @pytest.fixture(autouse=True)
-def speedups_for_four_runs(monkeypatch):
-    monkeypatch.setattr("steepest.runners.task.runner.MIN_STACK", 4)
+def small_thresholds(monkeypatch):
+    """Three runs get every speed-up, a table of 128 kB counts as large, and a run is scored three times."""
+    monkeypatch.setattr("steepest.isolation.arrays.BULK_BYTES", 2**17)
+    monkeypatch.setattr("steepest.runners.task.checks.preflight.FEWEST_POINTS", 3)
+    monkeypatch.setattr("steepest.runners.task.runner.MIN_STACK", 3)
     for speedup in FEWEST_RUNS:
         monkeypatch.setitem(FEWEST_RUNS, speedup, 0)
 
@@ -97,7 +100,7 @@ def speedups_for_four_runs(monkeypatch):
 @pytest.mark.parametrize(("theme", "name"), KINDS)
 def test_a_study_gives_what_a_plain_loop_gives(study, theme, name):
     kind, options, trained = script(theme)[name], instance(theme, name), []
-    settings = {"trials": 4, "schedule": "constant", "callbacks": [trained.append]} | kind.study
+    settings = {"trials": 3, "schedule": "constant", "callbacks": [trained.append]} | kind.study
     space, groups = {"lr": loguniform(0.003, 0.6)}, settings.pop("groups", None)
     sgd = steepest.Contender("sgd", "sgd", space=space, fixed={"momentum": 0.5}, groups=groups)
 

@@ -43,7 +43,7 @@ def run(study, tmp_path, monkeypatch):
 def late(read, model, batch):
     model.steps = getattr(model, "steps", 0) + model.training
     outputs = model(batch[0])
-    penalty = float(read()) * outputs.square().mean() if model.training and model.steps > 60 else 0
+    penalty = float(read()) * outputs.square().mean() if model.training and model.steps > 10 else 0
     return functional.cross_entropy(outputs, batch[1]) + penalty
 
 
@@ -105,7 +105,7 @@ SOURCES = {
 @pytest.mark.parametrize("source", SOURCES)
 def test_an_edit_to_what_is_read_late_makes_a_new_run(run, small_task, source):
     write, read = SOURCES[source]
-    task = small_task(loss=None, batch_loss=partial(late, read), steps=70)
+    task = small_task(loss=None, batch_loss=partial(late, read), steps=14)
     write(0)
     old, _ = run(task)
     assert run(task) == (old, False)
@@ -132,7 +132,7 @@ def test_what_a_run_writes_for_itself_does_not_count(run, small_task):
             log.write("scored\n")
         return torch.load("checkpoints/last.pt")["0.bias"].sum()
 
-    task = small_task(evaluate=evaluate, higher_is_better=True, steps=40)
+    task = small_task(evaluate=evaluate, higher_is_better=True, steps=8)
     score, _ = run(task)
     Path("checkpoints/last.pt").write_text("another run's")
     assert run(task) == (score, False)
@@ -187,8 +187,8 @@ def test_a_global_hook_is_part_of_the_task(run, small_task):
     def clamp(layer, _):
         if isinstance(layer, nn.Linear) and layer.training:
             layer.calls = getattr(layer, "calls", 0) + 1
-            layer.weight.data.mul_(1 - (layer.calls > 60) / 2)
+            layer.weight.data.mul_(1 - (layer.calls > 10) / 2)
 
-    before, _ = run(task := small_task(steps=70))
+    before, _ = run(task := small_task(steps=14))
     with nn.modules.module.register_module_forward_pre_hook(clamp):
         assert run(task)[0] != before

@@ -67,7 +67,7 @@ def pseudo_labels_written_into_the_data_set():
     return _relabelling(lambda model, data: data.y.copy_(model.head(model.features(data.x)).argmin(1)))
 
 
-@kind()
+@kind(trials=10)
 def curriculum_that_only_good_runs_reach():
     def harden(model, data):
         if cross_entropy(model.head(model.features(data.x)), data.y) < 0.25:
@@ -76,12 +76,12 @@ def curriculum_that_only_good_runs_reach():
     return _relabelling(harden)
 
 
-@kind(workers=1)
+@kind(trials=10, workers=1)
 def the_same_curriculum_in_workers():
     return curriculum_that_only_good_runs_reach()
 
 
-@kind()
+@kind(trials=10)
 def the_same_curriculum_in_a_global():
     class Levelled(Scaled):
         def __getitem__(self, row):

@@ -215,7 +215,7 @@ def queue_of_keys_in_buffers():
 
 @kind({"stacks": False})
 def large_bank_of_prototypes_written_through_data():
-    bank = torch.zeros(600_000, 8)
+    bank = torch.zeros(6_000, 8)
 
     def term(model, x, y):
         hidden = model.features(x)

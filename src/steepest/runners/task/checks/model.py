@@ -108,14 +108,14 @@ def _check_odd_rows(repeat: Repeat, model: nn.Module, split: str, source: Exampl
                 )
 
 
-def probe_gradients(engine: Engine) -> tuple[list[float], float, float]:
-    """Put two batches through the untrained model, forwards and backwards.
+def probe_gradients(engine: Engine, seconds: float = 0) -> tuple[list[float], float, float]:
+    """Put two batches through the untrained model, forwards and backwards, or up to eight within `seconds`.
 
     Returns:
         Each batch's loss and the norm of its gradient; the seconds for a batch; and the part of those that reads it.
     """
-    batches, numbers, totals, readings = engine.repeat.training_batches(), [], [], []
-    for step in range(2):
+    batches, numbers, totals, readings = engine.repeat.training_batches(), list[float](), list[float](), []
+    while (step := len(totals)) < 2 or (step < 8 and sum(totals) < seconds):
         started = time.perf_counter()
         batch = next(batches)
         readings.append(time.perf_counter() - started)

@@ -121,12 +121,12 @@ class Preflight:
             self.fit = choice.fit(repeat, self.site, bool(self.data.gathered))
         self.is_large = self.fit.weight_bytes > LARGE_BYTES
         with self.fresh() as repeat:
-            first, _, _ = probe_gradients(Engine(repeat))
+            first, batch_seconds, reading_seconds = probe_gradients(Engine(repeat), seconds=0.05)
         with self.fresh() as repeat:
             started, engine = time.perf_counter(), Engine(repeat)
             self.longest_pause = time.perf_counter() - started
             self.parameters = sum(tensor.numel() for tensor in engine.parameters if tensor.requires_grad)
-            numbers, batch_seconds, reading_seconds = probe_gradients(engine)
+            numbers, _, _ = probe_gradients(engine)
             if self.data.is_repeatable and not math.isclose(first[0], numbers[0], rel_tol=1e-6):
                 raise SteepestError(
                     "Training is not repeatable: the same seeds gave two different losses. Draw random numbers from "

@@ -1,5 +1,6 @@
 """Many runs of a small model under `vmap`, which pays PyTorch's cost per operation once for all of them."""
 
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -7,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from steepest.errors import SteepestError
 from steepest.runners.task.engine import Engine, Measure, clipping_factor
-from steepest.runners.task.speedups.stacked_calls import CheckedStackedCalls, StackedCalls
 from steepest.runners.task.workload import Repeat, weights
-from steepest.torch_internals import tensor_tables
+from steepest.torch_internals import is_under_vmap, tensor_tables
 
 
 class StackedEngine(Engine):
@@ -60,7 +61,7 @@ class StackedEngine(Engine):
 
     def apply(self, measure: Measure, batch: Any) -> Any:
         def one(*row: Tensor) -> Any:
-            with self._holding(row), CheckedStackedCalls(self.own) if self.is_audited else StackedCalls():
+            with self._holding(row), _RefuseMisledCode(self.own) if self.is_audited else nullcontext():
                 return measure(self.model, batch)
 
         return torch.vmap(one, randomness="same")(*self.stacked)
@@ -78,6 +79,26 @@ class StackedEngine(Engine):
         norms = torch.stack([row.norm(dim=1) for row in rows]).norm(dim=0)
         for row in rows:
             row.mul_(clipping_factor(norms, limit)[:, None])
+
+
+class _RefuseMisledCode(TorchFunctionMode):
+    """Objects to code that a stack silently misleads, which may not show at the audit's learning rate."""
+
+    def __init__(self, unstacked: list[Tensor]) -> None:
+        super().__init__()
+        self.unstacked = set(map(id, unstacked))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        attribute = func.__self__.__name__ if getattr(func, "__name__", "") == "__get__" else None
+        if attribute in ("requires_grad", "grad", "grad_fn", "is_leaf"):  # vmap answers as if there were no autograd.
+            asker = sys._getframe(1).f_globals.get("__name__", "")
+            if is_under_vmap(args[0]) and not asker.startswith("torch."):
+                raise SteepestError(f"the task reads a tensor's {attribute}, which a stack hides")
+        elif attribute in (None, "data", "T", "mT"):
+            given = (arg if isinstance(arg, list | tuple) else [arg] for arg in (*args, *(kwargs or {}).values()))
+            if any(id(part) in self.unstacked for parts in given for part in parts):
+                raise SteepestError("the task keeps one of the model's tensors in a variable of its own")
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager
