@@ -107,14 +107,15 @@ def test_no_graph_replays_a_batch_that_holds_an_object():
         assert lane.differentiate((graph,), 1.0, True, 0) == model(graph.x)
 
 
-def test_the_audit_runs_in_a_worker_whose_device_this_machine_lacks(study, small_task, device, monkeypatch, tmp_path):
-    if device.type == "cuda":
-        pytest.skip("the shared worker is on the CPU")
+def test_the_audit_runs_on_a_cluster_whose_device_this_machine_lacks(study, small_task, device, monkeypatch, tmp_path):
+    distributed = pytest.importorskip("distributed")
     task = small_task(model=convolutional)
     plain = study(task, fast=False, out=tmp_path / "plain")
     monkeypatch.setattr(Site, "can_train_here", False)
     monkeypatch.setattr("steepest.runners.task.assignment.TaskAssignment.do", None)
-    remote = study(task, workers=1)
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, silence_logs=50, **settings) as cluster:
+        remote = study(task, cluster=cluster.scheduler_address, workers=None)
     assert all(run.outcome.ways == ["lanes", "workers"] for run in remote.study.runs)
     assert scores(remote) == pytest.approx(scores(plain), rel=1e-3)
 

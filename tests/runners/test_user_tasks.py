@@ -55,9 +55,10 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_the_same_data_gives_the_same_result(once, small_task, blobs, form):
-    assert once(small_task(train=FORMS[form](*blobs()))).curves == once(small_task()).curves
+def test_every_form_of_the_same_data_gives_the_same_result(once, small_task, blobs):
+    expected = once(small_task()).curves
+    for name, form in FORMS.items():
+        assert once(small_task(train=form(*blobs()))).curves == expected, name
 
 
 def test_data_too_large_for_memory_is_read_as_it_goes(once, small_task, blobs, monkeypatch, tmp_path):

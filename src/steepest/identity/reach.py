@@ -47,6 +47,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
 
 
+@lru_cache(maxsize=4096)
 def outline(code: CodeType) -> tuple[Any, ...]:
     """Return the instructions, without the line number that Python 3.13 stores in the body of a class."""
     steps = [(instruction.opname, instruction.argval) for instruction in _instructions(code)]
