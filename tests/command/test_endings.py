@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from steepest.runners.command.finished import Finished
 from steepest.runners.command.outcomes import account, outcome_of
 from steepest.runners.command.scoring import Scoring
 from steepest.runners.divergence import has_diverged, weights_to_watch
@@ -75,6 +76,12 @@ def test_a_run_that_was_cut_short_has_failed(run, shell, ending, cause):
 )
 def test_a_script_may_end_as_it_chooses_and_its_helpers_may_fail(run, shell, ending):
     assert outcome_of(run(shell, ending), SCORING).val == 1
+
+
+def test_a_run_whose_worker_was_lost_has_failed(tmp_path):
+    outcome = outcome_of(Finished(tmp_path, -9, lost="Two workers died on this run."), SCORING)
+    assert outcome.status == "failed"
+    assert outcome.error.startswith("Two workers died")
 
 
 def test_only_the_terminal_is_shown_the_output(run):

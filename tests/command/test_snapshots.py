@@ -239,11 +239,11 @@ def test_secrets_are_only_in_files_that_no_one_else_can_read(told, write, monkey
     assert (told.folder / "report.html").exists()
 
 
-def test_a_dry_run_may_save_over_what_its_study_made(told, no_pages, monkeypatch, tmp_path):
+def test_a_dry_run_knows_its_studys_runs_and_may_save_over_what_they_made(told, no_pages, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     told.compare()
     starts = told.starts
-    told.compare(dry_run=True)
+    assert told.compare(["a", "bb", "ccc"], dry_run=True).runs == 1
     assert told.starts == starts + 1
 
 
