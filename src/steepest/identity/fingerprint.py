@@ -87,6 +87,8 @@ class _Walker:
             self.write("tuple", len(value))
             for part in value:
                 self.feed(part)
+        elif type(value) is slice:  # The same holds for slices from Python 3.14 on.
+            self.feed(("slice", value.start, value.stop, value.step))
         elif isinstance(value, bytes | bytearray | memoryview):
             self.write("bytes", len(value))
             self.hash.update(value)
