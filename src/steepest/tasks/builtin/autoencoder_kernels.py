@@ -1,6 +1,6 @@
 """CPU kernels for the papers' autoencoder, whose layers have too few channels to fill torch's vector kernels.
 
-They work on eight images at once. One array, `maps`, has a row for each activation of the network and a column for
+They work on sixteen images at once. One array, `maps`, has a row for each activation of the network and a column for
 each image. Every convolution joins a patch of a narrow map to one pixel of a wide map, so its forward pass and both
 its gradients are the same sum of products, over different tables of row numbers.
 """
@@ -146,7 +146,7 @@ def _narrowing_back(layer: Layer, arrays: tuple[np.ndarray, ...]) -> None:
 def forward(
     network: Network, weights: np.ndarray, images: np.ndarray, outputs: np.ndarray, kept: np.ndarray, chosen: np.ndarray
 ) -> None:
-    """Fill `outputs`, short of the last bias and the tanh. Each eight images take the next `kept` and `chosen`."""
+    """Fill `outputs`, short of the last bias and the tanh. Each block of images takes the next `kept` and `chosen`."""
     for block, start in enumerate(range(0, len(images), IMAGES)):
         maps, choices, results = kept[block % len(kept)], chosen[block % len(kept)], outputs[start : start + IMAGES]
         maps[: network.padded].fill(0)

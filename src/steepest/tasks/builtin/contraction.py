@@ -1,4 +1,4 @@
-"""A sum of products over tables of row numbers, for arrays with one column for each of eight images."""
+"""A sum of products over tables of row numbers, for arrays with one column for each of sixteen images."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from steepest.tasks.builtin.pooling_kernels import intrinsic
 
-IMAGES = 8
+IMAGES = 16
 TILE = 4, 3  # These twelve sums stay in registers.
 
 
