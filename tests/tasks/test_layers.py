@@ -8,7 +8,7 @@ from torch import func, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from steepest.tasks.builtin import models, pooling_kernels
+from steepest.tasks.builtin import pooling_kernels
 from steepest.tasks.builtin.layers import Convolution, PooledConvolution, UpsampledConvolution
 
 quick = settings(max_examples=40, deadline=None, derandomize=True)
@@ -134,17 +134,4 @@ def test_pooling_does_not_hide_nan():
 
 def test_kernels_run_with_nowhere_to_cache_them(monkeypatch):
     monkeypatch.setattr("numba.core.caching.CacheImpl._locator_classes", [])
-    assert pooling_kernels.kernel(lambda number: number + 1)(1) == 2
-
-
-@pytest.mark.parametrize(("code", "shape"), [(4, (5, 1, 28, 12)), (8, (19, 3, 4, 8)), (4, (80, 3, 32, 32))])
-def test_fused_autoencoder(code, shape):
-    torch.manual_seed(0)
-    model, images = models.autoencoder(code, shape[1]), torch.rand(shape)
-    for bias in list(model.parameters())[1::2]:
-        nn.init.normal_(bias, 0.05, 0.1)
-    plain = nn.Sequential(*(in_torchs_layers(layer) if isinstance(layer, nn.Conv2d) else layer for layer in model))
-    assert "FusedAutoencoder" in model(images).grad_fn.next_functions[0][0].name()
-    assert_near(derivatives(model, images), derivatives(plain, images), 1e-3)
-    with torch.no_grad():
-        assert_near([model(images)], [plain(images)], 1e-5)
+    assert pooling_kernels._kernel(lambda number: number + 1)(1) == 2

@@ -6,10 +6,10 @@ from functools import partial
 from inspect import signature
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from steepest.errors import SteepestError, require_count, unknown
-from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE
+from steepest.files import DEFAULT_FOLDER, SUITE_FILE
 from steepest.papers.protocols import PAPERS, Paper, pick_columns
 from steepest.study.storage import folders
 

@@ -81,21 +81,3 @@ class UpsampledConvolution(Convolution):
         blocks = functional.conv2d(images, kernels, bias, padding=1).movedim(-3, -1)
         pixels = blocks.unflatten(-1, (2, 2, outputs)).transpose(-4, -3).flatten(-5, -4).flatten(-3, -2)
         return pixels[..., 1:-1, 1:-1, :].movedim(-1, -3)
-
-
-class Autoencoder(nn.Sequential):
-    """The layers of `models.autoencoder`, which run as one operation where the CPU kernels apply."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        parameters = list(self.parameters())
-        if not (
-            len(self) == 8  # A slice of it is of this class too.
-            and _kernels_apply(input, *parameters)
-            and not input.requires_grad
-            and input.shape[2] % 4 == input.shape[3] % 4 == 0
-        ):
-            return super().forward(input)
-        from steepest.tasks.builtin.fused_autoencoder import FusedAutoencoder
-
-        outputs = FusedAutoencoder.apply(self[:-1], torch.is_grad_enabled(), input, *parameters)
-        return outputs.tanh_()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from steepest.tasks.builtin.layers import Autoencoder, Convolution, PooledConvolution, UpsampledConvolution
+from steepest.tasks.builtin.layers import Convolution, PooledConvolution, UpsampledConvolution
 
 Shape = tuple[int, int, int]  # channels, height, width
 
@@ -61,7 +61,7 @@ def autoencoder(code_channels: int, channels: int) -> nn.Sequential:
         *(UpsampledConvolution(code_channels, 32), nn.ReLU()),
         *(UpsampledConvolution(32, channels), nn.Tanh()),
     ]
-    return _initialised_as_in_keras(Autoencoder(*encoder, *decoder))
+    return _initialised_as_in_keras(nn.Sequential(*encoder, *decoder))
 
 
 def tato_cnn(shape: Shape, classes: int) -> nn.Sequential:

@@ -9,25 +9,26 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import extending, njit, types
+from numba import njit, types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 LANES = 32  # a patch is read in segments of this many numbers,
 GROUP = 3  # and this many segments are summed at once: few enough to stay in registers
 STOPPED = 4  # in place of a position in the 2×2 window, where the ReLU gave zero
 TILE_WINDOWS = 48  # small images are taken several at a time, to make the lists worth their set-up
 
-intrinsic: Any = extending.intrinsic  # its callers leave out the first argument, which its annotations do not know
+_intrinsic: Any = intrinsic  # its callers leave out the first argument, which its annotations do not know
 
 
-def kernel(function: Any) -> Any:
-    compiled = njit(nogil=True, error_model="numpy")(function)
+def _kernel(function: Any) -> Any:
+    kernel = njit(nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # a read-only install and home folder leave nowhere to cache it
-        compiled.enable_caching()
-    return compiled
+        kernel.enable_caching()
+    return kernel
 
 
-@intrinsic
+@_intrinsic
 def _add_weighted(
     typing: Any, target: Any, places: Any, source: Any, origins: Any, offsets: Any, weights: Any, count: Any
 ) -> Any:
@@ -62,7 +63,7 @@ def _add_weighted(
     return types.none(target, places, source, origins, offsets, weights, count), generate
 
 
-@kernel
+@_kernel
 def pool(images: np.ndarray, pooled: np.ndarray, chosen: np.ndarray) -> None:
     """ReLU of each window's maximum, and which of its positions that was. Like torch: the first of equals, or a NaN."""
     count, height, width, channels = pooled.shape
@@ -81,7 +82,7 @@ def pool(images: np.ndarray, pooled: np.ndarray, chosen: np.ndarray) -> None:
                     values[k], positions[k] = best, position
 
 
-@kernel
+@_kernel
 def backward(
     images: np.ndarray,
     padding: int,
@@ -158,7 +159,7 @@ def backward(
                 _copy(padded_gradient[start : start + width * channels], image_gradient[n, y].reshape(-1))
 
 
-@kernel
+@_kernel
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
     for i in range(len(source)):  # a slice assignment would check for overlap and divide for each element
         target[i] = source[i]
