@@ -17,6 +17,7 @@ from steepest.papers.protocols import SOYDANER
 from steepest.papers.reproduction import Reproduction
 from steepest.report.blocks import Table
 from steepest.report.markup import to_markdown
+from steepest.tasks.catalog import DATA_SETS, MODELS
 
 PAGE, FIGURES = Path(__file__).with_name("papers.md"), Path(__file__).with_name("papers.json")
 RESULTS = re.compile(r"(?<=<!-- results: written by refresh_papers.py -->\n).*(?=<!-- end of results -->)", re.DOTALL)
@@ -32,9 +33,25 @@ def paper_results(paper, figures):
         for table in tables.agreement_table(findings), *tables.claims_table(findings):
             yield markdown(table, table.caption if paper is SOYDANER else "")
         yield markdown(machines(findings), LEGEND if paper is SOYDANER else "")
-    for column, measured in findings.items():
-        yield f"### {column.title}\n"
-        yield markdown(tables.column_table(paper, column, measured), " ".join(measured.notes))
+    for place in dict.fromkeys(column.place for column in findings):
+        columns = {column: measured for column, measured in findings.items() if column.place == place}
+        parts = {column: tables.column_table(paper, column, measured) for column, measured in columns.items()}
+        if all(len(part.columns) == 3 and len(part.rows) == len(paper.optimizers) for part in parts.values()):
+            yield f"### {place}: test loss on {DATA_SETS[next(iter(columns)).data_set]}\n"
+            notes = (f"{column.title}: {note}" for column, measured in columns.items() for note in measured.notes)
+            yield markdown(side_by_side(parts), " ".join(notes))
+            continue
+        for column, part in parts.items():
+            yield f"### {column.title}\n"
+            yield markdown(part, " ".join(columns[column].notes))
+
+
+def side_by_side(parts):
+    """Join the tables of columns that each have one figure of the paper's and one of ours."""
+    headings = [heading for column in parts for heading in (f"{MODELS[column.model]}, paper", "ours")]
+    lines = zip(*(part.rows for part in parts.values()), strict=True)
+    rows = [[line[0][0], *(cell for row in line for cell in row[1:])] for line in lines]
+    return Table(["optimizer", *headings], rows, "l" + "r" * len(headings))
 
 
 def markdown(table, caption):
@@ -42,11 +59,12 @@ def markdown(table, caption):
 
 
 def machines(findings):
-    titles = {}
+    columns = {}
     for column, measured in findings.items():
         setting = "; ".join(f"{name}: {value}" for name, value in measured.environment.items())
-        titles.setdefault(setting, []).append(column.title)
-    return Table(["measured with", "columns"], [[setting, "; ".join(each)] for setting, each in titles.items()], "ll")
+        columns.setdefault(setting, []).append(column)
+    rows = [[setting, tables.name_columns(alike)] for setting, alike in columns.items()]
+    return Table(["measured with", "columns"], rows, "ll")
 
 
 def refreshed(page, figures):

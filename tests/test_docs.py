@@ -24,6 +24,11 @@ def test_links_resolve(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_begins_with_its_title(page):
+    assert page.read_text("utf-8").startswith("# ")
+
+
 def test_the_reference_is_that_of_the_docstrings():
     script = runpy.run_path(str(ROOT / "docs" / "refresh_reference.py"))
     assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/refresh_reference.py"

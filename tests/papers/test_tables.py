@@ -73,6 +73,16 @@ def test_every_cell_without_a_figure_is_named():
     assert tables.not_run(TATO, {}) == "Not run (4 cells): Figure 1."
 
 
+def test_columns_with_one_finding_share_a_row_of_claims():
+    rises, falls = (measured(sgd=[score], momentum=[0.5], nesterov=[0.9]) for score in (0.1, 0.7))
+    columns = [column for column in SOYDANER.columns if column.place in ("Table 5", "Table 6")]
+    [claims] = tables.claims_table(dict.fromkeys(columns, rises) | {columns[1]: falls})
+    assert [row[1:] for row in claims.rows if row[0] == "Momentum improves on SGD"] == [
+        ["CNN-1 and CNN-3 of Table 5; Table 6", "too few repeats to test; as claimed"],
+        ["CNN-2 of Table 5", "too few repeats to test; not so against momentum"],
+    ]
+
+
 def test_the_manual_shows_the_measured_figures():
     page, figures = (DOCS / "papers.md").read_text("utf-8"), json.loads((DOCS / "papers.json").read_text("utf-8"))
     refreshed = runpy.run_path(str(DOCS / "refresh_papers.py"))["refreshed"]

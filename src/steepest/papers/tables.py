@@ -1,6 +1,7 @@
 """Sets our figures beside the published ones, for the report and the manual alike."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 
 from scipy.stats import spearmanr
@@ -8,7 +9,7 @@ from scipy.stats import spearmanr
 from steepest.analysis.words import count, listing
 from steepest.papers.claims import CLAIMS
 from steepest.papers.measured import Measured, higher_is_better
-from steepest.papers.protocols import TATO, Column, Paper, published
+from steepest.papers.protocols import PAPERS, Column, Paper, published
 from steepest.report.blocks import MISSING, Cell, Table
 from steepest.tasks.catalog import MODELS
 
@@ -116,20 +117,33 @@ def agreement_table(findings: Findings, links: Mapping[Column, str] | None = Non
     return Table(headings, rows, "lrrrlll", caption)
 
 
+def name_columns(columns: Sequence[Column]) -> str:
+    """Name columns briefly, as in "CNN-1 and CNN-3 of Table 5; Table 6"."""
+    parts = []
+    for place in dict.fromkeys(column.place for column in columns):
+        models = [MODELS[column.model] for column in columns if column.place == place]
+        in_all = sum(column.place == place for paper in PAPERS.values() for column in paper.columns)
+        parts.append(place if len(models) == in_all else f"{listing(models)} of {place}")
+    return "; ".join(parts)
+
+
 def claims_table(findings: Findings) -> Iterator[Table]:
-    """List how each claim fares in each column that bears on it. There is no table if no column does."""
+    """List each claim's findings, with the columns that gave each. There is no table if no column bears on a claim."""
+    alike = defaultdict(list)
+    for claim in CLAIMS:
+        for column in claim.columns:
+            if column in findings and (finding := claim.finding(findings[column])):
+                alike[claim.text, finding, findings[column].odd_data].append(column)
     rows = [
-        [claim.text, _marked(column.place if column in TATO.columns else column.title, findings[column]), finding]
-        for claim in CLAIMS
-        for column in claim.columns
-        if column in findings and (finding := claim.finding(findings[column]))
+        [text, _marked(name_columns(columns), findings[columns[0]]), finding]
+        for (text, finding, _), columns in alike.items()
     ]
     caption = (
         "A claim holds if every gap that it implies is shown by simultaneous 95% intervals over paired repeats, and is "
-        "contradicted if one is shown to go the other way. Each row is tested by itself."
+        "contradicted if one is shown to go the other way. Each column is tested by itself."
     )
     if rows:
-        yield Table(["claim", "column", "finding"], rows, "lll", caption)
+        yield Table(["claim", "columns", "finding"], rows, "lll", caption)
 
 
 def cells_run(findings: Findings) -> int:
