@@ -87,9 +87,38 @@ def test_an_optimizer_with_only_short_runs_is_asked_about(judged, words, log):
     assert judged(table, shorter="skip").verdict is None
 
 
-def test_lengths_that_a_state_or_the_user_explains(judged, scores, log):
+@pytest.mark.parametrize("length", ["epoch", "last_epoch", "epochs trained"])
+def test_a_tracker_calls_a_short_run_finished_too(judged, log, length):
+    ends = log[log.epoch == log.optimizer.map({"adamw": 3, "sgd": 1})].drop(columns=["mystery", "lr"])
+    with pytest.raises(SteepestError, match="a run of sgd that made fewer steps"):
+        judged(ends.assign(state="finished").rename(columns={"epoch": length}).to_csv())
+
+
+def test_a_run_that_diverged_in_its_warm_up_counts_with_its_replicates(judged, log):
+    log = log.assign(lr=0.1 * (1 + log.epoch.clip(upper=2)), run=log.seed)
+    lost = (log.optimizer == "sgd") & (log.seed == 3)
+    log.loc[lost & (log.epoch == 1), "val_loss"] = float("inf")
+    higher = log[~lost].assign(lr=log.lr * 2, run=log.run + 4, val_loss=log.val_loss + 9)
+    results = judged(pd.concat([log[~lost | (log.epoch < 2)], higher]).to_csv())
+    assert (results.verdict.winner, results.recommended["sgd"]) == (None, {"lr": 0.3})
+    assert len(results.study.summary.findings["sgd"].scores) == 4
+
+
+@pytest.mark.parametrize("label", ["seed", "run"])
+def test_a_log_over_time_is_neither_averaged_nor_taken_for_runs(judged, log, label):
+    table = log.drop(columns=["lr", "mystery"]).rename(columns={"epoch": "wall_time", "seed": label})
+    with pytest.raises(SteepestError, match="points of a curve over wall_time"):
+        judged(table.to_csv())
+
+
+def test_a_few_points_of_one_curve_are_no_replicates(judged):
+    curves = [(name, n * gap, 1 + 1 / n) for name, gap in (("adamw", 100), ("sgd", 128)) for n in range(1, 5)]
+    assert judged([("optimizer", "step", "val_loss"), *curves], shorter="keep").verdict is None
+
+
+def test_lengths_that_the_user_explains(judged, scores, log):
     ends = log[log.epoch == 3].drop(columns=["mystery", "epoch"])
-    assert scores(judged(ends.assign(epoch=10 + ends.seed, state="finished").to_csv())) == ENDS  # early stopping
+    assert scores(judged(ends.assign(epoch=10 + ends.seed).to_csv(), shorter="keep")) == ENDS  # early stopping
     sizes = ends.optimizer.map({"adamw": 32, "sgd": 128})
     assert scores(judged(ends.assign(batch_size=sizes, step=12800 // sizes).to_csv(), shorter="keep")) == ENDS
 

@@ -219,6 +219,38 @@ def test_rates_join_however_they_are_spelled_and_slips_are_refused(judged, score
 
 def test_one_data_set_of_several(judged, scores):
     assert scores(judged(swept("dataset", ["a", "b"]), where={"dataset": "b"})) == LOSSES
+    with pytest.raises(SteepestError, match="Judge one at a time"):
+        judged(swept("dataset", ["a", "b"]), settings=[])
+    labelled = [("optimizer", "seed", "model", "val_loss"), *((n, s, f"{n}{s}.pt", loss) for n, s, loss in RUNS)]
+    assert scores(judged(labelled, settings=[])) == LOSSES
+
+
+@pytest.mark.parametrize(
+    ("columns", "usual", "lost", "has_seeds"),
+    [
+        (["exit_code"], [0], [1], True),
+        (["exit_code"], [0], [1], False),
+        (["exit_code", "weights"], [0, 1000], [1, ""], True),
+        (["lr"], [0], [0.05], True),  # A tracker keeps the last value of a schedule.
+    ],
+)
+def test_a_measurement_never_parts_diverged_runs_from_their_replicates(judged, columns, usual, lost, has_seeds):
+    rows = [(seed, name, *usual, loss) for name, seed, loss in RUNS]
+    rows += [
+        row for seed in (4, 5, 6) for row in [(seed, "adam", *usual, 1.3 + seed / 99), (seed, "muon", *lost, "nan")]
+    ]
+    table = [row if has_seeds else row[1:] for row in [("seed", "optimizer", *columns, "val_loss"), *rows]]
+    with pytest.raises(SteepestError, match=f"settings or measurements: {columns[0]}.* --setting none"):
+        judged(table)
+    assert judged(table, settings=[]).verdict.leader == "adam"
+
+
+def test_a_learning_rate_that_diverges_is_a_setting(judged, scores):
+    table = [row if row[2] != 1 else (*row[:3], "nan") for row in swept("lr", [1, 0.1])]
+    assert scores(judged(table)) == LOSSES
+    assert judged([(row[0], *row[2:]) for row in table]).recommended["muon"] == {"lr": 0.1}
+    with pytest.raises(SteepestError, match="Row 2 has no number for lr"):
+        judged([row if row[2] != 1 else (*row[:2], "", "nan") for row in table])
 
 
 @pytest.mark.parametrize("column", ["wd", "per_device_train_batch_size", "zeta", "train_size", "loss_weight"])

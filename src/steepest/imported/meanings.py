@@ -25,7 +25,8 @@ _ROLES: dict[Role, str] = {
     "optimizer": r"(.* )?(optimi[sz]er|optim|opt)( (name|type|class|cls|target))?",
     "seed": r"(.* )?(seed|random state)( (id|no|number|value))?|repeat|repetition|replicate|rep|fold",
     "state": r"(run |trial )?(state|status)",
-    "length": r"(trainer |train |training )?(global )?(step|epoch|iter|iteration)( num)?|tokens|.* seen",
+    "length": r"(trainer |train |training )?(global |current |last |final |stopped )?(step|epoch|iter|iteration)"
+    r"( (num|idx|index))?|tokens|.* seen|(step|epoch|iter|iteration)s (done|run|trained|completed)",
     "run": r"(run|trial)( (id|uuid|number|no|name))?|id|uuid|number|(display )?name",
     "problem": r"(data ?set|task|benchmark|env|model|arch|architecture)( (name|id|name or path))?|metric|key|split",
     "setting": r"(.* )?(lr|learning ?rate|step ?size|wd|decay|momentum|nesterov|amsgrad|betas? ?\d?|eps|epsilon|bs|"

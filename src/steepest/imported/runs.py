@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,7 +57,7 @@ class Row(NamedTuple):
     optimizer: str
     settings: tuple[tuple[str, Any], ...]  # the items of a dict
     seed: Hashable  # Where no seed is given, a tuple stands for it, which pairs with no other run.
-    state: str  # as `state_of` gives it, or "short" if it made fewer steps than others for no stated reason
+    state: str  # as `state_of` gives it, or "short" if it made fewer steps than others
     score: float  # NaN if it has none
     number: int = 0  # in the table
 
@@ -106,11 +106,21 @@ def read_runs(table: pd.DataFrame, options: Options, has_nans: bool, notes: list
     if runs["seed"].isna().all():
         notes.append("No seeds are given, so each run is taken to have its own. If a column has them, use --seed.")
 
-    found = having(roles, "setting", "problem", "unknown") if options.settings is None else []
+    for name in having(roles, "problem"):
+        # If the user has named the settings, a value that no two optimizers share only labels its run.
+        is_label = options.settings is not None and table.groupby(name)[optimizer].nunique().max() == 1
+        if len(problems := sorted(map(str, set(map(value_of, table[name])) - {None}))) > 1 and not is_label:
+            raise SteepestError(
+                f"The runs differ in their {name}: {listing(problems, 12)}. Judge one at a time with --where "
+                f'"{name}={problems[0]}", or name it with --setting if the best of them should count.'
+            )
+
+    found = having(roles, "setting", "unknown") if options.settings is None else []
     found = [name for name in found if is_learning_rate(name) or len(set(map(value_of, set(table[name])))) > 1]
     runs, settings = logs.reduce_to_ends(runs, values_of(table, given or found), table, roles, notes)
-    _check_settings(settings, runs, roles)
+    _check_learning_rates(settings, runs)
     if found := [name for name in found if name in settings]:
+        _check_found_settings(settings, runs, known=having(roles, "setting"))
         notes.append(f"Taken as settings: {listing(found, 12)}. To choose others, use --setting.")
     return _to_rows(runs, settings), metric
 
@@ -178,31 +188,40 @@ def _read_outcomes(table: pd.DataFrame, score: str, states: list[str], empty: st
     return pd.DataFrame(columns).assign(is_scored=by_score != "blank", has_state=by_state != "blank")
 
 
-def _check_settings(settings: pd.DataFrame, runs: pd.DataFrame, roles: dict[str, Role]) -> None:
-    def count_groups(*names: str) -> int:
-        return len(set(zip(runs["optimizer"], *(settings[name] for name in names), strict=True)))
-
-    for name in settings.columns:
+def _check_learning_rates(settings: pd.DataFrame, runs: pd.DataFrame) -> None:
+    """Refuse a mistyped or empty learning rate, which would part a run from its replicates."""
+    for name in filter(is_learning_rate, settings.columns):
         values = settings[name]
-        if roles[name] == "problem" and len(problems := sorted(map(str, set(values) - {None}))) > 1:
-            raise SteepestError(
-                f"The runs differ in their {name}: {listing(problems, 12)}. Judge one at a time with --where "
-                f'"{name}={problems[0]}", or name it with --setting if the best of them should count.'
-            )
-        if is_learning_rate(name):  # A slip would part a run from its replicates, and merged cells would join others.
-            is_text = values.map(lambda value: bool(re.match(r"\w+$|[\[({]", str(value or ""))))
-            has_number = values.map(is_number)
-            is_slip = ~(has_number | is_text | (values.isna() & runs["has_state"])) & (runs["state"] == "finished")
-            is_slip &= has_number.groupby(runs["optimizer"]).transform("any")
-            refuse(settings, is_slip, f'has no number for {name}. Write one, or a word such as "default".')
+        is_text = values.map(lambda value: bool(re.match(r"\w+$|[\[({]", str(value or ""))))
+        has_number = values.map(is_number)
+        is_slip = ~(has_number | is_text | (values.isna() & runs["has_state"]))
+        is_slip &= runs["state"].isin(["finished", "diverged"]) & has_number.groupby(runs["optimizer"]).transform("any")
+        refuse(settings, is_slip, f'has no number for {name}. Write one, or a word such as "default".')
+
+
+def _check_found_settings(settings: pd.DataFrame, runs: pd.DataFrame, known: list[str]) -> None:
+    """Ask about columns that may have been measured. Taken as settings, they would hide the runs that went badly."""
+    known, unknown = settings.columns.intersection(known), settings.columns.difference(known, sort=False)
+
+    def count_groups(names: Iterable[str], *further: pd.Series) -> int:
+        return len(set(zip(runs["optimizer"], *(settings[name] for name in names), *further, strict=True)))
+
     # An unknown column is a setting if its values come again. If not, a search looks just like a measurement.
-    known = [name for name in settings.columns if roles[name] == "setting"]
-    most = max(count_groups(*known), len(runs) / 2)
-    if unclear := [name for name in settings.columns.drop(known) if count_groups(*known, name) > most]:
-        others = " ".join(f'--setting "{name}"' for name in settings.columns.drop(unclear))
+    most = max(count_groups(known), len(runs) / 2)
+    unclear = {name for name in unknown if count_groups([*known, name]) > most}
+    # A sweep runs a seed again with other settings, while a measurement only parts one setting's seeds from each other.
+    # Without seeds, an unknown column is in doubt if it only parts the runs that finished from those that did not.
+    has_seeds = runs["seed"].dropna().duplicated().any()
+    label = runs["seed"] if has_seeds else runs["state"]
+    for names in [*([name] for name in (settings.columns if has_seeds else unknown)), unknown]:
+        others = settings.columns.drop(names)
+        if count_groups(others, label) == count_groups(settings, label):
+            unclear |= {name for name in names if count_groups([*others, name]) > count_groups(others)}
+    if unclear:
+        others = " ".join(f'--setting "{name}"' for name in settings.columns if name not in unclear)
         raise SteepestError(
-            f"These columns differ between runs, and may be settings or measurements: {listing(unclear, 12)}. If they "
-            f"were measured, pass {others or '--setting none'}. If not, name every setting, each with --setting."
+            f"These columns differ between runs, and may be settings or measurements: {listing(sorted(unclear), 12)}. "
+            f"If they were measured, pass {others or '--setting none'}. If not, name every setting with --setting."
         )
 
 
