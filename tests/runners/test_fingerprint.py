@@ -131,6 +131,7 @@ def test_an_installed_package_counts_by_all_its_files_and_by_what_it_requires(tm
 
     before = digest({})
     assert digest({"zoo/models/net.py": "WIDTH = 2"}) != before
+    assert digest({"zoo/models/net.yaml": "width: 1"}) != (before := digest({"zoo/models/net.yaml": "width: 2"}))
     assert digest({"base-1.dist-info/METADATA": "Name: base\nVersion: 2"}) != before
     assert digest({"other-1.dist-info/METADATA": "Name: other\nVersion: 2"}) == before
 

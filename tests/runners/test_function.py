@@ -4,6 +4,7 @@ import copy
 import importlib
 import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -415,6 +416,19 @@ def test_a_file_that_the_function_names_counts_though_native_code_reads_it(count
     for value in 1, 2:
         with h5py.File("table.h5", "w") as file:
             file["x"] = [value]
+        assert [count(function), count(function)] == [2, 0]
+
+
+@pytest.mark.parametrize("shell", [False, True])
+def test_a_script_that_the_function_starts_counts(count, shell):
+    def function(run):
+        command = [sys.executable, "-S", Path("score.py")]
+        return train(run) + int(
+            subprocess.check_output(subprocess.list2cmdline(command) if shell else command, shell=shell)
+        )
+
+    for value in 1, 2:
+        Path("score.py").write_text(f"print({value})")
         assert [count(function), count(function)] == [2, 0]
 
 

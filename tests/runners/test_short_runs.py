@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 import steepest
 from steepest import Contender, Function, SteepestError
 from steepest.runners.task.assignment import TaskAssignment
+from steepest.torch_internals import process_hooks
 
 INPUTS = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
 TARGETS = INPUTS[:, :1] - INPUTS[:, 1:2].square()
@@ -225,3 +226,15 @@ def test_a_constant_rate_that_is_set_late_is_refused(study):
 
     with pytest.raises(SteepestError, match=r"From step 6 on, .* same learning rate whatever the run's is"):
         study(loss_of(train), ["adam"], lr=(0.01, 0.1))
+
+
+@pytest.mark.parametrize("schedule", [one_cycle, constant])
+def test_an_optimizer_of_the_functions_own_must_follow_the_runs_learning_rate(study, schedule):
+    def train(run, peak=None):
+        optimizer = torch.optim.Adam((model := network()).parameters(), run.settings["lr"])
+        return schedule(model, optimizer, peak or run.settings["lr"])
+
+    with pytest.raises(SteepestError, match=r"From step 1 on, .* same learning rate whatever the run's is"):
+        study(loss_of(partial(train, peak=3e-3)), ["adam"], lr=(0.01, 0.1))
+    assert len({run.outcome.test for run in study(loss_of(train), ["adam"], lr=(0.01, 0.1)).study.runs}) == 2
+    assert not process_hooks()

@@ -70,7 +70,7 @@ def module_stamp(name: str) -> str:
 
 @cache
 def package_stamp(name: str) -> str:
-    """Return a hash of an installed package's code and of the versions of all that it requires, without importing it.
+    """Return a hash of an installed package's code, configuration files and requirements, without importing it.
 
     `name` is the top-level import name. The hash of a package of the user's own is "".
     """
@@ -87,7 +87,7 @@ def package_stamp(name: str) -> str:
     digest = hashlib.sha256(ascii(_required_versions(name)).encode())
     for place in places:
         for file in sorted(place.rglob("*")) if place.is_dir() else [place]:
-            if file.suffix == ".py":
+            if file.suffix in (".py", ".json", ".yaml", ".yml", ".toml"):
                 digest.update(_read(file))
             elif file.suffix in (".so", ".pyd") and file.is_file():
                 digest.update(str(file.stat().st_size).encode())

@@ -5,6 +5,7 @@ Files are seen through Python's audit hook, so native code reads and writes unse
 
 import json
 import os
+import re
 import sys
 import tempfile
 import time
@@ -20,7 +21,7 @@ from typing import Any
 from steepest.errors import SteepestError
 from steepest.identity.environment import is_live
 from steepest.identity.readings import STATES, as_reading, file_states
-from steepest.identity.watching import is_search_for_modules, source_of
+from steepest.identity.watching import is_search_for_modules, source_of, watch_variables
 from steepest.origins import is_library_file
 from steepest.records import Reading
 
@@ -96,13 +97,11 @@ class Recorder:
         with ExitStack() as undo:
             undo.callback(os.chdir, self.folder)
             self.of_children = undo.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
-            for owner, name, wrap in (
-                (type(os.environ), "__getitem__", _noting_variables),
-                (sys, "argv", list if self.reads_argv else _NotedArguments),
-                (torch, "save", _noting_saves),
-            ):
-                undo.callback(setattr, owner, name, original := getattr(owner, name))
-                setattr(owner, name, wrap(original))
+            undo.callback(watch_variables(self._note_variable))
+            undo.callback(setattr, sys, "argv", sys.argv)
+            sys.argv = list(sys.argv) if self.reads_argv else _NotedArguments(sys.argv)
+            undo.callback(setattr, torch, "save", torch.save)
+            torch.save = _noting_saves(torch.save)
             _active.append(self)
             undo.callback(_active.remove, self)
             self.undo = undo.pop_all()
@@ -152,6 +151,9 @@ class Recorder:
             case "os.listdir" | "os.scandir" if _counts(name) and not is_search_for_modules():
                 if "shutil" not in map(_module, _callers()):
                     self.note(self._key("folder", name))
+            case "subprocess.Popen" | "os.system":  # The script of another process counts, but not what that reads.
+                for script in filter(_counts, re.findall(r"[^\s'\"]+\.(?:py|sh)\b", f"{name} {arguments[1:2]}")):
+                    self._note_file(script)
             case "os.mkdir" if not os.access(name, os.F_OK):  # With `exist_ok`, Python tries one that exists too.
                 written.add(os.path.abspath(name))
             case "os.remove" if arguments[1] < 0:
@@ -170,6 +172,10 @@ class Recorder:
 
     def _key(self, kind: str, path: str) -> str:
         return f"{kind}:{path if os.path.isabs(path) or os.getcwd() == self.folder else os.path.abspath(path)}"
+
+    def _note_variable(self, name: str) -> None:
+        if _recording() is self and name not in self.inputs.assigned and not is_live(name) and _is_users_variable():
+            self.note(f"variable:{name}")
 
     def _note_file(self, path: str) -> None:
         if os.path.isdir(path):
@@ -200,7 +206,7 @@ def _recording() -> Recorder | None:
     return _active[-1] if _active and None not in _active else None
 
 
-_EVENTS = {"open", "sqlite3.connect", "tempfile.mkdtemp", "tempfile.mkstemp"}
+_EVENTS = {"open", "sqlite3.connect", "subprocess.Popen", "os.system", "tempfile.mkdtemp", "tempfile.mkstemp"}
 _EVENTS |= {"os.listdir", "os.scandir", "os.mkdir", "os.remove", "os.rename", "os.putenv", "os.unsetenv"}
 
 
@@ -215,17 +221,6 @@ def _install_audit_hook() -> None:
                 recorder.on_event(event, os.fsdecode(name), arguments)
 
     sys.addaudithook(hook)
-
-
-def _noting_variables(original: Callable[..., Any]) -> Callable[..., Any]:
-    def read(environ: Any, name: Any) -> Any:
-        recorder = _recording()
-        is_input = recorder and isinstance(name, str) and name not in recorder.inputs.assigned and not is_live(name)
-        if recorder and is_input and _is_users_variable():
-            recorder.note(f"variable:{name}")
-        return original(environ, name)
-
-    return read
 
 
 def _noting_saves(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -253,6 +248,7 @@ class _NotedArguments(list[str]):
 
     __getitem__, __iter__ = _noting_arguments(list.__getitem__), _noting_arguments(list.__iter__)
     __contains__, __len__ = _noting_arguments(list.__contains__), _noting_arguments(list.__len__)
+    __add__, copy = _noting_arguments(list.__add__), _noting_arguments(list.copy)
 
 
 def _module(frame: FrameType) -> str:
@@ -263,7 +259,7 @@ def _callers() -> list[FrameType]:
     """Return the frames from here outwards, up to the first that is not of the standard library."""
     frames = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if (name := _module(frame)) != __name__:
+        if (name := _module(frame)) not in (__name__, watch_variables.__module__):
             frames.append(frame)
             if name.partition(".")[0] not in sys.stdlib_module_names or not is_library_file(frame.f_code.co_filename):
                 break
@@ -287,9 +283,8 @@ def _counts(path: str) -> bool:
 
 
 def _is_users_variable() -> bool:
-    """Libraries ask for many variables that differ between processes and decide nothing, as does a copy of them all."""
+    """Libraries ask for many variables that differ between processes and decide nothing, so theirs do not count."""
     with paused():
-        *inner, last = _callers()
-        if is_library_file(last.f_code.co_filename) and not _module(last).startswith(_CONFIGURERS):
-            return False
-        return not (any(frame.f_code.co_name in ("__iter__", "copy") for frame in inner) or _is_housekeeping())
+        caller = _callers()[-1]
+        is_users = not is_library_file(caller.f_code.co_filename) or _module(caller).startswith(_CONFIGURERS)
+        return is_users and not _is_housekeeping()

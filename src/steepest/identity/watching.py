@@ -65,8 +65,8 @@ def is_search_for_modules() -> bool:
     return False
 
 
-def watch_variables(note: Callable[[str], None]) -> None:
-    """From now on, call `note` with the name of each environment variable that this process reads.
+def watch_variables(note: Callable[[str], None]) -> Callable[[], None]:
+    """Call `note` with each environment variable that this process reads, until the returned function is called.
 
     A copy of all the variables, which asks for each of them in their order, says nothing about any of them.
     """
@@ -88,4 +88,8 @@ def watch_variables(note: Callable[[str], None]) -> None:
                 note(name)
         return original_read(environ, name)
 
+    def stop() -> None:
+        kind.__iter__, kind.__getitem__ = original_iterate, original_read
+
     kind.__iter__, kind.__getitem__ = iterate, read
+    return stop

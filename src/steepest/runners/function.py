@@ -98,7 +98,8 @@ class _FunctionAssignment:
     start: StateSnapshot
     # The peak of the loop's own schedule, or None if it has none, by the optimizer and the steps if it depends on them.
     own_peaks: dict[tuple[str | None, int | None], float | None] = field(default_factory=dict)
-    late_rates: dict[tuple[int, float], Any] = field(default_factory=dict)  # Each has its run's learning rate.
+    # The learning rate of the first run in which an optimizer had these rates that cannot be scaled.
+    first_lrs: dict[tuple[str, int, float], Any] = field(default_factory=dict)
 
     def arrive(self, device: torch.device) -> "_FunctionAssignment":
         self.arithmetic.adopt()
@@ -110,10 +111,10 @@ class _FunctionAssignment:
         ended, _ = self._call(planned, device, watch)
         if watch.needs_probe:
             return self._probe(planned, device) or self.do(job, device)
-        lr = planned.settings.get("lr")
-        if watch.late_rate and watch.late_rate[1] and self.late_rates.setdefault(watch.late_rate, lr) != lr:
+        lr, (step, total) = planned.settings.get("lr"), watch.unscaled or (0, 0.0)
+        if total and self.first_lrs.setdefault((planned.name, step, total), lr) != lr:
             raise SteepestError(
-                f"From step {watch.late_rate[0]} on, the function sets the same learning rate whatever the run's is, "
+                f"From step {step} on, the function sets the same learning rate whatever the run's is, "
                 'so that cannot be tuned. Make its learning rates multiples of run.settings["lr"].'
             )
         return ended
@@ -148,6 +149,7 @@ class _FunctionAssignment:
         monitor = RunMonitor(watch)
         run = FunctionRun(planned, self.recipes[planned.name], self._steps(planned), device, monitor)
         with (
+            monitor.step_hook,
             torch_settings(device, self.threads),
             self.start,
             Recorder(self.code.files, monitor.note_load, self.code.reads_argv) as recorder,

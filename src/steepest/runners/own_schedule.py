@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from steepest.contenders.rescaling import ScaledSchedule
-from steepest.optim.base import Group
+from steepest.optim.base import Group, eager
 
 PROBE_LR = 1e12
 LARGEST_OWN_LR = 1e3  # A larger learning rate in a probe comes from PROBE_LR.
@@ -30,7 +30,13 @@ class ScheduleWatch:
     is_probe: bool = False
     needs_probe: bool = False
     peak: float = 0.0  # In a probe, this is the largest learning rate that it has set.
-    late_rate: tuple[int, float] | None = None  # The step of a late first write, and the sum of its learning rates.
+    # Learning rates that cannot be scaled, as the step at which they began and their sum.
+    unscaled: tuple[int, float] | None = None
+
+    @eager
+    def note_own_optimizer(self, optimizer: Any, *_: Any) -> None:
+        """Add up the learning rates of each step of an optimizer that the function has built by itself."""
+        self.unscaled = 1, sum(map(_lr, optimizer.param_groups), self.unscaled[1] if self.unscaled else 0.0)
 
     @property
     def own_peak(self) -> float | None:
@@ -77,7 +83,7 @@ class WatchedSchedule(ScaledSchedule):
             if is_past_peak or watch.peak > LARGEST_OWN_LR:
                 raise StopRun
         elif self.steps > EARLY_STEPS:
-            watch.late_rate = watch.late_rate or (self.steps, sum(rates))
+            watch.unscaled = watch.unscaled or (self.steps, sum(rates))
         elif watch.factor is None:
             watch.needs_probe = True
             raise StopRun

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from steepest.contenders.recipe import WHOLE, Recipe, has_modes
 from steepest.errors import SteepestError
@@ -31,11 +32,13 @@ class RunMonitor:
     weights: list[Tensor] = field(default_factory=list)
     used: set[str] = field(default_factory=set)  # The properties of its run that the function has read.
     unswapped: set[int] = field(default_factory=set)  # Schedule-free optimizers that have stepped since `eval()`.
-    loaded: dict[str, int] = field(
-        default_factory=dict
-    )  # Older checkpoints that it loaded, with their times of change.
+    loaded: dict[str, int] = field(default_factory=dict)  # The time of change of each older file that it loaded.
     has_diverged: bool = False
     began: float = field(default_factory=time.perf_counter)
+
+    def __post_init__(self) -> None:
+        # Until the function asks for the run's optimizer, it may be training with one that it has built by itself.
+        self.step_hook = register_optimizer_step_pre_hook(self.schedule.note_own_optimizer)
 
     @property
     def seconds(self) -> float:
@@ -44,6 +47,8 @@ class RunMonitor:
 
     def watch(self, optimizer: Any) -> None:
         """Take over the optimizer's `step`, on the instance as torch's schedulers do."""
+        self.step_hook.remove()
+        self.schedule.unscaled = None
         self.optimizers.append(schedule := WatchedSchedule(optimizer, self.schedule))
         self.weights += weights_to_watch(tensor for group in optimizer.param_groups for tensor in group["params"])
         update, is_modal = schedule.update, has_modes(optimizer)
