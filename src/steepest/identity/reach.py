@@ -49,7 +49,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 @lru_cache(maxsize=4096)
 def outline(code: CodeType) -> tuple[Any, ...]:
-    """Return the instructions, without the line number that Python 3.13 stores in the body of a class."""
+    """Return what identifies the code, without the line number that Python 3.13 stores in the body of a class."""
     steps = [(instruction.opname, instruction.argval) for instruction in _instructions(code)]
     placed = ("STORE_NAME", "__firstlineno__")
     kept = [step for step, following in zip(steps, [*steps[1:], None], strict=True) if following != placed]

@@ -50,7 +50,6 @@ class WatchedSchedule(ScaledSchedule):
     def __init__(self, optimizer: Any, watch: ScheduleWatch) -> None:
         super().__init__(optimizer, watch.factor or 1.0, optimizer.step)
         self.watch, self.steps, self.latest = watch, 0, 0.0
-        self.plain_step = optimizer.step
         self.built = [_lr(group) for group in optimizer.param_groups]
         self.overwritten: set[int] = set()
 
@@ -63,7 +62,7 @@ class WatchedSchedule(ScaledSchedule):
         """What takes a step. A probe changes no weight, but evaluates a closure, which may set the rate."""
         if self.watch.is_probe:
             return lambda closure=None, *_, **__: closure() if callable(closure) else None
-        return self.plain_step if self.factor == 1 else self.step
+        return self._step if self.factor == 1 else self.step
 
     def after_step(self) -> None:
         """Raises StopRun if the run needs a probe first, or if it is a probe that has seen enough."""

@@ -100,15 +100,16 @@ class WorkerPool:
     def sample(self, runs: Sequence[Planned], optimizers: Mapping[str, ResolvedOptimizer]) -> Planned | None:
         """Choose one of the longest runs for an audit: one that should move its weights well, and yet not diverge."""
 
-        def oddness(run: Planned) -> float:
+        def distance_from_ideal(run: Planned) -> float:
             lr, usual = run.settings.get("lr"), optimizers[run.name].usual_settings.get("lr")
             if isinstance(lr, float) and isinstance(usual, float) and min(lr, usual) > 0:
+                # The ideal is 2.5 times the usual learning rate, and a tenth of that after each sample that failed.
                 return abs(math.log10(lr / usual) - 0.4 + len(self.unsound))
             return 0.0
 
         longest = max(run.length for run in runs)
         untried = [run for run in runs if run.name != UNTRAINED and run.length == longest and run not in self.unsound]
-        return min(untried, key=oddness) if untried and len(self.unsound) < MOST_SAMPLES else None
+        return min(untried, key=distance_from_ideal) if untried and len(self.unsound) < MOST_SAMPLES else None
 
     def train_round(self, due: Iterable[Planned], plan: Callable[[list[Planned]], Workplan], finish: Finish) -> None:
         """Train the runs that are `due`, and pass each job's outcomes to `finish`.

@@ -91,4 +91,4 @@ def folder_task(path: str | PathLike[str], model: str) -> "Task":
 
     folder = Path(path).expanduser()
     task = image_task(read_folder(folder, labelled=is_classifier(model)), model, f"{folder.resolve().name}-{model}")
-    return replace(task, epochs=10, steps=None, batch_size=32)  # folders are mostly far smaller than the papers' sets
+    return replace(task, epochs=10, steps=None, batch_size=32)  # Most folders are far smaller than the papers' sets.

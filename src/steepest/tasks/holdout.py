@@ -59,15 +59,13 @@ class Holdout:
 
 
 def plan_holdout(
-    splits: tuple[str, ...], kinds: np.ndarray, classes: np.ndarray | None, groups: np.ndarray | None, ordered: bool
+    splits: tuple[str, ...], hashes: np.ndarray, classes: np.ndarray | None, groups: np.ndarray | None, ordered: bool
 ) -> Holdout:
-    """Plan the missing `splits` from each row's hash (`kinds`), class label and group."""
-    if len(kinds) < SHARE:
-        raise SteepestError(f"train has {len(kinds)} examples: too few to split {' and '.join(splits)} off it.")
-    _, first_rows, kinds = np.unique(kinds, return_index=True, return_inverse=True)
-    kinds = np.argsort(np.argsort(first_rows))[
-        kinds
-    ]  # They are numbered in the order of the rows, whatever their hashes.
+    """Plan the missing `splits` from each row's hash, class label and group."""
+    if len(hashes) < SHARE:
+        raise SteepestError(f"train has {len(hashes)} examples: too few to split {' and '.join(splits)} off it.")
+    _, first_rows, kinds = np.unique(hashes, return_index=True, return_inverse=True)
+    kinds = np.argsort(np.argsort(first_rows))[kinds]  # Their numbers follow the rows' order, not the hashes'.
     units = np.arange(len(kinds)) if ordered or kinds.max() + 1 < FEWEST_DISTINCT else kinds
     if groups is not None:
         if groups.max() < len(splits):

@@ -114,11 +114,8 @@ class TaskAssignment:
 
         plain, fast = partial(training, (), 1), partial(training, job.speedups, len(job.runs))
         ended = audit(plain, fast, tolerance_for(job.speedups, precision), self.start, run.is_tested)
-        return (
-            ended
-            if ended.outcomes[0].status == "ok" and precision == self.workload.precision
-            else replace(ended, trace=[])
-        )
+        is_repeatable = ended.outcomes[0].status == "ok" and precision == self.workload.precision
+        return ended if is_repeatable else replace(ended, trace=[])
 
     def _workload(self, speedups: Collection[str]) -> Workload:
         if READ_ONCE in speedups and self.gathered:

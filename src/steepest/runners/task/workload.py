@@ -154,9 +154,9 @@ class Repeat:
     def _seeded(self, split: str, seed: int, epoch: int | None) -> Iterator[Any]:
         source = self.splits[split]
         batches = source.batches(seed, shuffle=epoch is not None, epoch=epoch)
-        draws = users_objects(source) is not None or self.task.prepare or self.task.augment or epoch is None
+        may_be_random = users_objects(source) is not None or self.task.prepare or self.task.augment or epoch is None
         for position in count():
-            if draws:
+            if may_be_random:
                 reseed_step(derive(seed, position), self.device)
             with nullcontext() if self.task.version is None else paused():
                 batch = next(batches, None)

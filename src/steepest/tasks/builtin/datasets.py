@@ -114,7 +114,7 @@ def _idx_set(files: Sequence[Download], title: str) -> ImageSet:
 
 def _read_cifar_batch(path: Path) -> np.ndarray:
     with reading(path.parent):
-        return np.fromfile(path, np.uint8).reshape(-1, 1 + 3 * 32 * 32)  # a label, and then three colour planes
+        return np.fromfile(path, np.uint8).reshape(-1, 1 + 3 * 32 * 32)  # Each row is a label and three colours.
 
 
 def _cifar10() -> ImageSet:
@@ -127,7 +127,7 @@ def _cifar10() -> ImageSet:
 
 
 def _split_in_quarters(classes: Sequence[Sequence[Path]], side: int, crop: Box | None = None) -> dict[str, Pair]:
-    """Three quarters to train on and one to test, drawn at random but always alike."""
+    """Split the images into three quarters to train on and one to test, at random but the same way each time."""
     examples = [(label, image) for label, images in enumerate(classes) for image in images]
     order = np.random.default_rng(0).permutation(len(examples))
     pixels = torch.from_numpy(read_images([examples[row][1] for row in order], side, crop))
@@ -169,7 +169,7 @@ def _download_flowers(folder: Path) -> None:
         ) from None
     try:
         source = Path(kagglehub.dataset_download(FLOWERS)) / "flowers"
-    except Exception as error:  # kagglehub's errors have no common base
+    except Exception as error:  # kagglehub's errors have no common base class.
         raise SteepestError(
             f"Kaggle Flowers is not in the data folder, and the download failed ({type(error).__name__}). {advice}"
         ) from error

@@ -17,7 +17,7 @@ from rich.progress import DownloadColumn, Progress
 
 from steepest.errors import SteepestError
 
-RETRIES = 2  # for each address, after pauses of one and two seconds
+RETRIES = 2  # Each address is tried again so many times, after pauses of one and two seconds.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def data_folder() -> Path:
 
 
 def located(path: str | Path) -> Path:
-    """Where `path` is or belongs in the data folder. Unpacking can double its first folder, as in mnist/mnist."""
+    """Return the place of `path` in the data folder. Unpacking can double its first folder, as in mnist/mnist."""
     usual, deeper = data_folder() / path, data_folder() / Path(path).parts[0] / path
     return deeper if not usual.exists() and deeper.exists() else usual
 
@@ -108,7 +108,7 @@ def create_folder(folder: Path, fill: Callable[[Path], object]) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent, prefix=".unpacking-") as scratch:
             fill(Path(scratch))
-            if not folder.exists():  # another process may have finished first
+            if not folder.exists():  # Another process may have finished first.
                 (Path(scratch) / folder.name).rename(folder)
     except OSError as error:
         raise SteepestError(f"Cannot create {folder}: {error}") from error
@@ -116,7 +116,7 @@ def create_folder(folder: Path, fill: Callable[[Path], object]) -> None:
 
 def unnested(folder: Path) -> Path:
     """Find the folder with the data, which unpacking into a folder of the archive's name puts one level down."""
-    inside = [path.name for path in folder.glob("[!._@]*") if path.is_dir()]  # not .git, __MACOSX or @eaDir
+    inside = [path.name for path in folder.glob("[!._@]*") if path.is_dir()]  # This skips .git, __MACOSX and @eaDir.
     return folder / folder.name if inside == [folder.name] else folder
 
 

@@ -30,7 +30,7 @@ class PooledConvolution(Convolution):
     def forward(self, input: Tensor) -> Tensor:
         images, weight, bias = _channels_last(input), self.weight, self.bias
         if bias is not None and _kernels_apply(images, weight, bias):
-            from steepest.tasks.builtin.pooled_convolution import SparseBackward  # Numba is slow to import
+            from steepest.tasks.builtin.pooled_convolution import SparseBackward  # Numba is slow to import.
 
             return SparseBackward.apply(images, weight, bias, _pooled)
         return _pooled(images, weight, bias)
@@ -74,7 +74,7 @@ class UpsampledConvolution(Convolution):
         taps = functional.pad(self.weight, (1, 1, 1, 1))
         taps = taps[..., 1:, :] + taps[..., :-1, :]
         taps = taps[..., 1:] + taps[..., :-1]
-        if outputs > inputs:  # the same sums, and quicker where moving the outputs into place would be most of the work
+        if outputs > inputs:  # This gives the same sums, and is quicker when moving the outputs is most of the work.
             return functional.conv_transpose2d(images, taps.flip(2, 3).transpose(0, 1), self.bias, stride=2, padding=1)
         kernels = taps.reshape(outputs, inputs, 2, 2, 2, 2).flip(3, 5).permute(3, 5, 0, 1, 2, 4).flatten(0, 2)
         bias = None if self.bias is None else self.bias.repeat(4)

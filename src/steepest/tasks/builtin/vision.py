@@ -35,7 +35,7 @@ def kernel_penalty(model: nn.Module) -> Tensor:
 def with_noise(images: Tensor, generator: np.random.Generator) -> Tensor:
     """Copy the images with Gaussian noise added, clipped to the range of a pixel."""
     noisy = torch.empty_like(images)
-    for source, target in zip(images.split(1024), noisy.split(1024), strict=True):  # floats for a few at a time
+    for source, target in zip(images.split(1024), noisy.split(1024), strict=True):  # This bounds the memory.
         noise = torch.from_numpy(generator.standard_normal(source.shape, dtype=np.float32))
         target.copy_(noise.mul_(255 * NOISE_FACTOR).add_(source).round_().clamp_(0, 255))
     return noisy
@@ -62,7 +62,7 @@ def _classification(images: ImageSet, model: str, name: str) -> Task:
 
 def _reconstruction(images: ImageSet, model: str, name: str) -> Task:
     architecture, _, denoising = model.partition("-")
-    generator = np.random.default_rng(0)  # drawn once, so every run and every epoch sees the same noisy images
+    generator = np.random.default_rng(0)  # The noise is drawn once, so every run and epoch sees the same images.
     pairs = {
         split: (with_noise(clean, generator) if denoising else clean, clean)
         for split, (clean, _) in sorted(images.splits.items())

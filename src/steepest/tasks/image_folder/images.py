@@ -159,8 +159,7 @@ def read_images(paths: Sequence[Path], side: int | None = None, crop: Box | None
         pixels[position] = _square(image, side, crop, white)
 
     _for_each(paths, store, threads)
-    if (
-        any(is_deep_colour) and pixels[list(is_deep_colour)].max() < 64
-    ):  # The upper bits of 12- or 14-bit data are dark.
+    # The upper 8 bits of 12- or 14-bit data are almost black.
+    if any(is_deep_colour) and pixels[list(is_deep_colour)].max() < 64:
         raise SteepestError("The colours of the 16-bit images fill too little of that range. Stretch them to fill it.")
     return pixels

@@ -75,9 +75,8 @@ class CheckedData:
         self.holdout = self._plan_holdout() if self.missing else None
         self.digest = fingerprint((behind, contents, self.holdout, task.version))
 
-        shared = (
-            overlap([code], [users_objects(self.sources[split]) for split in self.gathered]) if self.gathered else []
-        )
+        data_sets = [users_objects(self.sources[split]) for split in self.gathered]
+        shared = overlap([code], data_sets) if data_sets else []
         self.gathered, self.shared = ({}, []) if shared is None else (self.gathered, shared)
 
     def _stacked(self, source: Source) -> Source:
