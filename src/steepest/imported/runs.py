@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -120,7 +120,7 @@ def read_runs(table: pd.DataFrame, options: Options, has_nans: bool, notes: list
     runs, settings = logs.reduce_to_ends(runs, values_of(table, given or found), table, roles, notes)
     _check_learning_rates(settings, runs)
     if found := [name for name in found if name in settings]:
-        _check_found_settings(settings, runs, known=having(roles, "setting"))
+        _check_found_settings(settings, runs, roles)
         notes.append(f"Taken as settings: {listing(found, 12)}. To choose others, use --setting.")
     return _to_rows(runs, settings), metric
 
@@ -199,11 +199,12 @@ def _check_learning_rates(settings: pd.DataFrame, runs: pd.DataFrame) -> None:
         refuse(settings, is_slip, f'has no number for {name}. Write one, or a word such as "default".')
 
 
-def _check_found_settings(settings: pd.DataFrame, runs: pd.DataFrame, known: list[str]) -> None:
+def _check_found_settings(settings: pd.DataFrame, runs: pd.DataFrame, roles: dict[str, Role]) -> None:
     """Ask about columns that may have been measured. Taken as settings, they would hide the runs that went badly."""
-    known, unknown = settings.columns.intersection(known), settings.columns.difference(known, sort=False)
+    columns = list(settings.columns)
+    known, unknown = ([name for name in columns if roles[name] == role] for role in ("setting", "unknown"))
 
-    def count_groups(names: Iterable[str], *further: pd.Series) -> int:
+    def count_groups(names: list[str], *further: pd.Series) -> int:
         return len(set(zip(runs["optimizer"], *(settings[name] for name in names), *further, strict=True)))
 
     # An unknown column is a setting if its values come again. If not, a search looks just like a measurement.
@@ -213,12 +214,12 @@ def _check_found_settings(settings: pd.DataFrame, runs: pd.DataFrame, known: lis
     # Without seeds, an unknown column is in doubt if it only parts the runs that finished from those that did not.
     has_seeds = runs["seed"].dropna().duplicated().any()
     label = runs["seed"] if has_seeds else runs["state"]
-    for names in [*([name] for name in (settings.columns if has_seeds else unknown)), unknown]:
-        others = settings.columns.drop(names)
-        if count_groups(others, label) == count_groups(settings, label):
-            unclear |= {name for name in names if count_groups([*others, name]) > count_groups(others)}
+    for names in [*([name] for name in (columns if has_seeds else unknown)), unknown]:
+        rest = [name for name in columns if name not in names]
+        if count_groups(rest, label) == count_groups(columns, label):
+            unclear |= {name for name in names if count_groups([*rest, name]) > count_groups(rest)}
     if unclear:
-        others = " ".join(f'--setting "{name}"' for name in settings.columns if name not in unclear)
+        others = " ".join(f'--setting "{name}"' for name in columns if name not in unclear)
         raise SteepestError(
             f"These columns differ between runs, and may be settings or measurements: {listing(sorted(unclear), 12)}. "
             f"If they were measured, pass {others or '--setting none'}. If not, name every setting with --setting."
