@@ -30,7 +30,7 @@ def reduce_to_ends(
 
     if not (lengths.nunique() > 1).any():
         clocks = [name for name in table.columns.difference(settings.columns) if re.fullmatch(_CLOCK, words(name))]
-        if clocks and (has_seeds or having(roles, "run")) and group_by(settings).value_counts().median() > 2:
+        if clocks and (has_seeds or having(roles, "run")) and group_by(settings.columns).value_counts().median() > 2:
             raise SteepestError(
                 f"Rows share a seed or a run's name, and may be the points of a curve over {clocks[0]}. If so, add a "
                 "column called step that counts them. If each row is a whole run, give each a name of its own."
