@@ -81,7 +81,7 @@ def test_a_run_that_ended_before_its_replicates_is_left_out(judged, words, log):
 
 def test_an_optimizer_with_only_short_runs_is_asked_about(judged, words, log):
     table = log[(log.optimizer == "adamw") | (log.epoch < 2)].to_csv()
-    with pytest.raises(SteepestError, match=r"a run of sgd that made fewer steps .* --shorter keep"):
+    with pytest.raises(SteepestError, match=r"a run of sgd that .* made fewer steps .* --shorter keep"):
         judged(table)
     assert judged(table, shorter="keep").verdict.winner == "adamw"
     assert judged(table, shorter="skip").verdict is None
@@ -90,7 +90,7 @@ def test_an_optimizer_with_only_short_runs_is_asked_about(judged, words, log):
 @pytest.mark.parametrize("length", ["epoch", "last_epoch", "epochs trained"])
 def test_a_tracker_calls_a_short_run_finished_too(judged, log, length):
     ends = log[log.epoch == log.optimizer.map({"adamw": 3, "sgd": 1})].drop(columns=["mystery", "lr"])
-    with pytest.raises(SteepestError, match="a run of sgd that made fewer steps"):
+    with pytest.raises(SteepestError, match=r"a run of sgd that .* made fewer steps"):
         judged(ends.assign(state="finished").rename(columns={"epoch": length}).to_csv())
 
 

@@ -93,7 +93,7 @@ def test_percentages_and_negative_scores(judged, scores):
 def test_a_table_of_runs_as_wandbs_page_exports_it(judged, scores, words):
     header = "Name State Notes User Tags Created Runtime Sweep lr optimizer seed _step train/lr grad_norm val_loss"
     runs = [("finished", *run) for run in RUNS]
-    runs += [(state, "adam", 4 + n, 0.1) for n, state in enumerate(["crashed", "killed", "running"])]
+    runs += [(state, "adam", 4 + n, 0.1) for n, state in enumerate(["crashed", "preempted", "running"])]
     rows = [
         (n or "best", state, "-", "me", "", n, 90 + n, "", 0.01, name, seed, 1000 - n, 1e-5 * n, n / 7, loss)
         for n, (state, name, seed, loss) in enumerate([*runs, ("finished", "", "", "")])
@@ -101,8 +101,21 @@ def test_a_table_of_runs_as_wandbs_page_exports_it(judged, scores, words):
     results = judged([[f'"{cell}"' for cell in row] for row in (header.split(), *rows, rows[1])])
     assert scores(results) == LOSSES
     assert results.recommended["muon"] == {"lr": 0.01}
-    for note in ("pruned runs are left out: 3 of adam", "name no optimizer", "are copies"):
+    for note in ("have not ended are left out: 3 of adam", "name no optimizer", "are copies"):
         assert note in words(results)
+
+
+@pytest.mark.parametrize("last_score", [9.0, ""])
+@pytest.mark.parametrize("state", ["killed", "PRUNED"])
+def test_an_optimizer_does_not_win_because_its_bad_runs_were_stopped(judged, state, last_score):
+    rows = [("finished", "adam", seed, 1.2 + seed / 500) for seed in range(6)]
+    rows += [("finished", "lion", seed, 1.0 + seed / 400) for seed in range(3)]
+    rows += [(state, "lion", seed, last_score) for seed in range(3, 6)]
+    rows.insert(0, ("State", "optimizer", "seed", "val_loss"))
+    with pytest.raises(SteepestError, match=r"lion that was stopped.*--shorter keep"):
+        judged(rows)
+    assert judged(rows, shorter="keep").verdict.leader == "adam"
+    assert judged(rows, shorter="skip").verdict.winner == "lion"
 
 
 EXPORTS = Path(__file__).parent / "exports"
@@ -113,8 +126,8 @@ EXPORTS = Path(__file__).parent / "exports"
     [
         ("wandb", {"shorter": "skip"}),
         ("ray", {"blank": "diverged", "shorter": "skip"}),
-        ("optuna", {"blank": "diverged"}),
-        ("mlflow", {"blank": "diverged", "failed": "skip"}),
+        ("optuna", {"blank": "diverged", "shorter": "skip"}),
+        ("mlflow", {"blank": "diverged", "failed": "skip", "shorter": "skip"}),
     ],
 )
 def test_a_real_export_with_runs_that_ended_early_or_diverged(scores, library, answers):

@@ -20,7 +20,7 @@ Scores = dict[Hashable, float]  # by seed; NaN for a run that diverged
 QUESTIONS = {
     "blank": ("has no score", "blank", "diverged", "skip"),
     "failed": ("failed", "failed", "diverged", "skip"),
-    "short": ("made fewer steps or epochs than others", "shorter", "keep", "skip"),
+    "short": ("was stopped, or made fewer steps than others", "shorter", "keep", "skip"),
 }
 
 
@@ -58,7 +58,8 @@ def settle(rows: list[Row], options: Options) -> tuple[list[Row], Assessment]:
         return getattr(options, QUESTIONS[row.state][1]) if row.state in QUESTIONS else "skip"
 
     def counted(row: Row) -> Row:
-        return row._replace(state="finished") if row.state == "short" else row._replace(state="diverged", score=nan)
+        has_score = row.state == "short" and not isnan(row.score)
+        return row._replace(state="finished") if has_score else row._replace(state="diverged", score=nan)
 
     rows = [row if answer(row) in (None, "skip") else counted(row) for row in rows]
     assessment = assess(rows, options)

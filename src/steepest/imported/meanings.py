@@ -42,8 +42,9 @@ _STATES = {
     "finished": "finished complete completed done ok success succeeded successful",
     "diverged": "diverged diverges divergent div nan inf -inf +inf infinity -infinity ∞ -∞ #num!",
     "failed": "failed fail failure error errored",
-    "unfinished": "running pending waiting scheduled queued paused todo tbd crashed crash oom pruned killed stopped "
-    "cancelled canceled aborted interrupted preempted preempting timeout",
+    "short": "pruned killed stopped cancelled canceled aborted interrupted",  # It may have been ended for its score.
+    "unfinished": "running pending waiting scheduled queued paused todo tbd crashed crash oom preempted preempting "
+    "timeout",
     "blank": "- -- – — ? na n/a #n/a none null nat \\n terminated",  # Ray says terminated of any trial that is over.
 }
 _STATE_BY_WORD = {word: state for state, words in _STATES.items() for word in words.split()} | {"": "blank"}
@@ -102,7 +103,7 @@ def find_column(wanted: str, table: pd.DataFrame) -> str:
 
 
 def state_of(cell: str) -> str | None:
-    """Return what a cell says of a run: "finished", "diverged", "failed", "unfinished", "blank", or None."""
+    """Return the key of `_STATES` that a cell gives for its run, such as "finished", or None."""
     return _STATE_BY_WORD.get(cell.lower().lstrip("'"))
 
 

@@ -57,7 +57,7 @@ class Row(NamedTuple):
     optimizer: str
     settings: tuple[tuple[str, Any], ...]  # the items of a dict
     seed: Hashable  # Where no seed is given, a tuple stands for it, which pairs with no other run.
-    state: str  # as `state_of` gives it, or "short" if it made fewer steps than others
+    state: str  # as `state_of` gives it, and also "short" if it made fewer steps than others
     score: float  # NaN if it has none
     number: int = 0  # in the table
 
