@@ -10,7 +10,8 @@ from pathlib import Path
 
 from steepest.origins import is_library_file
 
-_COMMAND_LINE = re.compile(r"Command '.*?'(?= (returned non-zero|died with|timed out after))", re.DOTALL)
+# Python 3.15 writes the command's repr, and earlier versions put it in quotes.
+_COMMAND_LINE = re.compile(r"Command \w*[\[('\"].*?(?= (returned non-zero|died with|timed out after))", re.DOTALL)
 
 
 class SteepestError(ValueError):

@@ -562,6 +562,7 @@ def test_the_report_says_what_probe_steps_noticed(study, small_task):
     assert study(small_task(), ["sgd"]).study.task.notes == []
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch cannot make TorchScript.")
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_torchscript_model_trains_like_the_model_that_it_came_from(study, small_task, tmp_path):
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))

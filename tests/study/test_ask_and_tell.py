@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -211,9 +212,10 @@ def test_two_studies_on_one_folder_see_each_others_scores_and_never_mix(tmp_path
     assert {run.outcome.val for run in stranger.results().study.runs} == {-99}
 
 
-def test_a_failed_commands_arguments_stay_out_of_the_folder(tmp_path):
+@pytest.mark.parametrize("command", [["train", "hunter2"], ("train", "hunter2"), "train 'hunter2'", Path("hunter2")])
+def test_a_failed_commands_arguments_stay_out_of_the_folder(tmp_path, command):
     study = Study(["adamw"], repeats=1, trials=0, out=tmp_path)
-    finish(study, train=lambda run: subprocess.CalledProcessError(3, ["train", "--token", "hunter" + "2"]))
+    finish(study, train=lambda run: subprocess.CalledProcessError(3, command))
     assert "exit status 3" in study.results().study.runs[0].outcome.error
     assert b"hunter2" not in (tmp_path / "study.db").read_bytes()
 
