@@ -1,6 +1,7 @@
 """Jobs on a real Slurm: each is done once, whatever happens to the driver or to the job."""
 
 import os
+import pickle
 import signal
 import sys
 import time
@@ -119,3 +120,33 @@ def test_the_second_timeout_asks_for_more_time(tmp_path):
     job = slurm._SlurmJob(tmp_path, int)
     assert [job.note_loss(state) for state in ("TIMEOUT", "PREEMPTED")] == [None, None]
     assert "--slurm time=" in job.note_loss("TIMEOUT")
+
+
+def test_a_resumed_study_at_its_limit_of_jobs_waits_and_cancels_none(tmp_path, monkeypatch):
+    """One job is running from before, and Slurm takes the other only once that has ended."""
+    running, queue = slurm._SlurmJob(tmp_path / "a", int), {}
+    queue[running.name] = slurm._QueueEntry(1, "RUNNING")
+
+    def submit(_, job):
+        if queue:
+            raise slurm.FailedJobError("QOSMaxSubmitJobPerUserLimit")
+        return end(job)
+
+    def end(job):
+        job.folder.mkdir(exist_ok=True)
+        slurm.write_atomically(job.folder / slurm._RESULT, pickle.dumps(0))
+        return 2
+
+    def wait(_):
+        if queue.pop(running.name, None):
+            end(running)
+        return queue
+
+    monkeypatch.setattr("shutil.which", str)
+    monkeypatch.setattr(slurm.SlurmQueue, "_submit", submit)
+    monkeypatch.setattr(slurm, "_read_queue", lambda: queue)
+    monkeypatch.setattr(slurm, "_await_queue", wait)
+    monkeypatch.setattr(slurm, "_cancel", lambda _: pytest.fail("The running job was cancelled."))
+    stored = []
+    slurm.SlurmQueue({}).run({running.folder: int, tmp_path / "b": int}, lambda folder, _: stored.append(folder.name))
+    assert stored == ["a", "b"]

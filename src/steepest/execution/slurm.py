@@ -108,7 +108,6 @@ class SlurmQueue:
                 raise SteepestError(f"Slurm's option {key} cannot be set: each run is one task, in a job of its own.")
             if not f"{key}{value}".isprintable():
                 raise SteepestError(f"Slurm's option {key!r} must be one line of text, not {value!r}.")
-        self._were_options_accepted = False
 
     @property
     def asks_for_gpus(self) -> bool:
@@ -165,9 +164,9 @@ class SlurmQueue:
                 job.job_id, job.last_seen = self._submit(job), time.monotonic()
             except FailedJobError as error:
                 message = str(error).strip()
-                if not (self._were_options_accepted and any(other.job_id for other in jobs)):
+                if not any(other.job_id for other in jobs):
                     raise SteepestError(f"Slurm rejected the job.\n\n{message}") from error
-                # The same options were accepted before, so this is a limit on the number of the user's jobs.
+                # This may be a limit on the number of the user's jobs, and an error would cancel those that run.
                 logger.info("Slurm takes no more jobs for now: %s", message)
                 break
 
@@ -185,7 +184,6 @@ class SlurmQueue:
         with submitit.helpers.clean_env(), redirect_stderr(StringIO()):  # submitit prints what it also raises.
             os.environ.update(variables)
             job_id = int(executor.submit(_work, job.function, job.folder / _RESULT).job_id)
-        self._were_options_accepted = True
         logger.info("Submitted Slurm job %d. Its log is in %s.", job_id, job.folder)
         return job_id
 
