@@ -14,7 +14,8 @@ import pytest
 from steepest import Command, SteepestError
 from steepest.runners.command import snapshot
 from steepest.runners.command.launchers import check_launcher, uses_srun
-from steepest.runners.command.outcomes import why_unfinished
+from steepest.runners.command.outcomes import outcome_of, why_unfinished
+from steepest.runners.command.scoring import Scoring
 from steepest.runners.command.supervisor import Limits
 
 VANDAL = """
@@ -191,6 +192,25 @@ def test_out_and_tables_are_kept_and_hidden_from_other_runs(launch, project, wri
     assert kept.exists()
     assert (finished.table("metrics.csv"), finished.appended_at) == (b"old\nnew", {"metrics.csv": 4})
     assert launch("find", ".", "-name", "model.pt").output == b""
+
+
+@pytest.mark.parametrize(
+    ("command", "old_bytes"),
+    [
+        (["sh", "-c", "echo 5 >> m.csv"], 7),
+        (["python", "-c", "old = open('m.csv').read(); open('m.csv', 'w').write(old + '5')"], 7),
+        (["python", "-c", "open('m.csv', 'w').write('loss\\n1\\n5')"], 0),  # It repeats an earlier, shorter run.
+        (["sh", "-c", "(echo loss; echo 1) > m.csv"], 0),
+    ],
+)
+def test_rows_from_before_the_run_are_known_however_they_were_kept(command, old_bytes, launch, write):
+    os.utime(write("m.csv", "loss\n1\n"), (0, 0))
+    assert launch(*command).appended_at == {"m.csv": old_bytes}
+
+
+def test_a_score_file_may_lie_beside_the_working_folder(launch):
+    finished = launch("python", "-c", "open('../m.csv', 'w').write('loss\\n5')")
+    assert outcome_of(finished, Scoring("loss", False, score_from="../m.csv")).val == 5
 
 
 def test_an_editable_install_of_the_folder_is_imported_from_the_snapshot(launch, launcher, project, write):

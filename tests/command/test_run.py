@@ -150,11 +150,12 @@ def test_a_forked_trainer_reports_its_steps_and_a_short_run_keeps_its_buffered_s
         import multiprocessing, torch
         from steepest.optim import SGD
         def train(steps):
-            weight, table = torch.nn.Parameter(torch.ones(1)), open("scores.csv", "w")
+            weight, table = torch.nn.Parameter(torch.ones(1)), None
             optimizer, weight.grad = SGD([weight], lr=0.25), torch.ones(1)
-            print("loss", file=table)
+            print("loss", file=open("scores.csv", "w"))
             for _ in range(steps):
                 optimizer.step()
+                table = table or open("scores.csv", "a")
                 print(weight.item(), file=table)
         (process := multiprocessing.get_context("fork").Process(target=train, args=[1])).start()
         process.join()
@@ -164,3 +165,4 @@ def test_a_forked_trainer_reports_its_steps_and_a_short_run_keeps_its_buffered_s
     finished = launch("python", "train.py", swap=Swap(short=ShortRun(2, 10, [])))
     assert [event["steps"] for event in finished.all("progress") + finished.all("shortened")] == [1, 2]
     assert finished.table("scores.csv").decode().split() == ["loss", "0.75", "0.5"]
+    assert [mark["steps"] for mark in finished.marks if mark["lines"] == 2][-1] == 1

@@ -1,7 +1,9 @@
 """What counts as a change to a script's study, and what `steepest resume` makes of it."""
 
+import shutil
 import stat
 import sys
+from functools import partial
 
 import pytest
 
@@ -117,12 +119,17 @@ def test_each_file_of_a_data_set_counts_though_few_are_noted(place, launch, laun
     assert change.endswith(("shards/29.npy has changed", "/*.npy has changed"))
 
 
-@pytest.mark.parametrize("place", ["images", "../images"])
-def test_a_new_file_or_class_in_a_listed_folder_counts(place, launch, launcher, project, write):
+@pytest.mark.parametrize(
+    ("place", "path"),
+    [("images", "images"), ("../images", "../images"), ("images", "link"), ("images", "~/project/images")],
+)
+def test_a_new_file_or_class_in_a_listed_folder_counts(place, path, launch, launcher, project, write):
     write(f"{place}/cats/1.jpg", "cat")
+    (project / "link").symlink_to("images")
     frozen = launcher()
     inputs = Inputs.start(frozen.snapshot, [], [])
-    finished = launch("python", "-c", f"import glob; [open(name) for name in glob.glob('{place}/*/*.jpg')]", on=frozen)
+    reading = f"import glob, os; [open(name) for name in glob.glob(os.path.expanduser('{path}/*/*.jpg'))]"
+    finished = launch("python", "-c", reading, on=frozen, variables={"HOME": str(project.parent)})
     inputs.add(finished.accesses, finished.began)
     inputs.is_settled = True
     write(f"{place}/cats/notes.txt", "new")
@@ -256,3 +263,15 @@ def test_a_script_that_failed_is_not_held_to_its_snapshot(project, study, write)
     results = study(command, ["a"], trials=0)
     assert [run.outcome.status for run in results.study.runs] == ["ok"]
     assert len(list(results.folder.glob("snapshots/*/files"))) == 1
+
+
+def test_data_that_is_named_like_a_log_is_pointed_out_and_then_kept_by_reads(project, study, write):
+    data = write("data/train.out", "7")
+    write("train.py", "import random; print('loss', int(open('data/train.out').read()) + random.random())")
+    command = partial(Command, [sys.executable, "train.py", "{optimizer}"], score="loss", higher_is_better=False)
+    with pytest.raises(SteepestError, match=r"add --reads data.train\.out"):
+        study(command(), ["a"], trials=0)
+    folder = study(command(reads="data"), ["a"], trials=0).folder
+    shutil.rmtree(data.parent)
+    cli.app(["resume", str(folder), "-o", "b"], standalone_mode=False)
+    assert [int(score) for score in scores(steepest.load(folder))] == [7, 7]

@@ -1,5 +1,6 @@
 """What runs must show before their scores are believed."""
 
+import re
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from steepest.records import Outcome
 from steepest.runners.command.finished import Finished
 from steepest.runners.command.inside.protocol import BY_HAND
 from steepest.runners.command.outcomes import account, why_unfinished
+from steepest.runners.command.printed import ending
 from steepest.runners.command.scores import agreed_series, counted_values, find_series, why_no_score
 from steepest.runners.command.scoring import Scoring
 
@@ -58,15 +60,18 @@ def check_any_run(finished: Finished, replaces: bool, arguments: Sequence[str] =
         raise SteepestError(account(finished, f"{cause} {BY_HAND}"))
 
 
-def check_first_run(finished: Finished, outcome: Outcome, scoring: Scoring) -> str:
+def check_first_run(finished: Finished, outcome: Outcome, scoring: Scoring, left_out: Sequence[str] = ()) -> str:
     """Return a sentence that shows where the first run's score was read, or "" if it diverged.
 
     Raises:
-        SteepestError: If the run failed, or gave no score that the options can use.
+        SteepestError: If the run failed, perhaps for want of one of the `left_out` files, or gave no usable score.
     """
     if outcome.status == "diverged":
         return ""
     if cause := why_unfinished(finished):
+        complaints = " ".join(re.findall(r"(?i).*(?:no such file|not ?found).*", ending(finished.output)))
+        if name := next((name for name in left_out if name in complaints), None):
+            cause += f" Runs do not see {name}, as it looks like a log or a study. If it is needed, add --reads {name}."
         raise SteepestError(account(finished, f"The first run failed. {cause}"))
     if not (found := find_series(finished, scoring)):
         raise SteepestError(account(finished, why_no_score(finished, scoring)))

@@ -19,7 +19,7 @@ class Access(NamedTuple):
     """Something that a run used. A path is relative if the run reached it through its copy of the working folder."""
 
     kind: str  # It is "read", "library", "data", "write", "listing" or "variable".
-    size: int  # It is -1 if the file was absent. For a write, it is the number of bytes that were kept.
+    size: int  # It is -1 if the file was absent. A write has the bytes that it kept, or -1 if that is unknown.
     changed: int  # This is the file's time, in nanoseconds.
     name: str
 

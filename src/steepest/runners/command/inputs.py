@@ -83,6 +83,7 @@ class Inputs:
 
     def add(self, accesses: list[Access], began: int) -> list[str]:
         """Add what a run that `began` at this time used. Return what it found different from what earlier runs did."""
+        accesses = list(map(self._follow_alias, accesses))
         names: dict[str, set[str]] = defaultdict(set)
         for access in accesses:
             names[access.kind].add(access.name)
@@ -93,7 +94,7 @@ class Inputs:
         changes = [self._add_library(read, began) for read in accesses if read.kind == "library"]
         changes += [self._add_read(read, began) for read in accesses if read.kind == "read"]
         found = {read.name for read in accesses if read.kind == "read" and read.size >= 0}
-        inputs = found & (self.frozen | self.live.keys())
+        inputs = [name for name in found if name in self.frozen or self._relative(name) in self.live]
         self._add_data_sets(names["data"] | _patterns_in(names["listing"], inputs), began)
         return list(filter(None, changes))
 
@@ -110,6 +111,13 @@ class Inputs:
     def changes(self, study: Path) -> list[str]:
         """Return all that would make a run differ if it started from the working folder and variables as they are."""
         return list(dict.fromkeys([*self._changed_files(study), *self._changed_variables(), *self.live_changes()]))
+
+    def _follow_alias(self, access: Access) -> Access:
+        """Name what was read through a link within the working folder by the place where the snapshot has it."""
+        for path in _with_parents([access.name]) if access.kind in ("read", "listing", "data") else ():
+            if (entry := self.snapshot.entries.get(path)) and entry.kind == Kind.ALIAS:
+                return access._replace(name=os.path.normpath(entry.target + access.name.removeprefix(path)))
+        return access
 
     def _add_read(self, read: Access, began: int) -> str | None:
         name, stamp = self._relative(read.name), [read.size, read.changed]

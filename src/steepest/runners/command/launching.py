@@ -124,6 +124,8 @@ class Launcher:
         for path in _tables(file for file in (home / OUT).rglob("*") if file.is_file()):
             finished.tables[f"{{out}}/{path.relative_to(home / OUT).as_posix()}"] = str(path.relative_to(home))
         sizes = {Path(write.name): write.size for write in reversed(finished.accesses) if write.kind == "write"}
+        reads = (read for read in finished.accesses if read.kind == "read" and read.changed < finished.began)
+        carried_over = {Path(read.name) for read in reads} | {path for path, size in sizes.items() if size < 0}
         for path in _tables(sizes):
             places = [overlaid / path.relative_to(folder)] if path.is_relative_to(folder) else []
             if not path.is_absolute():
@@ -136,7 +138,10 @@ class Launcher:
                 kept.touch(0o600)  # A log may hold the command line.
                 shutil.copyfile(source, kept)
                 finished.tables[path.as_posix()] = str(kept.relative_to(home))
-                finished.appended_at[path.as_posix()] = sizes[path]
+                # Only the content shows that a shell has appended, or that the script has written old rows again.
+                old = read_if_there(self.snapshot.files / path) if path in carried_over else b""
+                has_grown = old and kept.stat().st_size > len(old) and kept.read_bytes().startswith(old)
+                finished.appended_at[path.as_posix()] = len(old) if has_grown else max(sizes[path], 0)
 
 
 def halt(home: Path) -> None:

@@ -12,6 +12,7 @@ import cloudpickle
 
 from steepest.errors import SteepestError
 from steepest.execution.site import Site
+from steepest.identity.readings import files_in
 from steepest.runners.base import StudyContext
 from steepest.runners.command.command import Command
 from steepest.runners.command.file_kinds import SNAPSHOTS
@@ -52,7 +53,8 @@ def find_inputs(command: Command, site: Site, context: StudyContext) -> Inputs |
 def new_inputs(command: Command, site: Site, study: Path) -> Inputs:
     """Take a new snapshot into the folder `study`, and return its inputs."""
     reads = [Path(path) for path in command.reads]
-    snapshot = Snapshot.take(Path(command.folder), study, _settings(command, site), [*command.named_paths, *reads])
+    wanted = [*command.named_paths, *reads, *map(Path, files_in(reads))]
+    snapshot = Snapshot.take(Path(command.folder), study, _settings(command, site), wanted)
     # The program is left out: a Python that is installed anew is known by its libraries.
     named = [path for path in command.named_paths if not path.name.startswith("python") or path.suffix == ".py"]
     return Inputs.start(snapshot, named, reads)
@@ -92,7 +94,7 @@ def stored_study(folder: Path) -> tuple[Command, dict[str, Any]]:
     except (ImportError, AttributeError, EOFError, pickle.UnpicklingError) as error:
         raise SteepestError(f"The study's optimizers cannot be loaded ({error}). Repeat what started it.") from error
     snapshot = Snapshot.load(homes[0])  # Its paths have followed the working folder, if that was renamed.
-    paths = {"arguments": snapshot.settings[COMMAND], "folder": snapshot.folder, "reads": snapshot.settings["reads"]}
+    paths = {"arguments": snapshot.settings[COMMAND], "folder": snapshot.folder, "reads": ()}
     return ResumedCommand(**options | paths), arguments
 
 
@@ -112,6 +114,8 @@ def _settings(command: Command, site: Site) -> Any:
         "the kind of device": site.environment["device"],
         "the number of threads": None if site.has_default_threads else site.threads,
     }
+    if isinstance(command, ResumedCommand):  # Its snapshot knows those files, whose originals may be gone by now.
+        del settings["reads"]
     return json.loads(json.dumps(settings, default=str))
 
 

@@ -50,7 +50,8 @@ class _ScriptRunner:
         if not isinstance(command, ResumedCommand):
             check_launcher(command.filled({})[0], command.named_paths)
         self.starter = Starter(command, site, context)
-        self.workers, self.is_dry_run = self.starter.workers, context.folder is None
+        self.snapshot, self.workers = self.starter.inputs.snapshot, self.starter.workers
+        self.is_dry_run = context.folder is None
         self.known_name = f"first runs {fingerprint((self.starter.key, context.seed, astuple(self.scoring)))}"
         self.known: dict[str, Any] = context.recall(self.known_name) or {}
         self.starter.patience = self.known.get("patience", self.starter.patience)
@@ -58,7 +59,7 @@ class _ScriptRunner:
         self.can_start = not self.is_dry_run or self.starter.is_local
         if not self.can_start:
             context.say("The script was not started, as it would run on the cluster. The first run will check it.")
-        linked = self.starter.inputs.snapshot.names(Kind.LINKED)
+        linked = self.snapshot.names(Kind.LINKED)
         large = [name for name in linked if not os.path.islink(os.path.join(command.folder, name))]
         if large and self.starter.is_local and not self.starter.launcher.is_covered:
             context.say(
@@ -107,7 +108,7 @@ class _ScriptRunner:
             self._report_part(finished)
             return finished, None
         outcome = outcome_of(finished, self.scoring)
-        if sentence := check_first_run(finished, outcome, self.scoring):
+        if sentence := check_first_run(finished, outcome, self.scoring, self.snapshot.names(Kind.LEFT_OUT)):
             self.context.say(sentence)
             self.learn_pace(start.runs[0], finished)
         return finished, outcome

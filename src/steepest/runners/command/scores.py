@@ -65,7 +65,7 @@ def _in_columns(columns: Columns, score: str, source: str) -> list[Series]:
 
 def _matching_files(wanted: str, names: Collection[str]) -> list[str]:
     """Return the file of that name, or else those whose paths end so. It may hold `*`, or be a full path."""
-    path = PurePosixPath(wanted.replace("\\", "/"))
+    path = PurePosixPath(wanted.replace("\\", "/").rpartition("../")[2])
     if str(path) in names:
         return [str(path)]
     if path.is_absolute():

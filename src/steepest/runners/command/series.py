@@ -49,7 +49,7 @@ class Timeline:
         self.last = self.marks[-1] if self.marks else {}  # This stands for all that no mark covers.
         self.old = {"size": -1, "lines": -1}  # The table had this size and so many lines before the run.
         if table is not None:
-            ending = "/" + table.replace("{out}", OUT).rpartition("../")[2].removeprefix("/")
+            ending = "/" + table.replace("{out}", OUT).removeprefix("/")
             paths = {mark["file"] for mark in finished.marks if mark["file"].replace("\\", "/").endswith(ending)}
             path = min(paths, key=len, default="")
             self.marks = [mark for mark in finished.marks if mark["file"] == path]

@@ -110,7 +110,7 @@ class Workspace:
                 elif not is_real_folder(status):
                     self._surplus.append(item.path)
                     if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
-                        yield Access("write", 0, 0, name)
+                        yield Access("write", -1, 0, name)
                 elif item.name != "__pycache__":
                     waiting.append(name + os.sep)
                     if name not in self._folders:

@@ -35,6 +35,7 @@ class StepLog:
         self.counted: dict[str, tuple[int, int]] = {}  # The bytes and lines of each file, at its last mark.
         self.opened: set[str] = set()  # The files that were opened for writing since the last step.
         self.handles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self.followed: set[tuple[str, bool]] = set()  # Each file that was opened, and whether training had begun.
         self.is_search_due, self.searches = False, 0
 
     def now(self) -> dict[str, Any]:
@@ -57,7 +58,7 @@ class StepLog:
         if (printed := os.stat(self.output).st_size) != self.printed or is_last:
             self.printed = printed
             self._write(OUTPUT, printed, 0)
-        if self.is_search_due and (self.searches < MOST_SEARCHES or is_last):
+        if (self.is_search_due and self.searches < MOST_SEARCHES) or (is_last and self.counted):
             self._find_open_files()
         opened, self.opened = self.opened, set()
         held = {path for handle, path in self.handles.items() if _flush(handle)} if self.handles else set()
@@ -79,9 +80,10 @@ class StepLog:
         path = os.path.realpath(name)
         if path.startswith(self.home + os.sep) and not path.startswith(os.path.join(self.home, OUT, "")):
             return
-        if path not in self.counted:
-            self.counted[path], self.is_search_due = (0, 0), True
-        if not is_appended:
+        # A script may write a header before it trains, and keep the file open only from its first score on.
+        self.is_search_due |= (path, self.steps is not None) not in self.followed
+        self.followed.add((path, self.steps is not None))
+        if path not in self.counted or not is_appended:
             self.counted[path] = 0, 0
         self.opened.add(path)
 
