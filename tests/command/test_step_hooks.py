@@ -158,8 +158,8 @@ def test_what_rules_out_short_runs(study_run, losses, rates, reason):
                 break
 
     progress = study_run(script, torch.optim.SGD(network().parameters()))["progress"]
-    merits = {3 * epoch: -loss for epoch, loss in enumerate(losses, 1)}
-    found = shortening.why_whole(progress, list(merits), merits)
+    scores = {3 * epoch: -loss for epoch, loss in enumerate(losses, 1)}
+    found = shortening.why_whole(progress, list(scores), scores)
     assert reason in found if reason else not found
 
 
@@ -194,8 +194,8 @@ def test_planned_drops_on_a_plateau_and_overfitting_in_fixed_loops_allow_short_r
 
     losses = [9, 8, 7, 6, 7, 8, 9, 9, 9, 9]
     progress = study_run(script, torch.optim.SGD(network().parameters()))["progress"]
-    merits = {step: -loss for step, loss in enumerate(losses, 1)}
-    found = shortening.why_whole(progress, list(merits), merits)
+    scores = {step: -loss for step, loss in enumerate(losses, 1)}
+    found = shortening.why_whole(progress, list(scores), scores)
     assert reason in found if reason else not found
 
 
@@ -226,8 +226,8 @@ def test_a_smooth_schedule_with_many_scores_does_not_seem_to_react(study_run):
             optimizer.step()
 
     progress = study_run(script, torch.optim.SGD(network().parameters()))["progress"]
-    merits = {step: min(step, 200) + (step > 500) for step in range(4, 601, 4)}  # It stalls as its decay begins.
-    assert not shortening.why_whole(progress, list(merits), merits)
+    scores = {step: min(step, 200) + (step > 500) for step in range(4, 601, 4)}  # It stalls as its decay begins.
+    assert not shortening.why_whole(progress, list(scores), scores)
 
 
 def test_a_plateau_scheduler_rules_out_short_runs_even_if_it_never_acts(study_run):

@@ -25,7 +25,7 @@ _NO_EFFECT = {
 }
 
 
-def check_any_run(finished: Finished, replaces: bool, arguments: Sequence[str] = ()) -> None:
+def check_any_run(finished: Finished, replaces: bool, arguments: Sequence[str]) -> None:
     """Stop the study if a run shows a fault of the script, and not of that run's settings.
 
     Args:
@@ -45,7 +45,7 @@ def check_any_run(finished: Finished, replaces: bool, arguments: Sequence[str] =
     if finished.status != 0 or optimizers or why_unfinished(finished):
         return
     used = *arguments, *(access.name for access in finished.accesses)
-    if not finished.all("python") and (replaces or any(name.endswith(".py") for name in used)):
+    if not finished.all("began") and (replaces or any(name.endswith(".py") for name in used)):
         cause = (
             "steepest did not reach the script, as the command started no Python 3.10 or later that kept its "
             "environment. Drop Python's -E, -I or -S, and have a launcher add to PYTHONPATH: PYTHONPATH=.:$PYTHONPATH."
@@ -87,7 +87,7 @@ def check_first_run(finished: Finished, outcome: Outcome, scoring: Scoring, left
     return f"The first run's score is {outcome.val:g}{how} read from: {series.where}"
 
 
-class ToldRun(NamedTuple):
+class PlaceholderRun(NamedTuple):
     """A run of a command that names its optimizer and learning rate. Only its scores can show that it used them."""
 
     name: str
@@ -97,7 +97,7 @@ class ToldRun(NamedTuple):
     scores: Sequence[float]  # A run that diverged has none.
 
 
-def proven_effects(runs: Sequence[ToldRun]) -> set[str]:
+def proven_effects(runs: Sequence[PlaceholderRun]) -> set[str]:
     """Return which of "name", "lr" and "seed" have been seen to change the scores.
 
     Raises:
@@ -105,7 +105,7 @@ def proven_effects(runs: Sequence[ToldRun]) -> set[str]:
     """
     proven = set()
     for factor, complaint in _NO_EFFECT.items():
-        alike: dict[tuple[Any, ...], list[ToldRun]] = {}
+        alike: dict[tuple[Any, ...], list[PlaceholderRun]] = {}
         for run in runs:
             others = tuple(getattr(run, key) for key in ("name", "lr", "seed", "rest") if key != factor)
             alike.setdefault(others, []).append(run)

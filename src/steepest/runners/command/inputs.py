@@ -114,8 +114,9 @@ class Inputs:
 
     def _follow_alias(self, access: Access) -> Access:
         """Name what was read through a link within the working folder by the place where the snapshot has it."""
-        for path in _with_parents([access.name]) if access.kind in ("read", "listing", "data") else ():
-            if (entry := self.snapshot.entries.get(path)) and entry.kind == Kind.ALIAS:
+        for path in _with_parents([access.name]):
+            entry = self.snapshot.entries.get(path)
+            if entry and entry.kind == Kind.ALIAS and access.kind in ("read", "listing", "data"):
                 return access._replace(name=os.path.normpath(entry.target + access.name.removeprefix(path)))
         return access
 

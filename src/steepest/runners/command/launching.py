@@ -21,9 +21,8 @@ from steepest.identity.watching import cache_folders
 from steepest.runners.command import overlay
 from steepest.runners.command.file_kinds import OUTPUTS, SNAPSHOTS
 from steepest.runners.command.finished import Access, Finished, json_lines, read_if_there
-from steepest.runners.command.inside.files import ACCESSES, GUARD_CONFIG, GuardConfig
 from steepest.runners.command.inside.process_monitor import EXIT_STATUS
-from steepest.runners.command.inside.protocol import CHANNEL, CONFIG, HALT, JOURNAL, ChildConfig
+from steepest.runners.command.inside.protocol import ACCESSES, CHANNEL, CONFIG, HALT, JOURNAL, ChildConfig, GuardConfig
 from steepest.runners.command.inside.reads import pattern_of
 from steepest.runners.command.inside.step_log import OUT, OUTPUT, SCORE_SUFFIXES
 from steepest.runners.command.snapshot import Kind, Snapshot, remove, write_privately
@@ -44,6 +43,11 @@ class Start(Job):
     config: ChildConfig
     home: Path  # This is the run's folder. Whatever an earlier attempt left there is removed.
     limits: Limits
+
+    def halt(self) -> None:
+        """End this run if it is still going, even on another machine."""
+        with suppress(FileNotFoundError):
+            (self.home / _CHANNEL / HALT).touch()
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,6 @@ class Launcher:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (home / OUTPUT).touch(0o600)
         began = (home / OUTPUT).stat().st_mtime_ns
-        (channel / CONFIG).write_bytes(pickle.dumps(replace(start.config, began=began, home=str(home)), protocol=5))
         delivered: list[str] = []
         scratch = tempfile.mkdtemp(prefix="steepest-")  # An overlay's writes cannot go into the folder that it covers.
         try:
@@ -82,15 +85,15 @@ class Launcher:
                     unmoved=workspace.unmoved,
                     private=[str(workspace.root), str(home)],
                     caches=cache_folders(environment),
-                    began=began,
                     ledger=str(ledger),
                     ledger_folders=list(map(str, self.ledgers)),
                 )
-                (channel / GUARD_CONFIG).write_text(json.dumps(guard._asdict()), "utf-8")
+                config = replace(start.config, began=began, home=str(home), guard=guard)
+                (channel / CONFIG).write_bytes(pickle.dumps(config, protocol=5))
                 covering = [self.snapshot.folder, scratch, *self._uncovered()] if self.is_covered else []
                 finished = _supervise(start, list(map(workspace.moved, start.arguments)), environment, covering, ledger)
                 finished = replace(finished, began=began, accesses=_accesses(home, workspace, began))
-                self._keep_tables(finished, workspace, overlay.written_to(scratch))
+                self._keep_tables(finished, workspace, Path(scratch, overlay.UPPER))
                 delivered = workspace.reset()
         finally:
             _close_ledger(ledger, delivered)
@@ -142,12 +145,6 @@ class Launcher:
                 old = read_if_there(self.snapshot.files / path) if path in carried_over else b""
                 has_grown = old and kept.stat().st_size > len(old) and kept.read_bytes().startswith(old)
                 finished.appended_at[path.as_posix()] = len(old) if has_grown else max(sizes[path], 0)
-
-
-def halt(home: Path) -> None:
-    """End the run in this folder, even if it is on another machine."""
-    with suppress(FileNotFoundError):
-        (home / _CHANNEL / HALT).touch()
 
 
 def with_python_path(folder: Path, environment: Mapping[str, str]) -> dict[str, str]:

@@ -116,7 +116,8 @@ def _curves(series: Series) -> Curves:
     """A score's step is how many the optimizer had taken when it was given; where that is unknown, its number."""
     finite = [value for value in series.values if math.isfinite(value.number)]
     points = {number if value.step is None else value.step: value for number, value in enumerate(finite, 1)}
-    steps = list(points)[:: -math.ceil(len(points) / MOST_POINTS) or -1][::-1]
+    stride = max(1, math.ceil(len(points) / MOST_POINTS))
+    steps = list(points)[::-stride][::-1]  # Thinning from the end keeps the last score.
     seconds = [time for step in steps if (time := points[step].seconds) is not None]
     return Curves(
         held_out_steps=steps,

@@ -15,7 +15,7 @@ from pathlib import Path
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
-_UPPER = "upper"
+UPPER = "upper"  # This folder in `scratch` takes the writes.
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def cover(folder: str, scratch: str, *spared: str) -> None:
     # Everything is opened before any of it is covered.
     layers = {}
     for index, place in enumerate(sorted({folder, *disks})):
-        upper, work = Path(scratch, f"{_UPPER}{index or ''}"), Path(scratch, f"work{index}")
+        upper, work = Path(scratch, f"{UPPER}{index or ''}"), Path(scratch, f"work{index}")
         upper.mkdir()
         work.mkdir()
         layers[place] = f"lowerdir={_handle(place)},upperdir={_handle(upper)},workdir={_handle(work)}"
@@ -45,11 +45,6 @@ def cover(folder: str, scratch: str, *spared: str) -> None:
         _mount("overlay", place, "overlay", options=f"{options},{'redirect_dir=on' if is_privileged else 'userxattr'}")
     for place, handle in real.items():
         _mount(handle, place, flags=_BIND | _RECURSIVE)
-
-
-def written_to(scratch: str) -> Path:
-    """Return the folder that has taken the writes."""
-    return Path(scratch, _UPPER)
 
 
 def _leave_shared_mounts() -> bool:

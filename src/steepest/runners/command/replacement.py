@@ -18,7 +18,8 @@ from steepest.execution import shipping
 from steepest.identity.fingerprint import fingerprint
 from steepest.origins import is_users
 from steepest.records import UNTOUCHED, Outcome, Planned
-from steepest.runners.command import checks, shortening
+from steepest.runners.command import shortening
+from steepest.runners.command.checks import NO_SEED
 from steepest.runners.command.finished import Finished
 from steepest.runners.command.inside.probe import two_digits
 from steepest.runners.command.inside.protocol import BY_HAND, ShortRun, Swap
@@ -28,7 +29,6 @@ from steepest.runners.command.outcomes import account
 from steepest.runners.command.printed import ending
 from steepest.runners.command.scores import scoring_steps
 from steepest.runners.command.scoring import Scoring
-from steepest.seeds import derive
 
 _OWN_IGNORES_RATE = (
     'The script\'s optimizer takes the same steps whatever group["lr"] is, so its learning rate cannot be '
@@ -46,15 +46,15 @@ def observe(finished: Finished, outcome: Outcome | None, scoring: Scoring) -> di
         raise SteepestError(account(finished, "The script's optimizer took no step with finite gradients."))
     observed: dict[str, Any] = {
         "optimizers": [*finished.leading("optimizer"), *finished.leading("further_optimizer")],
-        "sketch": finished.leading("sketch")[0]["sketch"],
+        "sketch": finished.leading("sketch")[0]["sketch"],  # This is a hash of its first weights and gradients.
         "progress": None,
         "why_whole": "Only a whole run shows whether the script can be shortened.",
     }
     if outcome is not None:
         progress = observed["progress"] = next(reversed(finished.leading("progress")), None)
         curves, steps = outcome.curves, scoring_steps(finished, scoring)
-        merits = [score if scoring.higher_is_better else -score for score in curves.held_out_metric]
-        by_step = dict(zip(curves.held_out_steps, merits, strict=True)) if outcome.status == "ok" else {}
+        signed = [score if scoring.higher_is_better else -score for score in curves.held_out_metric]
+        by_step = dict(zip(curves.held_out_steps, signed, strict=True)) if outcome.status == "ok" else {}
         observed["why_whole"] = shortening.why_whole(progress, steps, by_step, ending(finished.output, lines=3))
         if progress and not observed["why_whole"]:
             observed["short_steps"] = shortening.short_steps(progress["steps"], steps)
@@ -69,16 +69,10 @@ class Replacement:
         tuning: What is searched.
         observed: What `observe` returned.
         tried: What earlier probes found, as the attribute `tried` held it.
-        compresses: False if the command is told its length, so that its schedule needs no compressing.
     """
 
     def __init__(
-        self,
-        contenders: Sequence[Contender],
-        tuning: Tuning,
-        observed: dict[str, Any],
-        tried: dict[str, Any],
-        compresses: bool = True,
+        self, contenders: Sequence[Contender], tuning: Tuning, observed: dict[str, Any], tried: dict[str, Any]
     ) -> None:
         self.contenders, self.tuning = {contender.name: contender for contender in contenders}, tuning
         self.observed, self.tried, self.progress = observed, dict(tried), observed["progress"] or {}
@@ -87,18 +81,13 @@ class Replacement:
         self.key = fingerprint(self.rates)
         self.steps: int | None = self.progress.get("steps")
         self.parameters: int = sum(own["parameters"] for own in observed["optimizers"])
-        self.why_whole: str = observed["why_whole"] if compresses else ""
         self.short: ShortRun | None = None
-        if compresses and self.steps and "short_steps" in observed:
+        if self.steps and "short_steps" in observed:
             schedules = [recorded["schedule"] for recorded in self.progress["schedules"]]
             self.short = ShortRun(observed["short_steps"], self.steps, schedules)
         self.short_length = self.short.steps / self.short.whole_steps if self.short else None
         self._usual = {name: resolve_replacement(entry, tuning, self.script) for name, entry in self.contenders.items()}
         self._probe_keys = {name: fingerprint((usual.key, usual.usual_settings)) for name, usual in self._usual.items()}
-
-    def first_run(self, seed: int) -> Planned:
-        """Return the untouched script's run, as one of `yours`, in a study with this seed."""
-        return Planned(YOURS, {"lr": self.rate}, derive(seed, "repeat", 0), "tune", 0, 0)
 
     def due_probes(self) -> dict[str, Swap]:
         """Return the contenders that no probe has tried yet."""
@@ -113,12 +102,11 @@ class Replacement:
 
     def learn(self, probe: Finished) -> None:
         """Add what a probe of `due_probes()`, on another seed, found to `tried`. Raise if there can be no study."""
-        checks.check_any_run(probe, replaces=True)
         events = sorted(probe.leading("probe"), key=lambda event: event["index"])
         if len(events) != len(self.rates) or not probe.leading("sketch"):
             raise SteepestError(f"A probe of the script's first steps failed. {account(probe)}")
         if probe.leading("sketch")[0]["sketch"] == self.observed["sketch"]:
-            raise SteepestError(checks.NO_SEED)
+            raise SteepestError(NO_SEED)
         for name in events[0]["found"]:
             trials = [event["found"][name] for event in events]  # There is one for each of the script's optimizers.
             if any(trial.get("ignores_rate") for trial in trials):
@@ -154,8 +142,7 @@ class Replacement:
 
     def swap(self, run: Planned) -> Swap:
         """Return what takes the script's steps in this run. It equals `Swap()` only for the untouched script."""
-        swap = make_swap(self.contenders[run.name], run.settings, self.rate, self._found(run.name).get("scales", ()))
-        return replace(swap, short=self.short) if run.length < 1 else swap
+        return make_swap(self.contenders[run.name], run.settings, self.rate, self._found(run.name).get("scales", ()))
 
     def _found(self, name: str) -> dict[str, Any]:
         return self.tried.get(self._probe_keys[name], {})

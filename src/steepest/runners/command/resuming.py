@@ -17,6 +17,7 @@ from steepest.runners.base import StudyContext
 from steepest.runners.command.command import Command
 from steepest.runners.command.file_kinds import SNAPSHOTS
 from steepest.runners.command.inputs import COMMAND, Inputs
+from steepest.runners.command.launchers import check_launcher
 from steepest.runners.command.snapshot import Snapshot, remove, write_privately
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def find_inputs(command: Command, site: Site, context: StudyContext) -> Inputs |
 
 def new_inputs(command: Command, site: Site, study: Path) -> Inputs:
     """Take a new snapshot into the folder `study`, and return its inputs."""
+    check_launcher(command.filled({})[0], command.named_paths)
     reads = [Path(path) for path in command.reads]
     wanted = [*command.named_paths, *reads, *map(Path, files_in(reads))]
     snapshot = Snapshot.take(Path(command.folder), study, _settings(command, site), wanted)

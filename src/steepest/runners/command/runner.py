@@ -13,16 +13,14 @@ from steepest.execution.site import Site
 from steepest.identity.fingerprint import fingerprint
 from steepest.records import SHORT_LENGTH, Outcome, Planned, TaskFacts
 from steepest.runners.base import Extent, Finish, Runner, StudyContext, Subject
-from steepest.runners.command.checks import ToldRun, check_first_run, proven_effects
+from steepest.runners.command.checks import PlaceholderRun, check_first_run, proven_effects
 from steepest.runners.command.command import Command
 from steepest.runners.command.finished import Finished
 from steepest.runners.command.inside.protocol import RESUMES, Swap
-from steepest.runners.command.launchers import check_launcher
 from steepest.runners.command.launching import Start
 from steepest.runners.command.optimizers import YOURS, resolve_named, resolve_replacement
 from steepest.runners.command.outcomes import outcome_of
 from steepest.runners.command.replacement import Replacement, observe
-from steepest.runners.command.resuming import ResumedCommand
 from steepest.runners.command.scores import agreed_series, find_series
 from steepest.runners.command.snapshot import Kind
 from steepest.runners.command.starts import Starter
@@ -37,7 +35,7 @@ def runner_for(
     command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext
 ) -> Runner:
     """Return the runner of a script's study. If the script's optimizer is replaced, this trains its first run."""
-    return (_ReplacingRunner if command.replaces else _TellingRunner)(command, contenders, tuning, site, context)
+    return (_ReplacingRunner if command.replaces else _PlaceholderRunner)(command, contenders, tuning, site, context)
 
 
 class _ScriptRunner:
@@ -47,8 +45,6 @@ class _ScriptRunner:
 
     def __init__(self, command: Command, site: Site, context: StudyContext) -> None:
         self.command, self.context, self.site, self.scoring = command, context, site, command.scoring
-        if not isinstance(command, ResumedCommand):
-            check_launcher(command.filled({})[0], command.named_paths)
         self.starter = Starter(command, site, context)
         self.snapshot, self.workers = self.starter.inputs.snapshot, self.starter.workers
         self.is_dry_run = context.folder is None
@@ -149,11 +145,12 @@ class _ReplacingRunner(_ScriptRunner):
             if not self.is_dry_run and Finished.load(self.first.home) is None:
                 context.say(f"Running {command.name} as it is. Each run's output goes to {self.starter.outputs}.")
             self.remember(observed=observe(*self.run_first(self.first, Limits(training=DRY_RUN_SECONDS)), self.scoring))
-        self.initial_weights = {first.seed: self.known["observed"]["optimizers"][0]["start"]}
+        observed = self.known["observed"]
+        self.initial_weights = {first.seed: observed["optimizers"][0]["start"]}
 
         probes_name = f"probes {self.starter.key} {context.seed}"  # The score options have no bearing on a probe.
         tried = context.recall(probes_name) or {}
-        self.replacement = Replacement(contenders, tuning, self.known["observed"], tried, compresses=not command.steps)
+        self.replacement = Replacement(contenders, tuning, observed, tried)
         if swaps := self.replacement.due_probes():
             probe = replace(first, seed=derive(context.seed, "probe"))
             finished = self.starter.run_alone(self.starter.plan(probe, ascii([*swaps]), Swap(), swaps))
@@ -166,9 +163,10 @@ class _ReplacingRunner(_ScriptRunner):
             context.say(note)
         subject = self.describe(optimizers, self.replacement.steps, parameters=self.replacement.parameters, notes=notes)
         if not command.steps:
-            subject = replace(subject, short_length=self.replacement.short_length, why_whole=self.replacement.why_whole)
+            subject = replace(subject, short_length=self.replacement.short_length, why_whole=observed["why_whole"])
         key = fingerprint((self.starter.key, self.replacement.key))
-        self.subject = replace(subject, key=key, baseline=YOURS, first_run=self.replacement.first_run(context.seed))
+        first_run = replace(first, settings={"lr": self.replacement.rate})
+        self.subject = replace(subject, key=key, baseline=YOURS, first_run=first_run)
 
     def train(self, runs: Sequence[Planned], due: Collection[Planned], extent: Extent, finish: Finish) -> None:
         def receive(start: Start, finished: Finished) -> None:
@@ -182,6 +180,8 @@ class _ReplacingRunner(_ScriptRunner):
 
     def _plan(self, run: Planned) -> Start:
         swap = self.replacement.swap(run)
+        if run.length < 1 and not self.command.steps:  # With {steps}, the script shortens its own schedule.
+            swap = replace(swap, short=self.replacement.short)
         is_whole = not self.command.steps or run.steps in (None, self.command.steps)
         if swap == Swap() and is_whole and run.seed == self.first.runs[0].seed:
             return replace(self.first, runs=(run,))
@@ -197,8 +197,8 @@ class _ReplacingRunner(_ScriptRunner):
                     raise SteepestError(RESUMES.format(f"it read {left[0]}, and then began with other weights"))
 
 
-class _TellingRunner(_ScriptRunner):
-    """The command tells the script its optimizer and learning rate. Its runs are compared as they end."""
+class _PlaceholderRunner(_ScriptRunner):
+    """Fills in {optimizer} and {lr}, and checks by the scores of its first runs that the script uses them."""
 
     def __init__(
         self, command: Command, contenders: Sequence[Contender], tuning: Tuning, site: Site, context: StudyContext
@@ -207,7 +207,7 @@ class _TellingRunner(_ScriptRunner):
         context.check(optimizers)
         super().__init__(command, site, context)
         self.subject = self.describe(optimizers)
-        self.seen = [ToldRun(*run) for run in self.known.get("seen", ())]
+        self.seen = [PlaceholderRun(*run) for run in self.known.get("seen", ())]
         self.effects = proven_effects(self.seen)
         if self.is_dry_run and self.can_start:
             name, first = next(iter(optimizers.items()))
@@ -232,10 +232,10 @@ class _TellingRunner(_ScriptRunner):
         if runs[0].stage == "timing":  # Such runs are too short and too timid for equal scores to mean anything.
             self.starter.run_all(starts, lambda start, finished: finish(start.runs, [self.outcome(finished)]))
             return
-        if not self.known:
-            receive(starts[0], self.run_first(starts.pop(0), Limits())[0])
+        # Runs go one at a time until they have shown that the seed has an effect, and how long a run may be silent.
         while starts and ("seed" not in self.effects or "patience" not in self.known):
-            receive(starts[0], self.starter.run_alone(starts.pop(0)))
+            start = starts.pop(0)
+            receive(start, self.starter.run_alone(start) if self.known else self.run_first(start, Limits())[0])
         self.starter.run_all(starts, receive)
 
     def _plan(self, run: Planned) -> Start:
@@ -252,10 +252,10 @@ class _TellingRunner(_ScriptRunner):
         return bool(self.known["ignores_length"])
 
     def _check_effects(self, run: Planned, outcome: Outcome) -> None:
-        if outcome.status != "failed" and len(self.effects) < 3:
+        if outcome.status != "failed" and self.effects != {"name", "lr", "seed"}:
             others = sorted(setting for setting in run.settings.items() if setting[0] != "lr")
             rest = ascii([run.steps or self.command.steps, *others])
             scores = outcome.curves.held_out_metric if outcome.status == "ok" else []
-            self.seen.append(ToldRun(run.name, run.settings.get("lr"), run.seed, rest, scores))
+            self.seen.append(PlaceholderRun(run.name, run.settings.get("lr"), run.seed, rest, scores))
             self.remember(seen=self.seen)
             self.effects = proven_effects(self.seen)

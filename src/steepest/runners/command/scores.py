@@ -33,10 +33,10 @@ def find_series(finished: Finished, scoring: Scoring) -> list[Series]:
                 in_file = _in_text(finished.table(name), scoring, Timeline(finished, name))
             else:
                 in_file = _in_columns(table_columns(finished, name), scoring.score, name)
-            for series in in_file if len(names) > 1 else ():
-                series.option = partial(
-                    "--score-from {} {}".format, _file_option(name, finished.tables), series.option()
-                )
+            if len(names) > 1:
+                file_option = _file_option(name, finished.tables)
+                for series in in_file:
+                    series.option = partial("--score-from {} {}".format, file_option, series.option())
             found += in_file
     # What was given only before the first step, such as the script's settings, is not the score.
     trained = [series for series in found if series.values[-1].step != 0]
@@ -125,9 +125,8 @@ def agreed_series(found: list[Series], scoring: Scoring, has_ended: bool = True)
 
 def scoring_steps(finished: Finished, scoring: Scoring) -> list[int]:
     """Return how many steps the optimizer had taken each time that the script gave its score, in order."""
-    for series in find_series(finished, scoring)[:1]:
-        return sorted({value.step for value in series.values if value.step is not None})
-    return []
+    found = find_series(finished, scoring)
+    return sorted({value.step for value in found[0].values if value.step is not None}) if found else []
 
 
 def why_no_score(finished: Finished, scoring: Scoring) -> str:

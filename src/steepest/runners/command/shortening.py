@@ -22,7 +22,7 @@ def short_steps(steps: int, scoring_steps: Sequence[int]) -> int | None:
 
 
 def why_whole(
-    progress: Mapping[str, Any] | None, scoring_steps: Sequence[int], merits: Mapping[int, float], ending: str = ""
+    progress: Mapping[str, Any] | None, scoring_steps: Sequence[int], scores: Mapping[int, float], ending: str = ""
 ) -> str:
     """Return a sentence that says why the script cannot be shortened, or "" if it can.
 
@@ -31,16 +31,16 @@ def why_whole(
     Args:
         progress: What the untouched script noted as it ended.
         scoring_steps: The steps after which it gave a score.
-        merits: Its scores by step, signed so that higher is better.
+        scores: Its scores by step, signed so that higher is better.
         ending: The last lines that it printed.
     """
-    if not progress or not merits:
+    if not progress or not scores:
         return "The untouched script did not end soundly, so its whole schedule is not known."
     if short_steps(progress["steps"], scoring_steps) is None:
         return f"The script gives no score between {EARLIEST:.0%} and {LATEST:.0%} of its steps, to end a short run at."
-    schedules, steps = progress["schedules"], sorted(merits)
-    bests = accumulate((merits[step] for step in steps), max, initial=-math.inf)
-    improved = [merits[step] > best for step, best in zip(steps, bests, strict=False)]
+    schedules, steps = progress["schedules"], sorted(scores)
+    bests = accumulate((scores[step] for step in steps), max, initial=-math.inf)
+    improved = [scores[step] > best for step, best in zip(steps, bests, strict=False)]
     if any(schedule["schedule"] is None for schedule in schedules):
         return "The script adds parameter groups as it trains, which a short run would not come to."
 
@@ -61,7 +61,7 @@ def why_whole(
         return "The script says that it stops early, so its runs have no fixed length."
     if progress["has_fixed_loops"]:
         return ""
-    waits = [len(list(scores)) for is_better, scores in groupby(improved) if not is_better]
+    waits = [len(list(streak)) for is_better, streak in groupby(improved) if not is_better]
     if left > FINISHED_RATE and not improved[-1] and waits[-1] > max(waits[:-1], default=0):
         return "The script seems to stop early: it ended on its longest wait for a better score, in mid-schedule."
     if left > HALF_FINISHED_RATE and is_smooth:

@@ -29,7 +29,7 @@ from steepest.runners.command.finished import Finished
 from steepest.runners.command.inside.protocol import ChildConfig, Swap
 from steepest.runners.command.inside.step_log import OUT
 from steepest.runners.command.launchers import uses_srun
-from steepest.runners.command.launching import Launcher, Start, halt
+from steepest.runners.command.launching import Launcher, Start
 from steepest.runners.command.outcomes import label_of, why_unfinished
 from steepest.runners.command.resuming import find_inputs, new_inputs, save_call, stop_if_changed
 from steepest.runners.command.snapshot import remove
@@ -72,15 +72,16 @@ class Starter:
         self.command, self.site = command, site
         has_srun = uses_srun(command.arguments, command.named_paths)
         study = context.out.resolve()
+        # A ledger lists what one run has made outside its own folders, which later runs may then save over.
         ledgers = [study / SNAPSHOTS / "ledgers", Path.home().resolve() / ".cache" / "steepest" / "dry-run-ledgers"]
-        inputs = held = find_inputs(command, site, context)
+        inputs = earlier = find_inputs(command, site, context)
         if context.folder is None:
             # A dry run only reads the study's folder. `srun` may start it on a machine that has only the user's disks.
             study = Path(tempfile.mkdtemp(prefix=".steepest-", dir=command.folder if has_srun else None)).resolve()
             weakref.finalize(self, remove, study)
             inputs, ledgers = None, [ledgers[1] if os.access(Path.home(), os.W_OK) else study / "ledgers", ledgers[0]]
         self.inputs = inputs or new_inputs(command, site, study)
-        self.key, self.outputs = (held or self.inputs).snapshot.home.name, study / OUTPUTS
+        self.key, self.outputs = (earlier or self.inputs).snapshot.home.name, study / OUTPUTS
         save_call(self.inputs.snapshot, command, context.arguments)
         remove_idle_workspaces(self.inputs.snapshot)  # The study's folder may have been moved since they were made.
         weakref.finalize(self, remove_idle_workspaces, self.inputs.snapshot)
@@ -132,13 +133,14 @@ class Starter:
     ) -> None:
         """Make the starts, side by side unless `is_alone`, and give `finish` each of them with what it showed."""
         is_alone = is_alone or self.launcher.is_alone
-        due, crowded_out = [], []
+        due, port_was_busy = [], dict[Path, Start]()
 
         def receive(start: Start, finished: Finished) -> None:
             self._accept(finished)
-            if not is_alone and why_unfinished(finished) and _BUSY_PORT.search(finished.output):
+            was_alone = is_alone or start.home in port_was_busy
+            if not was_alone and why_unfinished(finished) and _BUSY_PORT.search(finished.output):
                 logger.info("The run in %s found its port in use, so it is started again alone.", start.home)
-                crowded_out.append(start)
+                port_was_busy[start.home] = start
             else:
                 for same in (other for other in starts if other.home == start.home):
                     finish(same, finished)
@@ -150,31 +152,28 @@ class Starter:
                 remove(self._job_folder(start))
                 receive(start, kept)
         self._launch(due, receive, is_alone)
-        is_alone = True
-        for start in crowded_out:
-            self._launch([start], receive, is_alone)
+        for start in port_was_busy.values():
+            self._launch([start], receive, is_alone=True)
 
     def _launch(self, starts: list[Start], receive: Callable[[Start, Finished], None], is_alone: bool) -> None:
-        def limited(start: Start) -> Start:
-            return replace(start, limits=start.limits._replace(silence=self.patience))
-
         def receive_job(job: Job, ended: Ended) -> None:
             assert isinstance(job, Start)
             receive(job, getattr(ended, "finished", None) or Finished(job.home, -9, lost=ended.outcomes[0].error))
 
+        starts = [replace(start, limits=start.limits._replace(silence=self.patience)) for start in starts]
         if starts and self.site.slurm is not None:
-            jobs = {self._job_folder(start): limited(start) for start in starts}
+            jobs = {self._job_folder(start): start for start in starts}
             functions = {folder: partial(self.launcher.launch, start) for folder, start in jobs.items()}
             self.site.slurm.run(functions, lambda folder, finished: receive(jobs[folder], finished))
         elif self.executor is None or not starts or (is_alone and self.is_local):
             for start in starts:
-                receive_job(start, self.assignment.do(limited(start), self.site.device))
+                receive_job(start, self.assignment.do(start, self.site.device))
         else:
             try:
-                self.executor.run(self.assignment, deque(map(limited, starts)), receive_job)
+                self.executor.run(self.assignment, deque(starts), receive_job)
             finally:
                 for start in starts:
-                    halt(start.home)
+                    start.halt()
 
     def _accept(self, finished: Finished) -> None:
         """Stop the study if the script has a fault, or if its inputs have changed. The run then does not count."""

@@ -1,20 +1,17 @@
 """Keeps a script's process from changing the user's files, and has what it reads noted."""
 
-import json
 import os
 import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from steepest.identity.watching import watch_variables
 from steepest.runners.command.inside.patching import wrap_when_imported
-from steepest.runners.command.inside.protocol import Journal
+from steepest.runners.command.inside.protocol import ACCESSES, GuardConfig, Journal
 from steepest.runners.command.inside.reads import INDUCTOR_CACHE, AccessLog
-
-GUARD_CONFIG, ACCESSES = "guard.json", "accesses"  # These files are in the channel.
 
 _NATIVE_SAVERS = {"torch.serialization": "save", "torch.jit._serialization": "save", "safetensors": "serialize_file"}
 _CHECKPOINTS = ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin", ".pkl"
@@ -22,27 +19,12 @@ _WRITING, _NOT_READING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC, os.O_WRONLY | os.
 _PATH_TYPES = str, bytes, os.PathLike
 
 
-class GuardConfig(NamedTuple):
-    """What the driver tells the guard."""
-
-    folder: str  # This is the user's working folder.
-    copy: str  # This is the run's copy of it.
-    unmoved: list[str]  # These parts of the working folder are used where they are, as environments are.
-    private: list[str]  # These folders are the run's own.
-    caches: list[str]
-    began: int  # This is the file system's time when the run began, in nanoseconds.
-    ledger: str  # This file lists what the run has made elsewhere.
-    ledger_folders: list[str]  # The ledgers of other runs are here.
-
-
-def guard(journal: Journal, channel: str) -> None:
-    """Guard and watch this process until it ends. `channel` is the folder that it shares with the driver."""
-    with open(os.path.join(channel, GUARD_CONFIG), encoding="utf-8") as file:
-        config = GuardConfig(**json.load(file))
+def guard(journal: Journal, config: GuardConfig, began: int) -> None:
+    """Guard and watch this process until it ends. Its run `began` at this time of the file system, in nanoseconds."""
     _import_from_copy(config)
-    folders = map(_prefixes, ([channel, *config.ledger_folders], config.caches, config.private))
-    log = AccessLog(os.path.join(channel, ACCESSES), *folders)
-    writes = _WriteGuard(journal, config, log)
+    folders = map(_prefixes, ([journal.channel, *config.ledger_folders], config.caches, config.private))
+    log = AccessLog(os.path.join(journal.channel, ACCESSES), *folders)
+    writes = _WriteGuard(journal, config, log, began)
 
     def opened(path: Any, mode: str | None, flags: int) -> None:
         if isinstance(path, _PATH_TYPES):
@@ -103,8 +85,8 @@ class _WriteGuard:
     file that the user has written since then is theirs again.
     """
 
-    def __init__(self, journal: Journal, config: GuardConfig, log: AccessLog) -> None:
-        self.journal, self.config, self.log = journal, config, log
+    def __init__(self, journal: Journal, config: GuardConfig, log: AccessLog, began: int) -> None:
+        self.journal, self.config, self.log, self.began = journal, config, log, began
         self.private, self.caches = _prefixes(config.private), _prefixes(config.caches)
         self.claimed: set[str] = set()
         self.made_until: dict[str, int] = {}  # Runs have made these paths, and the last of them ended at this time.
@@ -162,10 +144,10 @@ class _WriteGuard:
         status = os.lstat(path)
         # Native code may have made it during this run. But a run's checkpoints are all in its ledger, so any other
         # fresh one is from a job that the user has running beside the study.
-        is_fresh = self.config.began < status.st_mtime_ns <= status.st_ctime_ns
+        is_fresh = self.began < status.st_mtime_ns <= status.st_ctime_ns
         if status.st_size == 0 or (is_fresh and not path.endswith(_CHECKPOINTS)):
             return False
-        changed = self.config.began if is_fresh else max(status.st_mtime_ns, status.st_ctime_ns)
+        changed = self.began if is_fresh else max(status.st_mtime_ns, status.st_ctime_ns)
         if self._made_until(path) < changed:
             self._read_ledgers()
         return self._made_until(path) < changed
@@ -179,10 +161,7 @@ class _WriteGuard:
         self.made_until = {}
         for folder in filter(os.path.isdir, self.config.ledger_folders):
             for ledger in os.scandir(folder):
-                with (
-                    suppress(FileNotFoundError),
-                    open(ledger, "rb") as file,
-                ):  # Its run may have removed it.
+                with suppress(FileNotFoundError), open(ledger, "rb") as file:  # Its run may remove it.
                     for path in os.fsdecode(file.read()).split("\0")[:-1]:
                         self.made_until[path] = max(ledger.stat().st_mtime_ns, self.made_until.get(path, 0))
 

@@ -38,7 +38,7 @@ class ProcessMonitor:
         label, swap = config.label, config.swap
         if label and swap and "lr" in label.settings:
             label = replace(label, lr_factor=1.0 if swap.settings is None else label.settings["lr"] / swap.own_rate)
-        self.trackers = Trackers(label, config.home, self.step_log)
+        self.trackers = Trackers(label, self.step_log)
         self.at_exit: Callable[[], None] = lambda: None
         self.process, self.is_training = os.getpid(), False
         self.exit_status, self.signal_pipe, self.signals = 0, -1, b""

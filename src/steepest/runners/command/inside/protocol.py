@@ -5,13 +5,14 @@ import os
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from steepest.runners.command.inside.trackers import RunLabel
 
-CHANNEL = "STEEPEST_CHANNEL"  # This environment variable names the folder of the next three files.
+CHANNEL = "STEEPEST_CHANNEL"  # This environment variable names the folder of the next four files.
 CONFIG = "config"  # It holds the pickled `ChildConfig`.
-JOURNAL = "journal"
+JOURNAL = "journal"  # It holds the events of all processes.
+ACCESSES = "accesses"  # It lists the files and variables that they used.
 HALT = "halt"  # This empty file asks the driver to end the command.
 ADVICE = "STEEPEST_ADVICE"  # Under `steepest run`, this environment variable holds the `Advice`.
 
@@ -75,6 +76,18 @@ class Advice:
     built_rate: float = 0.0  # The learning rate that the script of the study built its optimizer with.
 
 
+class GuardConfig(NamedTuple):
+    """What a run may write without harm to the user's files."""
+
+    folder: str  # This is the user's working folder.
+    copy: str  # This is the run's copy of it.
+    unmoved: list[str]  # These parts of the working folder are used where they are, as environments are.
+    private: list[str]  # These folders are the run's own.
+    caches: list[str]
+    ledger: str  # This file lists what the run has made elsewhere.
+    ledger_folders: list[str]  # The ledgers of other runs are here.
+
+
 @dataclass(frozen=True)
 class ChildConfig:
     """What a study tells a script's processes."""
@@ -86,6 +99,7 @@ class ChildConfig:
     began: int = 0  # The run's start in nanoseconds, which tells older files from those that it wrote.
     home: str = ""  # The run's folder.
     label: RunLabel | None = None  # What trackers call the run.
+    guard: GuardConfig | None = None  # The launcher adds it, once the run has a workspace.
 
 
 class Journal:

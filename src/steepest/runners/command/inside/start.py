@@ -34,14 +34,14 @@ def _start_in_study(channel: str) -> None:
     with open(os.path.join(channel, CONFIG), "rb") as file:
         config: ChildConfig = pickle.load(file)
     journal = Journal(channel)
-    journal.note("python")
     for stream in sys.stdout, sys.stderr:  # Processes share the file, and must write whole lines, in order.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
     seeds.seed_process(config.seed, channel)
     if config.shift:
         seeds.shift_seeds(config.shift)
-    files.guard(journal, channel)
+    assert config.guard is not None
+    files.guard(journal, config.guard, config.began)
     monitor = ProcessMonitor(config, journal)
     monitor.install()
 

@@ -61,21 +61,20 @@ class Trackers:
 
     Args:
         label: The run's description, or None for a probe, which W&B never hears of.
-        home: The folder of a study's run. With None the run is the user's own, and only its W&B config is corrected.
-        step_log: Knows how many steps the script has taken.
+        step_log: That of a study's run. With None the run is the user's own, and only its W&B config is corrected.
     """
 
-    def __init__(self, label: RunLabel | None, home: str | None = None, step_log: StepLog | None = None) -> None:
-        self.label, self.home, self.step_log = label, home, step_log
+    def __init__(self, label: RunLabel | None, step_log: StepLog | None = None) -> None:
+        self.label, self.step_log, self.home = label, step_log, step_log.home if step_log else ""
         self.wandb_runs: list[Any] = []
         self.writers: list[Any] = []
-        self.event_root = os.path.join(home or "", TENSORBOARD, label.name.replace("/", "-")[:100] if label else "")
+        self.event_root = os.path.join(self.home, TENSORBOARD, label.name.replace("/", "-")[:100] if label else "")
         self.event_folders: dict[str, str] = {}  # Where the events go, for each folder that the script named.
 
     def install(self) -> None:
         """Hook into each tracker, once the script imports it."""
         when_imported("wandb", self._hook_wandb)
-        if self.home is not None:
+        if self.step_log:
             for variable in "WANDB_SWEEP_ID", "WANDB_RESUME_FROM", "WANDB_FORK_FROM":  # No argument overrules these.
                 os.environ.pop(variable, None)
             for module in "tensorboard.summary.writer.event_file_writer", "tensorboardX.event_file_writer":
@@ -100,7 +99,7 @@ class Trackers:
             run.finish()
 
     def _record(self, source: str, numbers: Mapping[str, float], place: str = "") -> None:
-        if numbers and self.home is not None and self.step_log is not None:
+        if numbers and self.step_log:
             row = {"source": source, "place": place, "rank": process_rank(), **self.step_log.now(), "numbers": numbers}
             with open(os.path.join(self.home, LOGGED), "ab", buffering=0) as file:
                 file.write(json.dumps(row).encode() + b"\n")
@@ -111,7 +110,7 @@ class Trackers:
         run_class = wandb.sdk.wandb_run.Run
         wrap(wandb, "init", partial(self._init_wandb, wandb))
         wrap(run_class, "_config_callback", self._send_config)
-        if self.home is not None:
+        if self.step_log:
             run_class.name = property(run_class.name.fget, lambda run, name: None)  # The script cannot rename it.
             wrap(run_class, "log", partial(self._log_wandb, ""))
             wrap(wandb.sdk.wandb_summary.Summary, "update", partial(self._log_wandb, "summary"))
@@ -120,7 +119,7 @@ class Trackers:
         options = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
         if self.label is None:
             options["mode"] = "disabled"
-        elif self.home is not None:
+        elif self.step_log:
             # With an id of its own, the run can neither resume nor overwrite one of the user's.
             options |= {"id": uuid.uuid4().hex[:12], "resume": "never", "dir": self.home}
             options |= {"name": self.label.name, "group": self.label.group, "job_type": self.label.facts.get("stage")}
