@@ -64,6 +64,14 @@ def test_an_optimizer_that_release_0_2_pickled_whole_gets_the_options_added_sinc
     assert copy.deepcopy(optimizer).param_groups[0][added] in (True, "match_rms_adamw")
 
 
+def test_a_schedule_free_optimizer_that_release_0_1_pickled_whole_steps():
+    optimizer = RULES["ScheduleFreeAdamW"]([torch.ones(2, 2, requires_grad=True)])
+    for group in optimizer.defaults, optimizer.param_groups[0]:
+        del group["r"], group["weight_lr_power"]
+    loaded = copy.deepcopy(optimizer)
+    assert (train(loaded, loaded.param_groups[0]["params"], 1)[0] < 1).all()
+
+
 def test_soap_goes_on_from_a_first_step_that_made_no_moments():
     """Those of releases 0.1 and 0.2 made none."""
     params, twins = ([torch.linspace(-1, 2, 4).view(shape).requires_grad_() for shape in [(2, 2), 4]] for _ in "ab")

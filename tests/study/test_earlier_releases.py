@@ -42,6 +42,7 @@ def test_a_folder_keeps_its_verdict_whether_it_is_read_or_migrated(tmp_path, nam
         found = {"verdict": verdict, "recommended": results.recommended, "means": means, "runs": len(results.runs)}
         assert rounded(found) == rounded(expected)
     assert "hunter2" not in str(read)
+    assert ("cannot reuse" in " ".join(str(read).split())) == bool(read.verdict and "budgeted" in name)
     assert (b"hunter2" in original, b"hunter2" in (folder / "study.db").read_bytes()) == ("command" in name, False)
 
 

@@ -34,6 +34,7 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
 
     recordable = False
     always_decouples = True
+    checkpoint_defaults: ClassVar = {"r": 0.0, "weight_lr_power": 2.0}
     allowed_values: ClassVar = {"warmup_steps": NOT_NEGATIVE}
 
     def __init__(
@@ -60,7 +61,7 @@ class ScheduleFreeAdamW(ElementwiseOptimizer):
     def complete_group(self, saved: Group) -> Group:
         if "scheduled_lr" in saved:  # It is the schedulefree package's, where `foreach` is on by default.
             saved = {"share": 0.0} | {key: saved[key] for key in saved if key not in ("foreach", "scheduled_lr")}
-        return super().complete_group({"r": 0.0, "weight_lr_power": 2.0} | saved)
+        return super().complete_group(saved)
 
     def train(self) -> None:
         """Put the training point y in the parameters."""

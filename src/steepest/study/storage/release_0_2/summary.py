@@ -15,6 +15,10 @@ _METHOD = (
     "Scores were compared by one-sided, group-sequential paired t-tests, with an error rate of 0.05 divided among the "
     "optimizers (weighted Bonferroni)."
 )
+_SCOPE = (
+    "This verdict of release 0.2 is about the settings found, and does not allow for more tuning. It assumes that the "
+    "seeds show the failures that occur. A new call of compare cannot reuse these runs."
+)
 
 
 def summarize_budgeted(study: StudyRecord) -> Summary:
@@ -53,6 +57,7 @@ def summarize_budgeted(study: StudyRecord) -> Summary:
         budget=design["budgets"][-1],
         has_ended=design["ended"],
         method=_METHOD,
+        scope=_SCOPE,
     )
 
 
