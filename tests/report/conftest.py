@@ -226,7 +226,7 @@ STATES = {
     "straggler": (lambda: simulate(dict.fromkeys("abcdefgh", 0.06) | {"slow": 0.8}), "slow"),
     "thirty": (thirty, "optimizer-7 diverged in 1 of 10 repeats"),
     "adaptive-winner": (lambda: adaptive(baseline="nadam"), "Use adam: it is the winner"),
-    "adaptive-tie": (lambda: adaptive({"adam": 0.06, "lion": 0.06, "sgd": 0.2}), "Still on the shortlist"),
+    "adaptive-tie": (lambda: adaptive({"adam": 0.06, "lion": 0.06, "sgd": 0.2}), "The shortlist still has"),
     "adaptive-tuning": (lambda: adaptive(told=7), "The study has made 7 runs"),
     "adaptive-diverged": (lambda: adaptive(ending=DIVERGED), "every run diverged"),
     "script": (script, "steepest run"),

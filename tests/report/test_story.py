@@ -147,7 +147,25 @@ def test_an_optimizer_with_one_whole_run_has_a_speed_up_but_no_interval(saved):
     muon = results.summary.iloc[0]
     assert (muon["speedup"] > 1.5, muon["speedup_low"], muon["speedup_high"]) == (True, 0, None)
     assert muon["steps_to_target"] == pytest.approx(100 / muon["speedup"])
-    assert "so there is none for muon" in told(results)
+    assert "to bound the speed-up of muon" in told(results)
+
+
+def test_a_speed_up_whose_interval_is_too_wide_to_show_is_called_doubtful(make_study, results_of):
+    results = results_of(make_study({"adam": 0.06, "sgd": 0.07}, repeats=3, noise=0.05, baseline="sgd"))
+    assert "too noisy to bound the speed-up of adam" in told(results)
+
+
+def test_an_accuracys_interval_ends_at_100_percent_in_the_default_design(saved, results_of):
+    study = saved("adaptive-winner").study
+    findings = study.summary.findings
+    findings = findings | {"adam": replace(findings["adam"], interval=Interval(0.99, 0.96, 1.02))}
+    summary = results_of(replace(study, summary=replace(study.summary, findings=findings))).summary
+    assert (summary["low"][0], summary["high"][0]) == (0.96, 1)
+
+
+def test_a_terminal_wraps_headings_before_numbers(make_adaptive, results_of):
+    text = str(results_of(make_adaptive({"adam": 0.06, "schedulefree": 0.06, "a-longer-name-yet": 0.06})))
+    assert len(re.findall(r"^[\w-]+ +(?:leader|winner|shortlist|beaten) +[\d.]+ +[\d.]+ to [\d.]+ ", text, re.M)) == 3
 
 
 def test_a_leader_with_no_confirming_run_is_not_said_to_have_a_test_score(make_adaptive, results_of):
@@ -198,7 +216,8 @@ def test_shared_files_hold_none_of_a_scripts_output(saved):
 def test_a_running_study_says_what_is_running_and_the_time_left(saved, results_of):
     activity = Activity(["muon (lr=0.02, short)"], spent=3.4, left=8.6, expected_end=time.time() + 2.5 * 3600)
     text = told(results_of(replace(saved("adaptive-tuning").study, activity=activity)))
-    assert "spent 3.4 runs, and has up to 8.6 left, which take about 2.5 h. Now training: muon (lr=0.02, short)" in text
+    assert "spent 3.4 runs, and has up to 8.6 left, which take about 2 h 30 min." in text
+    assert "Now training: muon (lr=0.02, short)" in text
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "share right"])

@@ -69,7 +69,7 @@ def test_studies_with_uneven_seeds_are_combined_by_their_verdicts(saved, suite_o
     mixed = suite_of(one=replace(winner, baseline=None), two=saved("adaptive-tie").study)
     mixed.save()
     assert (mixed.verdict.leader, mixed.verdict.winner) == ("adam", None)
-    assert "It is the winner on 1 of 2 tasks. Beaten on every task: sgd." in words(mixed)
+    assert "It is the winner on 1 of 2 tasks. No task's shortlist has sgd." in words(mixed)
     gaps = mixed.gaps.set_index(["task", "optimizer"])
     assert gaps.loc["one", "gap"]["sgd"] == pytest.approx(
         gaps.loc["one", "mean"]["sgd"] - gaps.loc["one", "mean"]["adam"]
@@ -85,3 +85,29 @@ def test_a_trend_needs_no_replicates_of_a_baseline_that_trails(saved, suite_of):
     assert "muon beats yours at every point" in words(suite)
     assert {path.stem for path in suite.folder.glob("figures/*")} == {"gaps", "rates"}
     assert not any("NaN" in path.read_text() for path in suite.folder.glob("figures/*"))
+
+
+def test_equal_mean_ranks_are_told_as_a_tie(make_study, suite_of):
+    suite = suite_of(one=make_study({"adam": 0.06, "sgd": 0.2}), two=make_study({"adam": 0.2, "sgd": 0.06}))
+    assert "adam ranks best together with sgd, but" in words(suite)
+
+
+def test_a_tie_along_an_axis_holds_at_any_point(make_study, suite_of):
+    tie = make_study({"adam": 0.06, "sgd": 0.06}, baseline="sgd", axis="width")
+    suite = suite_of(narrow=replace(tie, value=1), wide=replace(tie, value=2))
+    assert "adam cannot be told from sgd at any point from narrow to wide." in words(suite)
+
+
+def test_a_limit_larger_than_the_score_itself_is_left_out(saved, suite_of):
+    study = saved("adaptive-tie").study
+    verdict = study.summary.verdict
+    leads = {name: lead._replace(least=-1.2) for name, lead in verdict.leads.items()}
+    study = replace(study, summary=replace(study.summary, verdict=replace(verdict, leads=leads)))
+    assert suite_of(one=study, two=study).gaps[["gap_low", "gap_high"]].isna().all(axis=None)
+
+
+def test_the_default_design_is_judged_by_its_verdicts_even_if_no_headroom_is_known(saved, suite_of):
+    study = saved("adaptive-tie").study
+    findings = {name: replace(finding, headroom=None) for name, finding in study.summary.findings.items()}
+    study = replace(study, summary=replace(study.summary, findings=findings))
+    assert "It is the winner on 0 of 2 tasks." in words(suite_of(one=study, two=study))

@@ -165,7 +165,7 @@ def test_a_stopped_suite_keeps_its_commands_tasks_and_names_the_rest(study, smal
     monkeypatch.setattr("steepest.results.Suite.save", lambda self: saved.append(self))
     fresh = stopped_at_b(["sgd", "adam"])
     assert (list(fresh), fresh.pending, fresh.verdict) == (["a"], ["b", "c"], None)
-    assert "Still to run: b and c." in str(fresh)
+    assert "It waits for b and c." in str(fresh)
     whole = run(tasks, ["sgd", "adam"])
     assert (whole.pending, whole.verdict.repeats) == ([], 3)
     assert str(stopped_at_b(["sgd", "adam"])) == str(whole)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from steepest.analysis.scores import score_interval, score_of, worse_than_all
+from steepest.analysis.scores import score_of, worse_than_all
 from steepest.analysis.standing import by_optimizer
 from steepest.analysis.tuning import best_so_far, edges_of, is_number, recommend
 from steepest.analysis.words import count, listing
@@ -92,7 +92,7 @@ def _finding(
         if table.shape[1] > 2:  # The better of two trials is always towards one end, and few seldom get close to it.
             edges = edges_of(settings, facts.space, 1 / min(max(table.shape[1], 4), 8), kept)
     scores = table[:, -1].tolist()
-    interval = score_interval(scores, study.task, study.sequential)
+    interval = mean_interval(np.array(scores), study.sequential) if len(scores) >= FEWEST_REPEATS else None
     return Finding(
         settings=settings,
         score=interval.mean if interval else float(np.mean(scores)),

@@ -1,7 +1,7 @@
 """Joins a study's summary to its runs, and puts its optimizers in order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf, isclose
 
@@ -109,10 +109,13 @@ def analyse(study: StudyRecord, ahead: Sequence[Run] = ()) -> Analysis:
     summary = study.summary or summarize_grid(study, ahead)
     failed = [run for run in ahead if run.outcome.status == "failed"]
     pilots, runs, verdict = by_optimizer(study.pilot), by_optimizer(study.runs + failed), summary.verdict
-    standings = [
-        Standing(facts, summary.findings.get(facts.name, Finding()), pilots[facts.name], runs[facts.name])
-        for facts in study.contenders
-    ]
+    standings = []
+    for facts in study.contenders:
+        finding = summary.findings.get(facts.name, Finding())
+        if study.task.metric == "accuracy" and (interval := finding.interval) and 0 <= interval.mean <= 1:
+            possible = Interval(interval.mean, max(interval.low, 0.0), min(interval.high, 1.0))
+            finding = replace(finding, interval=possible)
+        standings.append(Standing(facts, finding, pilots[facts.name], runs[facts.name]))
 
     def behind(standing: Standing) -> tuple[bool, float]:
         if verdict and standing.name == verdict.leader and verdict.leads:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from steepest.records import Outcome, TaskFacts
-from steepest.stats import FEWEST_REPEATS, Interval, mean_interval
+from steepest.records import Outcome
 
 
 def score_of(outcome: Outcome) -> float | None:
@@ -25,13 +24,3 @@ def worse_than_all(scores: Iterable[float], higher_is_better: bool) -> float | N
         return None
     loss = higher_loss_than_all(losses)
     return 0.0 if max(losses) < 0 < loss else -sign * loss  # An accuracy cannot be negative.
-
-
-def score_interval(scores: list[float], task: TaskFacts, sequential: bool) -> Interval | None:
-    """Return the mean of independent scores with its 95% interval, or None if they are too few."""
-    if len(scores) < FEWEST_REPEATS:
-        return None
-    mean, low, high = mean_interval(np.array(scores), sequential)
-    if task.metric == "accuracy" and 0 <= mean <= 1:
-        low, high = max(low, 0.0), min(high, 1.0)
-    return Interval(mean, low, high)

@@ -22,7 +22,6 @@ class Speedup:
     baseline: Arrival
     steps: Interval | None  # None if neither reaches the target, or both do at once.
     seconds: Interval | None  # Also None where runs have no time of their own.
-    is_paired: bool  # False if the two share too few seeds. The limits are then 0 and infinity.
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ def _speedup(
         last = float(base[0][-1])
         theirs = theirs._replace(time=min(theirs.time, last), high=min(theirs.high, last))
     steps = speedup(ours, theirs)
-    return Speedup(ours, theirs, steps, steps and pace and product(steps, pace), is_paired)
+    return Speedup(ours, theirs, steps, steps and pace and product(steps, pace))
 
 
 def _steps(study: StudyRecord, standing: Standing, run: Run) -> np.ndarray:

@@ -63,7 +63,7 @@ def survey(analyses: dict[str, Analysis], pending: Sequence[str] = ()) -> Overvi
 
     # Ranks within a repeat cannot allow for headroom, so verdicts that do allow for it are combined as they are.
     repeats = None
-    if all(standing.finding.headroom is None for task in tasks for standing in task.ranked):
+    if all(task.study.design["kind"] != "adaptive" for task in tasks):
         counts = [len(on_task[name].scores) for on_task in ranked for name in everywhere]
         repeats = min(counts or (task.repeats for task in tasks), default=0)
         if any(task.summary.budget for task in tasks):  # Under a budget, the scores decided who had later seeds.

@@ -25,10 +25,14 @@ def gaps_to(analysis: Analysis, baseline: str) -> dict[str, Interval]:
 
     leader, sign, gaps = verdict.leader, study.task.sign, {}
     behind = {leader: 0.0} | {name: lead.mean for name, lead in verdict.leads.items()}
+    bounds = {
+        name: lead.least if analysis.bounds_a_gain(-lead.least, analysis.ranked[0]) else -inf
+        for name, lead in verdict.leads.items()
+    }
     for name in behind:
         if name != baseline:
-            least = verdict.leads[baseline].least if name == leader else -inf
-            most = -verdict.leads[name].least if baseline == leader else inf
+            least = bounds[baseline] if name == leader else -inf
+            most = -bounds[name] if baseline == leader else inf
             gaps[name] = Interval(sign * (behind[baseline] - behind[name]), *sorted((sign * least, sign * most)))
     return gaps
 

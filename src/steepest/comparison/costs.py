@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from steepest.analysis.words import count
 from steepest.errors import SteepestError
 from steepest.records import UNTRAINED, Planned, count_whole_runs
+from steepest.report.units import format_time
 from steepest.runners.base import Runner
 from steepest.study.designs.base import History
 
@@ -110,11 +111,3 @@ def parse_time(time: str | float | None) -> float:
     if not 0 < seconds < math.inf:
         raise SteepestError(f"time must be a length such as 90s, 20m or 1h30m, not {time!r}.")
     return seconds
-
-
-def format_time(seconds: float) -> str:
-    """Return a rounded time, such as "45 s" or "2 h 10 min"."""
-    if seconds < 90:
-        return f"{max(1, round(seconds))} s"
-    minutes = round(seconds / 60)
-    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"

@@ -10,7 +10,7 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
-from steepest.comparison.costs import Cost, Forecast, format_time
+from steepest.comparison.costs import Cost, Forecast
 from steepest.comparison.equal_time import at_equal_time
 from steepest.comparison.options import CallOptions
 from steepest.comparison.progress import Reporter
@@ -20,6 +20,7 @@ from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
 from steepest.files import safe_name, write_atomically
 from steepest.records import UNTRAINED, Outcome, Planned, Run
+from steepest.report.units import format_time
 from steepest.results import Results
 from steepest.runners.base import Extent, StudyContext, Subject
 from steepest.runners.command.command import Command

@@ -10,10 +10,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
-from steepest.comparison.costs import Forecast, format_time
+from steepest.comparison.costs import Forecast
 from steepest.contenders.spaces import as_json
 from steepest.errors import SteepestError
 from steepest.records import UNTRAINED, Activity, Outcome, Planned
+from steepest.report.units import format_time
 from steepest.study.designs.base import History
 from steepest.study.loading import read_results
 from steepest.study.state import StudyState

@@ -138,7 +138,7 @@ def _cost(analysis: Analysis) -> Iterator[str]:
 def _doubt(analysis: Analysis, verdict: Verdict, units: Units) -> Iterator[str]:
     rivals = [rival for rival in analysis.ranked[1:] if rival.name in verdict.shortlist]
     if rivals:
-        yield f"Still on the shortlist: {listing([rival.name for rival in rivals], most=8)}."
+        yield f"The shortlist still has {listing([rival.name for rival in rivals], most=8)}."
     if analysis.summary.doubt == "tuning":
         yield "Only tuning leaves a doubt: the seeds cannot explain the lead, but seeds and headroom together can."
     if analysis.summary.doubt in ("tuning", "both"):

@@ -209,7 +209,7 @@ def panel_figure(name: str, panels: Mapping[str, list[Spec]], title: str, x: Spe
     width = min(900 // columns - 24, 260)
     axes = {"x": {"field": "x", "title": None, **x}, "y": y}
     spec = {
-        "title": printable(title[0].upper() + title[1:]),
+        "title": printable(title),
         "data": {"values": rows},
         "facet": {
             "field": "name",

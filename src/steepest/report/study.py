@@ -62,7 +62,7 @@ def _advice(analysis: Analysis, folder: Path | None) -> list[Block]:
         if best.facts.factory:
             blocks.append(Code(recommended_code(best.facts, found, length_of(analysis.study, best))))
         elif found:  # Its runs were made elsewhere.
-            blocks.append(f"Its settings: {settings(found)}.")
+            blocks.append(f"Its settings are {settings(found)}.")
     return blocks + tables.needed_blocks(analysis)
 
 

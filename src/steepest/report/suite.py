@@ -1,5 +1,6 @@
 """Decides what a suite's overview says."""
 
+from math import isclose
 from urllib.parse import quote
 
 from steepest.analysis import Analysis, Overview
@@ -10,6 +11,8 @@ from steepest.report.blocks import MISSING, Answer, Block, Cell, Page, Table
 from steepest.report.tables import speedup_blocks
 from steepest.report.units import Units
 from steepest.stats import FEWEST_REPEATS, Interval
+
+_TIED = "cannot be told from"
 
 
 def full_page(overview: Overview, unreadable: dict[str, str], folders: dict[str, str]) -> Page:
@@ -71,7 +74,7 @@ def suite_table(overview: Overview, tasks: list[str], links: dict[str, str] | No
         rank = f"{overview.mean_ranks[name]:.2f}" if name in overview.mean_ranks else MISSING
         scores = [Cell(units[task].number(means[task]), name in overview.analyses[task].shortlist) for task in tasks]
         rows.append([Cell(name, name in shortlist), Cell(rank, name in shortlist), *scores])
-    headings = [Cell(f"{task}: {units[task].label}", link=(links or {}).get(task)) for task in tasks]
+    headings = [Cell(f"{task}: {units[task].split}{units[task].label}", link=(links or {}).get(task)) for task in tasks]
     caption = "Scores, and ranks averaged over the tasks (1 is best)."
     if any(analysis.verdict for analysis in overview.analyses.values()):
         caption += " In a task's column with a verdict, the best is among those in bold with 95% confidence."
@@ -101,14 +104,17 @@ def _answer(overview: Overview) -> Answer:
     verdict = overview.verdict
     if overview.pending:
         tasks = f"{len(overview.pending)} of {count(len(overview.pending) + len(overview.analyses), 'task')}"
-        return Answer(f"No overall verdict: {tasks} not yet run.", [f"Still to run: {listing(overview.pending)}."])
+        return Answer(f"No overall verdict: {tasks} not yet run.", [f"It waits for {listing(overview.pending)}."])
     if len(overview.mean_ranks) < 2:
         return Answer("No overall verdict: fewer than two optimizers have scores on every task.")
     leader = verdict.leader if verdict else next(iter(overview.mean_ranks))
-    rank = f"Its mean rank is {overview.mean_ranks[leader]:.2f} of {len(overview.mean_ranks)}."
+    ranks = overview.mean_ranks
+    rank, lead = f"Its mean rank is {ranks[leader]:.2f} of {len(ranks)}.", f"{leader} ranks best"
+    if equals := [name for name in ranks if name != leader and isclose(ranks[name], ranks[leader])]:
+        lead += f" together with {listing(equals, most=4)}"
     if verdict is None:
         need = "Each task needs a verdict of its own first."
-        return Answer(f"No overall verdict: {leader} ranks best, but that may be chance.", [f"{rank} {need}"])
+        return Answer(f"No overall verdict: {lead}, but that may be chance.", [f"{rank} {need}"])
     scope = "This is about these tasks: it is no evidence about others."
     won = sum(bool(task.verdict and task.verdict.winner == leader) for task in overview.analyses.values())
     if won == len(overview.analyses) and (overview.repeats is None or verdict.winner is None):
@@ -121,8 +127,8 @@ def _answer(overview: Overview) -> Answer:
     if overview.repeats is None:
         doubt = f"It is the winner on {won} of {count(len(overview.analyses), 'task')}."
         if beaten := [name for name in overview.mean_ranks if name not in verdict.shortlist]:
-            doubt += f" Beaten on every task: {listing(beaten, most=8)}."
-    return Answer(f"{leader} ranks best, but there is no clear overall winner.", [f"{rank} {doubt}", scope])
+            doubt += f" No task's shortlist has {listing(beaten, most=8)}."
+    return Answer(f"{lead}, but there is no clear overall winner.", [f"{rank} {doubt}", scope])
 
 
 def _trend(overview: Overview) -> Answer | None:
@@ -137,9 +143,10 @@ def _trend(overview: Overview) -> Answer | None:
     words = {point: _relation(analysis, name, baseline, gaps[point][name]) for point, analysis in points.items()}
     headline = f"{name} {words[first]} {baseline} at {first}, and {words[last]} it at {last}."
     if len(set(words.values())) == 1:
-        headline = f"{name} {words[first]} {baseline} at every point, from {first} to {last}."
-    details = "; ".join(f"{Units(analysis).estimate(gaps[at][name])} at {at}" for at, analysis in points.items())
-    return Answer(headline, [f"Its gap ({Units(points[last]).gap_label}), with 95% intervals: {details}."])
+        where = "any" if words[first] == _TIED else "every"
+        headline = f"{name} {words[first]} {baseline} at {where} point from {first} to {last}."
+    details = listing([f"{Units(analysis).estimate(gaps[at][name])} at {at}" for at, analysis in points.items()])
+    return Answer(headline, [f"Its gap in {Units(points[last]).gap_label} is {details}. Brackets hold 95% limits."])
 
 
 def _relation(analysis: Analysis, name: str, baseline: str, gap: Interval) -> str:
@@ -147,7 +154,7 @@ def _relation(analysis: Analysis, name: str, baseline: str, gap: Interval) -> st
     is_tied = gap.low <= 0 <= gap.high
     if analysis.verdict and analysis.verdict.leader in (name, baseline):
         is_tied = {name, baseline} <= set(analysis.verdict.shortlist)
-    return "cannot be told from" if is_tied else "beats" if gap.mean * analysis.study.task.sign > 0 else "loses to"
+    return _TIED if is_tied else "beats" if gap.mean * analysis.study.task.sign > 0 else "loses to"
 
 
 def left_out(unreadable: dict[str, str]) -> list[str]:

@@ -9,7 +9,7 @@ from steepest.analysis.words import count, listing
 from steepest.report.blocks import MISSING, Block, Cell, Table
 from steepest.report.units import Units, setting, settings
 from steepest.report.wording import differences
-from steepest.stats import FEWEST_REPEATS, Interval
+from steepest.stats import Interval
 
 _WIDEST = 10  # A limit that is further than this factor from its speed-up says nothing, and is left out.
 
@@ -123,27 +123,24 @@ def speedup_blocks(found: Speedups | None, analysis: Analysis) -> list[Block]:
     if analysis.study.target is None:
         goal += f", where {baseline} ends"
     columns = ["optimizer", "speed-up in steps", "95% interval", "speed-up in seconds", "95% interval"]
-    rows = []
+    rows, unbounded = [], []
     for name, speedup in found.by_name.items():
-        in_steps = _speedup_cells(speedup, speedup.steps) if speedup.steps else (_no_speedup(speedup), MISSING)
-        rows.append([name, *in_steps, *_speedup_cells(speedup, speedup.seconds)])
-    caption = "They are read off the curves, which understates a gain if the learning rate decays."
+        estimate, limits = _speedup_cells(speedup, speedup.steps)
+        if speedup.steps is None:
+            estimate = "both at once" if speedup.own.is_early else "neither reaches"
+        elif limits == MISSING and 0 < speedup.steps.mean < inf:
+            unbounded.append(name)
+        rows.append([name, estimate, limits, *_speedup_cells(speedup, speedup.seconds)])
+    caption = "Speed-ups are read off the curves, which understates a gain if the learning rate decays."
     if found.across_lengths:
-        caption = "They are interpolated between whole runs, each tuned for its length."
-    table = Table(columns, rows, "lrrrr", f"A speed-up above 1 is faster than {baseline}. {caption}")
+        caption = "Speed-ups are interpolated between whole runs, each tuned for its length."
+    table = Table(columns, rows, "lrrrr", f"Above 1 means faster than {baseline}. {caption}")
     blocks: list[Block] = [f"Speed-ups over {baseline}, to {goal}:", table.without_empty_columns()]
-    few = [name for name, own in found.by_name.items() if not own.is_paired and own.steps and 0 < own.steps.mean < inf]
-    if names := listing(few, most=6):
-        blocks.append(
-            f"An interval needs {FEWEST_REPEATS} seeds in common with {baseline}, so there is none for {names}."
-        )
+    if names := listing(unbounded, most=6):
+        blocks.append(f"The seeds are too few or too noisy to bound the speed-up of {names}.")
     if analysis.is_tuning_in_doubt(baseline):
         blocks.append(f"More tuning of {baseline} may shrink these speed-ups.")
     return blocks
-
-
-def _no_speedup(speedup: Speedup) -> str:
-    return "both at once" if speedup.own.is_early else "neither reaches"
 
 
 def _speedup_cells(speedup: Speedup, value: Interval | None) -> tuple[str, str]:

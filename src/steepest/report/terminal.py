@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from io import StringIO
 
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -55,8 +56,11 @@ def _draw(block: Block) -> Iterator[RenderableType]:
 def _table(table: Table) -> RichTable:
     heading, *rows = table.cells
     drawn = RichTable(box=None, pad_edge=False, header_style="underline")
-    for cell, align in zip(heading, table.align, strict=True):
-        drawn.add_column(Text(printable(cell.text)), justify="right" if align == "r" else "left", overflow="fold")
+    columns = [[printable(cell.text) for cell in column] for column in zip(heading, *rows, strict=True)]
+    is_tight = sum(max(map(cell_len, column)) + 2 for column in columns) - 2 > WIDTH
+    for (title, *texts), align in zip(columns, table.align, strict=True):
+        width = max(map(cell_len, [*title.split(), *texts])) if is_tight else None  # Headings wrap before numbers do.
+        drawn.add_column(Text(title), justify="right" if align == "r" else "left", overflow="fold", max_width=width)
     for row in rows:
         drawn.add_row(*(Text(printable(cell.text), "bold" if cell.strong else "") for cell in row))
     return drawn

@@ -84,16 +84,24 @@ def settings(values: dict[str, Any]) -> str:
     return ", ".join(f"{name}={setting(value)}" for name, value in values.items())
 
 
-def duration(seconds: float, digits: int = 3) -> str:
-    """Write a time in the largest unit that suits."""
-    return _in_units(seconds, {"h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6}, digits)
+def duration(seconds: float) -> str:
+    """Write a measured time in the largest unit that suits. There is no µs, which is not ASCII."""
+    return _in_units(seconds, {"h": 3600, "min": 60, "s": 1, "ms": 1e-3})
+
+
+def format_time(seconds: float) -> str:
+    """Write an expected time roughly, such as "45 s" or "2 h 10 min"."""
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"
 
 
 def memory(size: float) -> str:
     """Write a number of bytes in the largest unit that suits."""
-    return _in_units(size, {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}, 3)
+    return _in_units(size, {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1})
 
 
-def _in_units(value: float, units: dict[str, float], digits: int) -> str:
+def _in_units(value: float, units: dict[str, float]) -> str:
     unit = next((name for name, size in units.items() if value >= size), list(units)[-1])
-    return f"{float(f'{value / units[unit]:.{digits}g}'):g} {unit}"
+    return f"{float(f'{value / units[unit]:.3g}'):g} {unit}"

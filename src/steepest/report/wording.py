@@ -11,7 +11,7 @@ from steepest.analysis import Analysis, Standing
 from steepest.analysis.scores import score_of
 from steepest.analysis.words import count, listing
 from steepest.records import LENGTHS
-from steepest.report.units import duration, setting
+from steepest.report.units import format_time, setting
 
 
 def subtitle(analysis: Analysis) -> str:
@@ -39,7 +39,7 @@ def activity(analysis: Analysis) -> str | None:
     text = f"The study is running, as of {time.strftime('%Y-%m-%d %H:%M')}. "
     text += f"It has spent {round(now.spent, 1):g} runs, and has up to {round(now.left, 1):g} left"
     if now.expected_end is not None and (seconds := now.expected_end - time.time()) > 0:
-        text += f", which take about {duration(seconds, digits=2)}"
+        text += f", which take about {format_time(seconds)}"
     return f"{text}. Now training: {'; '.join(now.running)}." if now.running else f"{text}."
 
 

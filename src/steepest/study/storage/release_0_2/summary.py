@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from statistics import fmean
 
-from steepest.analysis.scores import score_interval, score_of, worse_than_all
+import numpy as np
+
+from steepest.analysis.scores import score_of, worse_than_all
 from steepest.analysis.tuning import edges_of
 from steepest.records import Outcome, StudyRecord
-from steepest.stats import FEWEST_REPEATS, resolution_of
+from steepest.stats import FEWEST_REPEATS, mean_interval, resolution_of
 from steepest.study.storage.release_0_2.staged import StagedTest
 from steepest.summary import Finding, Summary
 
@@ -34,7 +36,8 @@ def summarize_budgeted(study: StudyRecord) -> Summary:
     repeats, paired = _paired_scores(outcomes, dict(enumerate(study.untrained)), higher)
     for facts in study.contenders:
         if scores := paired.get(facts.name):
-            settings, interval = design["settings"][facts.name], score_interval(scores, study.task, sequential=False)
+            settings = design["settings"][facts.name]
+            interval = mean_interval(np.array(scores)) if len(scores) >= FEWEST_REPEATS else None
             has_finished = any(outcome.status == "ok" for outcome in outcomes[facts.name].values())
             low, high = design.get("rate_limits", {}).get(facts.name, (None, None))
             findings[facts.name] = Finding(
