@@ -146,6 +146,16 @@ def test_the_test_scores_of_tuning_runs_are_never_read():
     assert plain.findings["muon"].score == pytest.approx(2.48, abs=5 * SD)
 
 
+def test_the_log_explains_each_round_and_changes_none(caplog):
+    quiet = play(bowl())
+    with caplog.at_level("INFO", "steepest"):
+        logged = play(bowl())
+    assert [run.settings for run in logged.whole] == [run.settings for run in quiet.whole]
+    assert "not yet bracketed for adamw and muon. The next round will tune adamw and muon." in caplog.messages[0]
+    assert caplog.messages[-1].startswith("The chance of matching muon is ")
+    assert "The study ends with" in caplog.messages[-1]
+
+
 def test_the_order_of_the_optimizers_decides_nothing():
     one, other = (play(bowl(), names) for names in (["adamw", "muon"], ["muon", "adamw"]))
     assert (one.verdict, one.recommended) == (other.verdict, other.recommended)

@@ -28,6 +28,7 @@ from steepest.runners.task.runner import TaskRunner
 from steepest.study.designs.adaptive import smallest_budget
 from steepest.study.designs.base import History
 from steepest.study.designs.choice import MAX_RUNS, Plan, searches_of
+from steepest.study.designs.grid import Grid
 from steepest.study.loading import read_results
 from steepest.study.state import StudyState
 from steepest.study.storage import folders
@@ -207,11 +208,9 @@ class Driver:
     def _cost(self) -> Cost:
         """Return what is left of the study. Refuse a time in which a grid cannot complete one repeat."""
         setup, left, repeats = self.state.setup, self.state.left, None
-        if setup.plan.is_grid:
-            repeats, trials = setup.plan.grid_size()
+        if isinstance(setup.design, Grid):
+            repeats, in_repeat = setup.design.repeats, setup.design.runs_in_repeat
             if left and self._allowed < math.inf:
-                entered = (search for search in setup.searches if search.name in setup.design.expected)
-                in_repeat = sum(trials if search.space or search.start_rate else 1 for search in entered)
                 run_seconds, left = self._run_seconds(), self.state.left
                 unfit = max(0, math.ceil((left - self._seconds_left / run_seconds) / in_repeat))
                 if unfit >= repeats:
@@ -221,7 +220,7 @@ class Driver:
         where = setup.subject.environment
         return Cost(
             task=setup.subject.facts.name,
-            optimizers=len(setup.design.expected),
+            optimizers=len(setup.plan.picks or setup.searches),
             repeats=repeats,
             runs=math.ceil(left),
             steps=setup.subject.facts.steps if setup.plan.equal == "steps" else None,

@@ -116,8 +116,8 @@ def _label(state: StudyState, run: Planned) -> str:
     parts = [f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}" for name, value in tuned.items()]
     if run.length < 1:
         parts.append("short")
-    if run.is_tested:
-        parts.append(f"repeat {run.repeat + 1}")
+    if run.is_tested or run.repeat > 0:
+        parts.append(f"{'repeat' if run.is_tested else 'tuning seed'} {run.repeat + 1}")
     return f"{run.name} ({', '.join(parts)})" if parts else run.name
 
 

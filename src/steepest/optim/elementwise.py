@@ -19,6 +19,12 @@ class ElementwiseOptimizer(BaseOptimizer):
         params: The parameters, or parameter groups.
         defaults: The hyperparameters of each group that does not set its own.
         **options: Such as `maximize` and `foreach`; see `BaseOptimizer`.
+
+    Example:
+        class SignSGD(ElementwiseOptimizer):
+            update = staticmethod(lambda p, g, s, h: p - h.lr * steepest.optim.ops.sign(g))
+
+        optimizer = SignSGD(model.parameters(), {"lr": 0.001})
     """
 
     recordable = True

@@ -14,7 +14,7 @@ Value: TypeAlias = Any
 
 
 def sqrt(x: Value) -> Value:
-    """Take the square root."""
+    """Take the square root of x."""
     return apply("sqrt", x)
 
 
@@ -24,7 +24,7 @@ def exp(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """Take the natural logarithm."""
+    """Take the natural logarithm of x."""
     return apply("log", x)
 
 
@@ -54,5 +54,5 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 
 def average(old: Value, new: Value, beta: Value) -> Value:
-    """Take one step of an exponential moving average: β·old + (1 − β)·new."""
+    """Take one step of an exponential moving average: beta·old + (1 − beta)·new."""
     return beta * old + (1 - beta) * new

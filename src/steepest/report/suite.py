@@ -146,7 +146,7 @@ def _trend(overview: Overview) -> Answer | None:
         where = "any" if words[first] == _TIED else "every"
         headline = f"{name} {words[first]} {baseline} at {where} point from {first} to {last}."
     details = listing([f"{Units(analysis).estimate(gaps[at][name])} at {at}" for at, analysis in points.items()])
-    return Answer(headline, [f"Its gap in {Units(points[last]).gap_label} is {details}. Brackets hold 95% limits."])
+    return Answer(headline, [f"Its gap in {Units(points[last]).gap_label} is {details}. The limits are at 95%."])
 
 
 def _relation(analysis: Analysis, name: str, baseline: str, gap: Interval) -> str:

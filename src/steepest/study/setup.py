@@ -1,6 +1,5 @@
 """What is settled about a study before its first run: its searches, its budget, its lengths and its design."""
 
-import logging
 import math
 from dataclasses import replace
 from functools import cached_property
@@ -18,8 +17,6 @@ from steepest.study.designs.choice import Plan, searches_of
 from steepest.study.designs.grid import Grid
 from steepest.study.storage import log_scale
 from steepest.study.storage.store import Store
-
-logger = logging.getLogger(__name__)
 
 
 class StudySetup:
@@ -51,12 +48,11 @@ class StudySetup:
         self.short_length = subject.short_length if is_shortened else None
         self.why_whole = subject.why_whole if is_shortened and self.short_length is None else ""
         self.extensions = 0  # The study has ended under so many other budgets. Set it before `design` is used.
-        logger.info("Settings are found on %s runs.", "short" if self.short_length else "whole")
 
     @property
     def size(self) -> float:
         """The most whole runs that the study can have."""
-        return sum(self.design.expected.values()) if self.plan.is_grid else self.budget
+        return self.design.size if isinstance(self.design, Grid) else self.budget
 
     def stop_shortening(self) -> None:
         """Go on with whole runs, as the user's code has ignored a short length."""

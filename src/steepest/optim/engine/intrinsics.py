@@ -14,7 +14,7 @@ from steepest.optim.engine.source import IS_X86
 float32, float64, int64, uint16 = types.float32, types.float64, types.int64, types.uint16
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
-# x86's control register with exceptions masked, rounding to nearest, and subnormals read and written as zero.
+# This sets x86's control register to mask exceptions, round to nearest, and read and write subnormals as zero.
 _FLUSHING_MODE = 0x9FC0
 
 
@@ -91,17 +91,17 @@ def _exp_float32(builder: Any, x: Any) -> Any:
     multiply_add = _llvm_call("llvm.fmuladd")
     for comparison, limit in (("<", _F32(-104)), (">", _F32(89))):
         x = builder.select(builder.fcmp_ordered(comparison, x, limit), limit, x)
-    shift = _F32(1.5 * 2**23)  # adding it rounds to an integer, which is left in the low bits
+    shift = _F32(1.5 * 2**23)  # Adding it rounds to an integer, which is left in the low bits.
     shifted = multiply_add(builder, x, _F32(1 / math.log(2)), shift)
     k = builder.fsub(shifted, shift)
-    ln2_high = 355 / 512  # few bits, so that its product with k is exact
+    ln2_high = 355 / 512  # It has few bits, so that its product with k is exact.
     r = multiply_add(builder, k, _F32(ln2_high - math.log(2)), multiply_add(builder, k, _F32(-ln2_high), x))
     result = _F32(1 / math.factorial(7))
     for order in reversed(range(7)):
         result = multiply_add(builder, result, r, _F32(1 / math.factorial(order)))
     exponent = builder.sub(builder.bitcast(shifted, _I32), builder.bitcast(shift, _I32))
     half = builder.ashr(exponent, _I32(1))
-    for part in (half, builder.sub(exponent, half)):  # 2ᵏ itself may be out of range
+    for part in (half, builder.sub(exponent, half)):  # 2ᵏ itself may be out of range.
         result = builder.fmul(result, builder.bitcast(builder.shl(builder.add(part, _I32(127)), _I32(23)), _F32))
     return result
 

@@ -23,14 +23,14 @@ _ENTRY = "steepest_kernel"
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _lock = threading.RLock()
 
-if hasattr(os, "register_at_fork"):  # a child forked in mid-compilation would inherit locks that nobody releases
+if hasattr(os, "register_at_fork"):  # A child forked in mid-compilation would inherit locks that nobody releases.
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class NativeFunction(NamedTuple):
     call: Callable[[int], None]
     address: int
-    engine: Any  # owns the code's memory
+    engine: Any  # It owns the code's memory.
 
 
 @functools.cache
@@ -128,7 +128,7 @@ def _host() -> tuple[str, str, str]:
     llvm = _llvm()
     try:
         features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system, and then goes by the processor's name
+    except RuntimeError:  # LLVM cannot list them on every system, and then goes by the processor's name.
         features = ""
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 

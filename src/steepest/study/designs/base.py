@@ -25,10 +25,6 @@ class Search:
 class Design(Protocol):
     """Chooses a study's runs, round by round."""
 
-    @property
-    def expected(self) -> Mapping[str, float]:
-        """About how many whole runs each optimizer gets in all, if the study does not end early."""
-
     def next_round(self, history: History) -> list[Planned]:
         """Return the runs to train next, or none at the end. The same history always gives the same round."""
 

@@ -35,15 +35,10 @@ class Grid:
         self._trials = {
             search.name: self.trials if search.space or search.start_rate else 1 for search in self.searches
         }
-
-    @property
-    def expected(self) -> dict[str, int]:
-        """How many runs each optimizer gets in all."""
-        return {
-            search.name: (len(PILOT_EXPONENTS) if search.start_rate else 0) + self.repeats * self._trials[search.name]
-            for search in self.searches
-            if not self.picks or search.name in self.picks
-        }
+        self._entered = [search for search in self.searches if not self.picks or search.name in self.picks]
+        self.runs_in_repeat = sum(self._trials[search.name] for search in self._entered)
+        pilots = sum(len(PILOT_EXPONENTS) for search in self._entered if search.start_rate)
+        self.size = pilots + self.repeats * self.runs_in_repeat
 
     def next_round(self, history: History) -> list[Planned]:
         """Return the pilot, or else the next repeats. There are none if every run of the pilot failed."""
@@ -52,7 +47,7 @@ class Grid:
         pilots = [(run, outcome) for run, outcome in history if run.stage == "pilot"]
         if all(search.start_rate for search in self.searches) and all(end.status == "failed" for _, end in pilots):
             return []
-        names = [*self.expected, UNTRAINED] if self.untrained else list(self.expected)
+        names = [search.name for search in self._entered] + ([UNTRAINED] if self.untrained else [])
         ended = {(run.name, run.repeat) for run, _ in history}
         runs: list[Planned] = []
         for repeat in range(self.repeats):

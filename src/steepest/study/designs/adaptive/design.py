@@ -1,10 +1,12 @@
 """Turns a study's history into its next round, and into its summary."""
 
+import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
+from steepest.analysis.words import listing
 from steepest.contenders import spaces
 from steepest.records import Dimension, Planned, StudyRecord
 from steepest.seeds import derive
@@ -13,6 +15,8 @@ from steepest.study.designs.adaptive.policy import Policy
 from steepest.study.designs.adaptive.space import SearchSpace
 from steepest.study.designs.adaptive.verdict import summarise
 from steepest.study.designs.base import History, Search
+
+logger = logging.getLogger(__name__)
 
 RUNS_EACH = 15  # The default budget, for each optimizer.
 # The chance of being wrong at which a rival is beaten when the budget is spent, and the share of it that holds before.
@@ -63,24 +67,21 @@ class Adaptive:
         self._spaces = [SearchSpace(search) for search in self.searches]
         self._sign = 1 if self.higher_is_better else -1
 
-    @property
-    def expected(self) -> dict[str, int]:
-        """About how many whole runs each optimizer gets, if the study does not end early."""
-        share, over = divmod(self.budget, len(self._spaces))
-        return {space.name: share + (index < over) for index, space in enumerate(self._spaces)}
-
     def next_round(self, history: History) -> list[Planned]:
         """Return the runs to make next, which may all train at once. The study has ended when there are none."""
         if first := self._missing_first_run(history):
             return [first]
         trials, runs = Counter((run.name, run.stage, run.repeat) for run, _ in history), []
-        for wish in self._policy(history).next_round():
+        policy = self._policy(history)
+        for wish in policy.next_round():
             stage, repeat = wish.seed
             # The first tuning seed is the untouched script's own, and no confirming run has it.
             purpose = "tune" if stage == "tune" and repeat else "repeat"
             seed, key = derive(self.seed, purpose, repeat), (wish.name, stage, repeat)
             runs.append(Planned(wish.name, wish.settings, seed, stage, repeat, trials[key], length=wish.length))
             trials[key] += 1
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("%s", " ".join(_explain(policy, runs)))
         return runs
 
     def describe(self, record: StudyRecord, history: History) -> StudyRecord:
@@ -119,3 +120,17 @@ class Adaptive:
         progress = min(math.ceil(evidence.spent - 1e-9) / self.budget, 1.0)
         level = _LEVEL * (_EARLY_SHARE + (1 - _EARLY_SHARE) * progress**4) / (1 + self.extensions) ** 2
         return Policy(evidence, self.budget, self.short_length, level)
+
+
+def _explain(policy: Policy, runs: list[Planned]) -> Iterator[str]:
+    """Say what is in doubt, and what the next round does about it."""
+    if searching := [name for name, tuner in policy.tuners.items() if not tuner.is_located]:
+        yield f"The best learning rate is not yet bracketed for {listing(searching)}."
+    risks = policy.risks if policy.evidence.leader and policy.evidence.noise.total_freedom else {}
+    if chances := listing([f"{risk:.2%} for {name}" for name, risk in risks.items() if name not in searching]):
+        yield f"The chance of matching {policy.evidence.leader} is {chances}, and a win needs under {policy.level:.2%}."
+    for stage in "tune", "confirm":
+        if names := listing(list(dict.fromkeys(run.name for run in runs if run.stage == stage))):
+            yield f"The next round will {stage} {names}."
+    if not runs:
+        yield f"The study ends with {policy.left:g} runs of its budget left."
