@@ -67,7 +67,7 @@ def test_an_interval_that_says_less_than_the_verdict_is_left_out(make_study, res
     results = results_of(study)
     assert (results.verdict.winner, results.verdict.gaps["adam"].low < 0) == ("adam", True)
     assert columns(results)["gap to nadam"][0] == "+0.50"
-    assert "as the verdict bounds it more closely" in told(results)
+    assert "as that would say no more than the verdict" in told(results)
 
 
 def with_doubt(results, headroom):
@@ -153,6 +153,13 @@ def test_an_optimizer_with_one_whole_run_has_a_speed_up_but_no_interval(saved):
 def test_a_speed_up_whose_interval_is_too_wide_to_show_is_called_doubtful(make_study, results_of):
     results = results_of(make_study({"adam": 0.06, "sgd": 0.07}, repeats=3, noise=0.05, baseline="sgd"))
     assert "too noisy to bound the speed-up of adam" in told(results)
+
+
+def test_a_gaps_interval_that_is_wider_than_the_scores_is_left_out(saved, results_of):
+    study = saved("adaptive-winner").study
+    verdict = replace(study.summary.verdict, gaps={"sgd": Interval(-0.05, -1.28, 1.18)})
+    text = told(results_of(replace(study, summary=replace(study.summary, verdict=verdict))))
+    assert ("sgd -5.00" in text, "128" in text) == (True, False)
 
 
 def test_an_accuracys_interval_ends_at_100_percent_in_the_default_design(saved, results_of):

@@ -66,16 +66,10 @@ def test_studies_with_uneven_seeds_are_combined_by_their_verdicts(saved, suite_o
     assert min(len(standing.scores) for standing in suite["one"].analysis.ranked) < 3
     assert (suite.verdict.winner, suite.summary["mean_rank"].tolist()) == ("adam", [1, 2, 3])
 
-    mixed = suite_of(one=replace(winner, baseline=None), two=saved("adaptive-tie").study)
+    mixed = suite_of(one=winner, two=saved("adaptive-tie").study)
     mixed.save()
     assert (mixed.verdict.leader, mixed.verdict.winner) == ("adam", None)
     assert "It is the winner on 1 of 2 tasks. No task's shortlist has sgd." in words(mixed)
-    gaps = mixed.gaps.set_index(["task", "optimizer"])
-    assert gaps.loc["one", "gap"]["sgd"] == pytest.approx(
-        gaps.loc["one", "mean"]["sgd"] - gaps.loc["one", "mean"]["adam"]
-    )
-    assert gaps.loc["one", "gap_high"]["nadam"] == -winner.summary.verdict.leads["nadam"].least < 0
-    assert (gaps["gap_low"].isna() | gaps["gap_high"].isna()).all()
 
 
 def test_a_trend_needs_no_replicates_of_a_baseline_that_trails(saved, suite_of):
@@ -96,14 +90,6 @@ def test_a_tie_along_an_axis_holds_at_any_point(make_study, suite_of):
     tie = make_study({"adam": 0.06, "sgd": 0.06}, baseline="sgd", axis="width")
     suite = suite_of(narrow=replace(tie, value=1), wide=replace(tie, value=2))
     assert "adam cannot be told from sgd at any point from narrow to wide." in words(suite)
-
-
-def test_a_limit_larger_than_the_score_itself_is_left_out(saved, suite_of):
-    study = saved("adaptive-tie").study
-    verdict = study.summary.verdict
-    leads = {name: lead._replace(least=-1.2) for name, lead in verdict.leads.items()}
-    study = replace(study, summary=replace(study.summary, verdict=replace(verdict, leads=leads)))
-    assert suite_of(one=study, two=study).gaps[["gap_low", "gap_high"]].isna().all(axis=None)
 
 
 def test_the_default_design_is_judged_by_its_verdicts_even_if_no_headroom_is_known(saved, suite_of):

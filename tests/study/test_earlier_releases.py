@@ -61,6 +61,17 @@ def test_a_study_carries_on_from_the_runs_that_it_was_told(tmp_path, design):
     assert results.verdict.leader == "sgd"
 
 
+@pytest.mark.parametrize(
+    ("release", "name"), [("0.1", "grids"), ("0.2", "grids"), ("0.2", "budgets"), ("0.2", "axis"), ("0.2", "log-scale")]
+)
+def test_a_suite_keeps_its_verdicts_scores_and_gaps(tmp_path, release, name):
+    with zipfile.ZipFile(HERE.with_name("suites") / f"{release}.zip") as archive:
+        archive.extractall(tmp_path)
+    findings = runpy.run_path(str(HERE.with_name("suites") / "make.py"))["findings"]
+    expected = json.loads((tmp_path / f"{name}.json").read_text())
+    assert rounded(findings(steepest.load(tmp_path / name), release)) == rounded(expected)
+
+
 @pytest.mark.parametrize(("name", "words"), [("default", "Use lion"), ("paper", "4 of 280 cells")])
 def test_a_folder_of_format_3_opens_whole(tmp_path, name, words):
     with zipfile.ZipFile(HERE.with_name("format-3") / "folders.zip") as archive:

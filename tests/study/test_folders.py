@@ -151,6 +151,12 @@ def test_a_suite_is_of_its_latest_command(study, small_task, folder):
     assert (list(steepest.load(folder)), str(steepest.load(folder))) == (["b", "a"], str(latest))
 
 
+def test_a_suite_in_the_default_design_has_intervals_for_its_gaps_with_no_baseline_named(small_task, folder):
+    suite = steepest.compare(dict.fromkeys("ab", small_task()), ["sgd", "adamw"], workers=0, progress=False, out=folder)
+    gaps = suite.gaps.query("optimizer == 'sgd'")
+    assert (gaps["gap_low"] <= gaps["gap_high"]).tolist() == [True, True]
+
+
 def test_a_stopped_suite_keeps_its_commands_tasks_and_names_the_rest(study, small_task, folder, monkeypatch):
     def interrupt():
         raise KeyboardInterrupt

@@ -48,17 +48,20 @@ class Analysis:
         return self.as_shown(self.verdict.gaps, self.study.baseline) if self.verdict else {}
 
     def as_shown(self, gaps: dict[str, Interval], baseline: str | None) -> dict[str, Interval]:
-        """Return the `gaps` to a `baseline`, made to agree with the verdict.
+        """Return the `gaps` to a `baseline`, with infinite limits in place of those that would mislead.
 
-        The verdict bounds the leader's gap too, by a test of its own. Where the interval says less, it gets infinite
-        limits, so that the claim has one number.
+        An interval around zero that is wider than the scores says nothing. The verdict bounds the leader's gap too, by
+        a test of its own, and where the interval says less than that, the claim must not have two numbers.
         """
-        if (verdict := self.verdict) is None or (gap := gaps.get(verdict.leader)) is None:
-            return gaps
-        least = min(self.study.task.sign * limit for limit in gap)
-        shown = -verdict.regret if baseline in verdict.shortlist else 0.0
-        says_less = least < shown and not isclose(least, shown)
-        return gaps | {verdict.leader: Interval(gap.mean, -inf, inf)} if says_less else gaps
+        shown = {}
+        for name, gap in gaps.items():
+            says_little = not self.bounds_a_gain(min(-gap.low, gap.high), self.ranked[0])
+            if self.verdict and name == self.verdict.leader:
+                least = min(self.study.task.sign * limit for limit in gap)
+                known = -self.verdict.regret if baseline in self.verdict.shortlist else 0.0
+                says_little |= least < known and not isclose(least, known)
+            shown[name] = Interval(gap.mean, -inf, inf) if says_little else gap
+        return shown
 
     @cached_property
     def arrivals(self) -> Speedups | None:

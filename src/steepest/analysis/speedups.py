@@ -6,7 +6,7 @@ from math import inf
 
 import numpy as np
 
-from steepest.analysis.standing import Standing, timed
+from steepest.analysis.standing import Standing, seconds_by_repeat
 from steepest.records import Run, StudyRecord
 from steepest.stats import FEWEST_REPEATS, Interval
 from steepest.stats.speedup import Arrival, arrival, product, ratio, speedup
@@ -47,11 +47,6 @@ def length_of(study: StudyRecord, standing: Standing) -> int | None:
     return standing.facts.steps or study.task.steps
 
 
-def run_time_ratio(first: Standing, second: Standing) -> Interval | None:
-    """Return how many times as long the first optimizer's runs take as the second's."""
-    return _time_ratio(_run_seconds(first), _run_seconds(second))
-
-
 def along_curves(study: StudyRecord, ranked: Sequence[Standing], baseline: str) -> Speedups | None:
     """Read the speed-ups off the held-out curves of whole runs. There are none if the baseline has no curves."""
     curves = {standing.name: _curves(study, standing) for standing in ranked}
@@ -77,7 +72,7 @@ def along_curves(study: StudyRecord, ranked: Sequence[Standing], baseline: str) 
         if standing is not base and (curves[standing.name] or not standing.kept):
             shared = _shared_repeats([standing, base])
             own, theirs = seed_curves(standing, shared), seed_curves(base, shared)
-            pace = _time_ratio(_step_seconds(study, base), _step_seconds(study, standing))
+            pace = time_ratio(_step_seconds(study, base), _step_seconds(study, standing))
             found[standing.name] = _speedup(study, own, theirs, ends(shared), pace, bool(shared))
     target = sign * float(ends([]).mean()) if study.target is None else study.target
     return Speedups(baseline, target, found, across_lengths=False) if found else None
@@ -100,12 +95,13 @@ def across_lengths(points: Sequence[tuple[StudyRecord, Sequence[Standing]]]) -> 
         return lengths(standings)[order], study.task.sign * np.array(scores)[order].T
 
     def step_seconds(standings: list[Standing]) -> dict[int, float]:
-        return {repeat: seconds / lengths(standings)[-1] for repeat, seconds in _run_seconds(standings[-1]).items()}
+        longest = seconds_by_repeat(standings[-1].kept)
+        return {repeat: seconds / lengths(standings)[-1] for repeat, seconds in longest.items()}
 
     found = {}
     for name, own in everywhere.items():
         shared = _shared_repeats(own + base)
-        theirs, pace = seed_curves(base, shared), _time_ratio(step_seconds(base), step_seconds(own))
+        theirs, pace = seed_curves(base, shared), time_ratio(step_seconds(base), step_seconds(own))
         found[name] = _speedup(study, seed_curves(own, shared), theirs, theirs[1][:, -1], pace, bool(shared))
     target = (base[-1].mean or 0.0) if study.target is None else study.target
     return Speedups(baseline, target, found, across_lengths=True) if found else None
@@ -156,22 +152,18 @@ def _curves(study: StudyRecord, standing: Standing) -> dict[int, tuple[np.ndarra
     return curves
 
 
-def _run_seconds(standing: Standing) -> dict[int, float]:
-    return {run.repeat: run.outcome.seconds for run in timed(standing.kept) if run.outcome.seconds}
-
-
 def _step_seconds(study: StudyRecord, standing: Standing) -> dict[int, float]:
     """Return a step's time by repeat. It counts from the first point on, which leaves out starting and compiling."""
     times = {}
-    for run in timed(standing.kept):
+    for run in standing.kept:
         steps, seconds = _steps(study, standing, run), run.outcome.curves.held_out_seconds
-        if len(steps) > 1 and steps[-1] > steps[0]:
+        if not run.outcome.is_cold and len(steps) > 1 and steps[-1] > steps[0]:
             whole = (run.outcome.seconds or 0) / steps[-1]
             times[run.repeat] = (seconds[-1] - seconds[0]) / (steps[-1] - steps[0]) if seconds else whole
     return {repeat: time for repeat, time in times.items() if time}
 
 
-def _time_ratio(first: Mapping[int, float], second: Mapping[int, float]) -> Interval | None:
+def time_ratio(first: Mapping[int, float], second: Mapping[int, float]) -> Interval | None:
     """Return the ratio of two optimizers' times. It has limits only if two repeats or more have a time of both."""
     if len(pairs := [(time, second[repeat]) for repeat, time in first.items() if repeat in second]) > 1:
         return ratio(*np.array(pairs).T)

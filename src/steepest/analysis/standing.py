@@ -92,15 +92,15 @@ def by_optimizer(runs: Iterable[Run]) -> defaultdict[str, list[Run]]:
     return groups
 
 
-def timed(runs: Iterable[Run]) -> list[Run]:
-    """Return the runs whose times count. The first run of a study warms things up, so its time does not."""
-    return [run for run in runs if not run.outcome.is_cold]
+def seconds_by_repeat(runs: Iterable[Run]) -> dict[int, float]:
+    """Return the times of one run of each repeat. A study's first run warms things up, so its time does not count."""
+    return {run.repeat: run.outcome.seconds for run in runs if run.outcome.seconds and not run.outcome.is_cold}
 
 
 def mean_seconds(runs: Iterable[Run]) -> float | None:
-    """Return the mean time of these runs, or None if none has a time that counts."""
-    seconds = [run.outcome.seconds for run in timed(runs) if run.outcome.seconds]
-    return fmean(seconds) if seconds else None
+    """Return the mean time of one run of each repeat, or None if none has a time that counts."""
+    seconds = seconds_by_repeat(runs)
+    return fmean(seconds.values()) if seconds else None
 
 
 def mean_curve(runs: Sequence[Run], name: str) -> dict[int, float]:

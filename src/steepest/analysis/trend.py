@@ -9,32 +9,16 @@ from steepest.stats import Interval, judge
 
 
 def gaps_to(analysis: Analysis, baseline: str) -> dict[str, Interval]:
-    """Return each optimizer's score minus that of `baseline`, with 95% intervals that hold all at once.
-
-    Where seeds are uneven and the study had another baseline, its verdict gives only one limit, and only for the
-    pairs that include the leader. The other limits are infinite.
-    """
+    """Return each optimizer's score minus that of `baseline`, with 95% intervals that hold all at once."""
     study, verdict, scores = analysis.study, analysis.verdict, {own.name: own.scores for own in analysis.ranked}
     if verdict is None or baseline not in scores or len(scores) == 1:
         return {}
     if study.baseline == baseline:
         return verdict.gaps
-    if not verdict.leads:
-        resolution, higher = study.task.known_resolution or None, study.task.higher_is_better
-        return judge(scores, higher, sequential=verdict.sequential, baseline=baseline, resolution=resolution).gaps
-
-    leader, sign, gaps = verdict.leader, study.task.sign, {}
-    behind = {leader: 0.0} | {name: lead.mean for name, lead in verdict.leads.items()}
-    bounds = {
-        name: lead.least if analysis.bounds_a_gain(-lead.least, analysis.ranked[0]) else -inf
-        for name, lead in verdict.leads.items()
-    }
-    for name in behind:
-        if name != baseline:
-            least = bounds[baseline] if name == leader else -inf
-            most = -bounds[name] if baseline == leader else inf
-            gaps[name] = Interval(sign * (behind[baseline] - behind[name]), *sorted((sign * least, sign * most)))
-    return gaps
+    if verdict.leads:  # The seeds are uneven, so only the design can compare them.
+        return {}
+    resolution, higher = study.task.known_resolution or None, study.task.higher_is_better
+    return judge(scores, higher, sequential=verdict.sequential, baseline=baseline, resolution=resolution).gaps
 
 
 def best_lr(standing: Standing) -> Interval | None:

@@ -102,6 +102,7 @@ def _built(task: Lazy) -> Trained:
 
 
 def _at_point(plan: Plan, axis: Axis | None, point: str, start: Mapping[str, Mapping[str, Any]]) -> Plan:
+    plan = replace(plan, in_suite=True)
     return plan if axis is None else replace(plan, axis=axis.name, value=axis.values[point], start=start)
 
 

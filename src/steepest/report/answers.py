@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from math import ceil, isfinite
 
 from steepest.analysis import Analysis, Standing
-from steepest.analysis.speedups import length_of, run_time_ratio
+from steepest.analysis.speedups import length_of, time_ratio
+from steepest.analysis.standing import seconds_by_repeat
 from steepest.analysis.words import count, listing
 from steepest.records import UNTOUCHED
 from steepest.report.blocks import Answer
@@ -125,7 +126,7 @@ def _cost(analysis: Analysis) -> Iterator[str]:
     if study.equal == "time":
         steps, others = length_of(study, leader) or 0, length_of(study, other) or 0
         yield f"That is at equal time, in which it takes {count(steps, 'step')} and {other.name} takes {others:,}."
-    elif (slower := run_time_ratio(leader, other)) and slower.low > 0:
+    elif (slower := time_ratio(seconds_by_repeat(leader.kept), seconds_by_repeat(other.kept))) and slower.low > 0:
         if slower.low > 1 and slower.mean > 1.05:
             yield f"For the same steps it takes {slower.mean:.3g} times as long as {other.name}.{advice}"
     elif own and theirs and own > 2 * theirs and study.task.steps:

@@ -106,7 +106,7 @@ def gap_blocks(analysis: Analysis) -> list[Block]:
     table = Table(["optimizer", f"gap to {baseline}", "simultaneous 95% interval"], rows, "lrr")
     remark, gap = None, verdict.gaps.get(verdict.leader)
     if gap != analysis.gaps.get(verdict.leader):
-        remark = f"The gap of {verdict.leader} has no interval here, as the verdict bounds it more closely."
+        remark = f"The gap of {verdict.leader} has no interval here, as that would say no more than the verdict."
     elif gap and baseline in verdict.shortlist and not gap.low <= 0 <= gap.high:
         remark = f"These are the gaps at the settings found. The verdict asks for more, so {baseline} is not beaten."
     return [table.without_empty_columns(), remark]

@@ -44,7 +44,7 @@ class Units:
 
     def limits(self, interval: Interval | None, sign: str = "") -> str:
         """Write an interval's limits. A limit that the runs leave open is left out."""
-        low, high = (self._never_zero(limit, sign) for limit in interval[1:]) if interval else (MISSING, MISSING)
+        low, high = (self.difference(limit, sign) for limit in interval[1:]) if interval else (MISSING, MISSING)
         if high == MISSING:
             return MISSING if low == MISSING else f"at least {low}"
         return f"at most {high}" if low == MISSING else f"{low} to {high}"
@@ -58,18 +58,14 @@ class Units:
         """Write a score for a sentence."""
         return self.number(value) + ("%" if self.is_percent else "")
 
-    def difference(self, value: float) -> str:
-        """Write the size of a difference with the digits that it has in a table, unless those show only zeros."""
-        return self._never_zero(abs(value))
-
-    def _never_zero(self, value: float, sign: str = "") -> str:
-        """Which side of zero a limit lies on decides the verdict, so rounding must not hide it."""
+    def difference(self, value: float, sign: str = "") -> str:
+        """Write a difference as `number` does, but never as zero: which side of zero it lies on decides the verdict."""
         text = self.number(value, sign)
         return text if text == MISSING or float(text) or not value else f"{self.scaled(value):{sign}.2g}"
 
     def gap(self, value: float) -> str:
         """Write the size of a difference with its unit, for a sentence."""
-        return self.difference(value) + (" points" if self.is_percent else "")
+        return self.difference(abs(value)) + (" points" if self.is_percent else "")
 
 
 def setting(value: Any) -> str:

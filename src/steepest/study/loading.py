@@ -8,11 +8,12 @@ from pathlib import Path
 from steepest.contenders.resolved import ResolvedOptimizer
 from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE
-from steepest.records import Activity
+from steepest.records import Activity, usual_baseline
 from steepest.results import Results, Suite
 from steepest.study.building import build_as_tuned
 from steepest.study.storage.assembly import assemble
 from steepest.study.storage.folders import is_claimed, suite_tasks
+from steepest.study.storage.release_0_2.summary import summarize_budgeted
 from steepest.study.storage.store import NotBegunError, Store
 
 # It makes a suite from its studies, its folder, and why each task that is left out could not be read.
@@ -40,6 +41,10 @@ def of_latest_command(studies: dict[str, Results], folder: Path, unreadable: dic
     """Make a suite of the latest command's studies. Tasks run in order, so later ones may be of an older command."""
     command = next(iter(studies.values())).study.command
     studies = {name: results for name, results in studies.items() if results.study.command == command}
+    for study in (results.study for results in studies.values()):
+        if study.design["kind"] == "budgeted" and study.baseline is None:  # Release 0.2 left the gaps to the suite.
+            study.baseline = usual_baseline([facts.name for facts in study.contenders])
+            study.summary = summarize_budgeted(study)
     pending = [name for name in suite_tasks(folder) if name not in {*studies, *unreadable}]
     return Suite(studies, folder, unreadable, pending)
 

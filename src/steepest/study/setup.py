@@ -12,7 +12,6 @@ from steepest.records import SHORTEN_FROM_STEPS, UNTRAINED, Planned, StudyRecord
 from steepest.runners.base import Subject
 from steepest.study.designs import warm
 from steepest.study.designs.adaptive import Adaptive
-from steepest.study.designs.base import Design
 from steepest.study.designs.choice import Plan, searches_of
 from steepest.study.designs.grid import Grid
 from steepest.study.storage import log_scale
@@ -118,7 +117,7 @@ class StudySetup:
         self.plan = replace(self.plan, start=start, trials=trials)
 
     @cached_property
-    def design(self) -> Design:
+    def design(self) -> Grid | Adaptive:
         """The grid or the default design, as the plan asks."""
         plan, subject, facts = self.plan, self.subject, self.subject.facts
         if plan.is_grid:

@@ -1,10 +1,10 @@
-"""What a design is given, and what it must do."""
+"""What a design is given. From the same history, its `next_round` must always plan the same runs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from steepest.records import Outcome, Planned, StudyRecord
+from steepest.records import Outcome, Planned
 
 # Every run that a study has had, in the order in which they were planned, each with its outcome.
 History = Sequence[tuple[Planned, Outcome]]
@@ -20,13 +20,3 @@ class Search:
     start_rate: float | None  # The first learning rate to try, if the design must find one with no range to go by.
     # After a neighbouring study, the quantiles in `space` of its settings. Its learning rate is then `start_rate`.
     centre: Mapping[str, float] | None = None
-
-
-class Design(Protocol):
-    """Chooses a study's runs, round by round."""
-
-    def next_round(self, history: History) -> list[Planned]:
-        """Return the runs to train next, or none at the end. The same history always gives the same round."""
-
-    def describe(self, record: StudyRecord, history: History) -> StudyRecord:
-        """Return the record with what these runs have settled: its `design`, `summary` and contenders' `space`."""

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from steepest.errors import SteepestError, require_count
 from steepest.records import UNTRAINED, Planned, usual_baseline
-from steepest.study.designs.adaptive import default_budget, smallest_budget
+from steepest.study.designs.adaptive import smallest_budget
 from steepest.study.designs.base import Search
 
 if TYPE_CHECKING:
     from steepest.contenders.resolved import ResolvedOptimizer
 
 MAX_RUNS = 1_000_000
+RUNS_EACH = 15  # The default budget has so many runs for each optimizer.
 GRID_REPEATS, GRID_TRIALS = 10, 8
 TIMED_REPEATS = 100  # A time alone fits in no more repeats than this.
 
@@ -33,6 +34,7 @@ class Plan:
     equal: str = "steps"
     scale: str = "linear"
     shorten: bool | None = None
+    in_suite: bool = False
     axis: str | None = None
     value: Any = None  # The study's point on that axis.
     start: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # The settings found at the point before.
@@ -71,7 +73,7 @@ class Plan:
             raise SteepestError(
                 f"A budget of {self.runs} is too small for {names}. The smallest that works is {least} runs."
             )
-        return self.runs or default_budget(searches)
+        return self.runs or RUNS_EACH * len(searches)
 
     def wants(self, run: Planned) -> bool:
         """Tell whether this call would train the run. Only a paper's table holds runs that it would not."""
@@ -80,6 +82,7 @@ class Plan:
     def baseline_of(self, names: Sequence[str], offered: str | None) -> str | None:
         """Return the user's baseline, the one that the runner offers or, where the study needs one, the usual one."""
         is_needed = self.target is not None or self.equal == "time" or self.axis is not None
+        is_needed |= self.in_suite and not self.is_grid  # A suite can find the gaps of a grid afterwards.
         return self.check(names) or offered or (usual_baseline(names) if is_needed else None)
 
     def grid_size(self) -> tuple[int, int]:

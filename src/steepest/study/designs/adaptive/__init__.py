@@ -1,5 +1,5 @@
 """The default design: each run goes to the largest doubt, a learning rate or one more seed. See docs/method.md."""
 
-from steepest.study.designs.adaptive.design import Adaptive, default_budget, smallest_budget
+from steepest.study.designs.adaptive.design import Adaptive, smallest_budget
 
-__all__ = ["Adaptive", "default_budget", "smallest_budget"]
+__all__ = ["Adaptive", "smallest_budget"]

@@ -18,15 +18,9 @@ from steepest.study.designs.base import History, Search
 
 logger = logging.getLogger(__name__)
 
-RUNS_EACH = 15  # The default budget, for each optimizer.
 # The chance of being wrong at which a rival is beaten when the budget is spent, and the share of it that holds before.
 # Over all of a study's looks, equal optimizers then get a winner in under 5% of simulated studies.
 _LEVEL, _EARLY_SHARE = 0.01, 0.35
-
-
-def default_budget(searches: Sequence[Search]) -> int:
-    """Return the budget of a study that is given none, in whole runs."""
-    return RUNS_EACH * len(searches)
 
 
 def smallest_budget(searches: Sequence[Search]) -> int:
