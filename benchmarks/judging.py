@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from steepest.imported.assessment import assess
-from steepest.imported.runs import Options, Row
+from steepest.imported.runs import JudgeOptions, Row
 from steepest.stats import judge
 
 PROMISES = ("regret", "winner", "shortlist", "gaps")
@@ -96,7 +96,7 @@ def error_rates(world: World, studies: int) -> dict[str, float]:
     """
     random, counts = np.random.default_rng(0), Counter[str]()
     for _ in range(studies):
-        assessment = assess(world.draw(random), Options(True, baseline="0", resolution=0.0))
+        assessment = assess(world.draw(random), JudgeOptions(True, baseline="0", resolution=0.0))
         if (verdict := assessment.verdict) is None:
             continue
         names = sorted([verdict.leader, *verdict.leads])

@@ -175,7 +175,7 @@ def test_what_a_snapshot_copies_links_and_leaves_out(project, write, monkeypatch
     for name in *names.split(), *(f"images/{number}.png" for number in range(10)):
         write(name, "text")
     found = snapshot.survey(project, project / "study", wanted=[project / "words.log"])
-    assert {kind: sorted(name for name in found if found[name].kind == kind) for kind in snapshot.Kind} == {
+    assert {kind: sorted(name for name in found if found[name].kind == kind) for kind in snapshot.EntryKind} == {
         "copied": ["lib/model.py", "small/a.txt", "train.py", "words.log"],
         "folder": ["lib", "small"],
         "left_out": ["old", "train.log", "wandb"],

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from steepest import Command, Contender, Function, SteepestError, Study
+from steepest import Command, Contender, Function, SteepestError, Study, compare
 from steepest.execution.torch_settings import torch_settings
 from steepest.identity.recorder import Recorder
 
@@ -417,6 +417,12 @@ def test_a_file_that_the_function_names_counts_though_native_code_reads_it(count
         with h5py.File("table.h5", "w") as file:
             file["x"] = [value]
         assert [count(function), count(function)] == [2, 0]
+
+
+def test_the_studys_own_folder_cannot_be_among_its_inputs(tmp_path):
+    with pytest.raises(SteepestError, match="holds the study's own folder"):
+        compare(Function(train, higher_is_better=False, reads=[tmp_path]), ["sgd"], out=tmp_path / "runs" / "mine")
+    assert not (tmp_path / "runs").exists()
 
 
 @pytest.mark.parametrize("shell", [False, True])

@@ -34,13 +34,13 @@ def judge(
 ) -> None:
     """Give the verdict and the report for runs that were made elsewhere."""
     from steepest.imported.results import judge_table
-    from steepest.imported.runs import Options
+    from steepest.imported.runs import JudgeOptions
 
     if maximize == minimize:
         raise SteepestError("Say which way is better, with one of --minimize and --maximize.")
     if unclear := [condition for condition in where or () if "=" not in condition]:
         raise SteepestError(f"--where takes COLUMN=VALUE, not {unclear[0]!r}.")
-    options = Options(
+    options = JudgeOptions(
         maximize,
         sequential,
         baseline,

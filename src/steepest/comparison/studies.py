@@ -1,7 +1,7 @@
 """One call's studies: of one task, or of a suite's tasks in turn."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from steepest.comparison.driver import Driver, open_driver
 from steepest.comparison.options import CallOptions
 from steepest.comparison.task_names import Trained
 from steepest.contenders.spaces import as_json
+from steepest.errors import SteepestError
 from steepest.files import STUDY_FILE, SUITE_FILE, safe_name
 from steepest.results import EXPORTS, Results, Suite
 from steepest.study.designs.choice import Plan
@@ -106,9 +107,12 @@ def _at_point(plan: Plan, axis: Axis | None, point: str, start: Mapping[str, Map
     return plan if axis is None else replace(plan, axis=axis.name, value=axis.values[point], start=start)
 
 
-def _prepare(tasks: Iterable[Lazy], study_folders: Iterable[Path], options: CallOptions) -> None:
-    """Refuse a folder that holds something else or is damaged. Then start workers, which import torch meanwhile."""
+def _prepare(tasks: Collection[Lazy], study_folders: Iterable[Path], options: CallOptions) -> None:
+    """Refuse a folder that is taken, damaged or among the inputs. Then start workers, which import torch meanwhile."""
+    inputs = [Path(path).resolve() for task in tasks for path in getattr(task, "reads", ())]
     for folder in study_folders:
+        if outer := next(filter(folder.resolve().is_relative_to, inputs), None):
+            raise SteepestError(f"reads has {outer}, which holds the study's own folder. Name only the inputs in it.")
         folders.check_free(folder, STUDY_FILE, EXPORTS)
         with closing(Store(folder)) as store, suppress(NotBegunError):
             store.outcomes()

@@ -10,7 +10,7 @@ from typing import Any
 
 from steepest.analysis.scores import worse_than_all
 from steepest.errors import SteepestError
-from steepest.imported.runs import Options, Row
+from steepest.imported.runs import JudgeOptions, Row
 from steepest.stats import FEWEST_REPEATS, Verdict, judge_uneven
 
 Settings = tuple[tuple[str, Any], ...]
@@ -49,7 +49,7 @@ class Assessment:
         return leader, leader and self.choices[leader].settings, self.verdict and self.verdict.winner
 
 
-def settle(rows: list[Row], options: Options) -> tuple[list[Row], Assessment]:
+def settle(rows: list[Row], options: JudgeOptions) -> tuple[list[Row], Assessment]:
     """Apply the user's answers to the `QUESTIONS`. Ask for one that is missing if the conclusion depends on it."""
 
     def answer(row: Row) -> str | None:
@@ -75,7 +75,7 @@ def settle(rows: list[Row], options: Options) -> tuple[list[Row], Assessment]:
     return rows, assessment
 
 
-def assess(rows: list[Row], options: Options) -> Assessment:
+def assess(rows: list[Row], options: JudgeOptions) -> Assessment:
     """Judge the runs that ended. There is no verdict unless two have enough seeds, and one of those leads."""
     sign = 1 if options.higher_is_better else -1
     choices = _choose_all(rows, sign)

@@ -72,9 +72,9 @@ def judge(  # type: ignore[misc]
     of_tables["settings"] = [settings] if isinstance(settings, str) else settings
     if isinstance(scores, str | os.PathLike) or (hasattr(scores, "columns") and hasattr(scores, "index")):
         # A dict does without pandas and the report's libraries.
-        from steepest.imported.results import Options, judge_table
+        from steepest.imported.results import JudgeOptions, judge_table
 
-        options = Options(bool(higher_is_better), sequential, baseline, resolution, negligible, **of_tables)
+        options = JudgeOptions(bool(higher_is_better), sequential, baseline, resolution, negligible, **of_tables)
         results = judge_table(scores, options, out)
         if out:
             results.save()

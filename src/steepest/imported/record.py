@@ -10,7 +10,7 @@ import numpy as np
 from steepest.analysis.tuning import edges_of, is_number
 from steepest.analysis.words import count, listing
 from steepest.imported.assessment import Assessment, Settings
-from steepest.imported.runs import Options, Row
+from steepest.imported.runs import JudgeOptions, Row
 from steepest.records import OWN_SCHEDULE, ContenderFacts, Dimension, Outcome, Run, StudyRecord, TaskFacts
 from steepest.stats import FEWEST_REPEATS
 from steepest.stats.uneven import chosen_interval
@@ -37,7 +37,7 @@ _METHOD = (
 
 
 def to_record(
-    rows: list[Row], assessment: Assessment, task: TaskFacts, options: Options, notes: list[str]
+    rows: list[Row], assessment: Assessment, task: TaskFacts, options: JudgeOptions, notes: list[str]
 ) -> StudyRecord:
     """Describe the runs as a study, in which seeds are repeats and each optimizer's settings are trials."""
     repeats: dict[Hashable, int] = {}

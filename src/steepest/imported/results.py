@@ -10,7 +10,7 @@ from steepest.errors import SteepestError, unknown
 from steepest.files import DEFAULT_FOLDER, STUDY_FILE, SUITE_FILE, safe_name, write_atomically
 from steepest.imported.assessment import QUESTIONS, settle
 from steepest.imported.record import to_record
-from steepest.imported.runs import Options, read_runs, spelling
+from steepest.imported.runs import JudgeOptions, read_runs, spelling
 from steepest.imported.table import read_file, read_frame
 from steepest.records import StudyRecord, TaskFacts
 from steepest.report.study import FIGURE_NAMES
@@ -56,7 +56,7 @@ def _cannot_build(*_: Any) -> NoReturn:
     raise SteepestError("These runs were made elsewhere, so steepest cannot build their optimizers. See `recommended`.")
 
 
-def judge_table(table: Any, options: Options, out: str | os.PathLike[str] | None) -> ImportedResults:
+def judge_table(table: Any, options: JudgeOptions, out: str | os.PathLike[str] | None) -> ImportedResults:
     """Judge a path or a frame, and save nothing yet. `steepest.judge` describes the arguments."""
     for _, option, *answers in QUESTIONS.values():
         if (answer := getattr(options, option)) not in (None, *answers):

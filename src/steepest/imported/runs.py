@@ -33,7 +33,7 @@ _BLOWN_UP = 1e300  # Some stores keep an infinity as the largest float.
 
 
 @dataclass(frozen=True)
-class Options:
+class JudgeOptions:
     """The options of `steepest.judge`, which describes them."""
 
     higher_is_better: bool
@@ -62,7 +62,7 @@ class Row(NamedTuple):
     number: int = 0  # in the table
 
 
-def read_runs(table: pd.DataFrame, options: Options, has_nans: bool, notes: list[str]) -> tuple[list[Row], str]:
+def read_runs(table: pd.DataFrame, options: JudgeOptions, has_nans: bool, notes: list[str]) -> tuple[list[Row], str]:
     """Return a table's runs and their metric, and add to the `notes`. If it `has_nans`, an empty score was a NaN."""
     if table.empty:
         raise SteepestError("The table holds no runs.")

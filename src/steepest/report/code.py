@@ -40,6 +40,8 @@ def recommended_code(facts: ContenderFacts, hyperparameters: dict[str, Any], ste
     ]
     if facts.schedule == OWN_SCHEDULE:
         lines.append(f"# Keep the schedule that it was tuned with{warmup}.")
+        if "lr" in settings:
+            lines.append("# If its peak is a constant, as in OneCycleLR(max_lr=0.01), make it this lr.")
     else:
         length = steps or "total_steps"
         schedule = USERS_SCHEDULE if facts.schedule == USERS_SCHEDULE else _literal(facts.schedule)

@@ -22,7 +22,7 @@ from steepest.identity.readings import file_state, files_in
 from steepest.runners.command import file_kinds
 from steepest.runners.command.finished import Access, read_if_there
 from steepest.runners.command.inside.reads import pattern_of
-from steepest.runners.command.snapshot import LARGE_BYTES, Kind, Snapshot, survey, write_privately
+from steepest.runners.command.snapshot import LARGE_BYTES, EntryKind, Snapshot, survey, write_privately
 
 MOST_LINKED_FILES = 10_000  # A link may lead to a whole disk, so only so many files are looked at for large data.
 MOST_DIGESTS = 100  # Further data files are known by their size and time alone.
@@ -54,7 +54,7 @@ class Inputs:
         """Begin with what native code may read: large data, the files `named` by the command, and all of `reads`."""
         inputs, now = cls(snapshot), time.time_ns()
         paths = [*map(str, named), *files_in(reads)]
-        for top in map(inputs._full_path, snapshot.names(Kind.LINKED)):
+        for top in map(inputs._full_path, snapshot.names(EntryKind.LINKED)):
             under = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
             large = (path for path in itertools.islice(under, MOST_LINKED_FILES) if _stamp(path)[0] >= LARGE_BYTES)
             paths += [path for path in (top, *large) if not (file_kinds.is_checkpoint(path) or file_kinds.is_log(path))]
@@ -116,7 +116,7 @@ class Inputs:
         """Name what was read through a link within the working folder by the place where the snapshot has it."""
         for path in _with_parents([access.name]):
             entry = self.snapshot.entries.get(path)
-            if entry and entry.kind == Kind.ALIAS and access.kind in ("read", "listing", "data"):
+            if entry and entry.kind == EntryKind.ALIAS and access.kind in ("read", "listing", "data"):
                 return access._replace(name=os.path.normpath(entry.target + access.name.removeprefix(path)))
         return access
 
@@ -173,16 +173,18 @@ class Inputs:
             is_read |= not (self.is_settled or file_kinds.is_document(name))
             # A script may look for an optional configuration file. New JSON files are mostly results.
             is_optional = file_kinds.is_configuration(name) and not name.endswith(".json") and name not in self.written
-            if name not in then and entry.kind not in (Kind.LEFT_OUT, Kind.SHARED):
+            if name not in then and entry.kind not in (EntryKind.LEFT_OUT, EntryKind.SHARED):
                 if is_read or (is_optional and os.path.dirname(name) in used_folders):
                     yield f"{name} is new"
-            elif entry.kind == Kind.COPIED and not os.path.isfile(path):
+            elif entry.kind == EntryKind.COPIED and not os.path.isfile(path):
                 if is_read:
                     yield f"{name} is gone"
-            elif entry.kind == Kind.COPIED and (is_read or name in unseen):
+            elif entry.kind == EntryKind.COPIED and (is_read or name in unseen):
                 if file_state(path) != file_state(os.path.join(self.snapshot.files, name)):
                     yield f"{name} has changed"
-            elif entry.kind == Kind.ALIAS and now.get(name) != entry and entry.target in _with_parents(self.frozen):
+            elif (
+                entry.kind == EntryKind.ALIAS and now.get(name) != entry and entry.target in _with_parents(self.frozen)
+            ):
                 yield f"{name} leads elsewhere"
 
     def _changed_variables(self) -> Iterator[str]:
@@ -201,7 +203,9 @@ class Inputs:
 
     def _read_unseen(self) -> set[str]:
         """Return the files that a shell may read unseen. A script that starts the study is no part of it."""
-        names = [name for name in self.snapshot.names(Kind.COPIED) if name not in self.written or name in self.frozen]
+        names = [
+            name for name in self.snapshot.names(EntryKind.COPIED) if name not in self.written or name in self.frozen
+        ]
         unseen = set(filter(file_kinds.is_configuration, names))
         for name in filter(file_kinds.is_shell_script, names):
             if name in self.frozen or not _STARTS_A_STUDY.search(self._text(name)):
@@ -219,7 +223,7 @@ class Inputs:
     def _is_in_copy(self, name: str) -> bool:
         """Return whether a run that uses this path stays in its copy, and follows no link to large data."""
         entries = filter(None, map(self.snapshot.entries.get, _with_parents([name])))
-        return not (os.path.isabs(name) or any(entry.kind == Kind.LINKED for entry in entries))
+        return not (os.path.isabs(name) or any(entry.kind == EntryKind.LINKED for entry in entries))
 
     def _is_output(self, name: str) -> bool:
         """Return whether runs write to this live file or data set. One of the snapshot's they write only in a copy."""

@@ -25,7 +25,7 @@ from steepest.runners.command.inside.process_monitor import EXIT_STATUS
 from steepest.runners.command.inside.protocol import ACCESSES, CHANNEL, CONFIG, HALT, JOURNAL, ChildConfig, GuardConfig
 from steepest.runners.command.inside.reads import pattern_of
 from steepest.runners.command.inside.step_log import OUT, OUTPUT, SCORE_SUFFIXES
-from steepest.runners.command.snapshot import Kind, Snapshot, remove, write_privately
+from steepest.runners.command.snapshot import EntryKind, Snapshot, remove, write_privately
 from steepest.runners.command.supervisor import Limits
 from steepest.runners.command.workspace import Workspace
 
@@ -108,7 +108,7 @@ class Launcher:
         """Return the parts of the real working folder that runs do write: the study's own, environments and caches."""
         folder, study = Path(self.snapshot.folder), self.snapshot.home.parents[1]
         ours = [study / OUTPUTS, study / SNAPSHOTS] if study == folder else [study]
-        places = *ours, *(folder / name for name in self.snapshot.names(Kind.SHARED))
+        places = *ours, *(folder / name for name in self.snapshot.names(EntryKind.SHARED))
         return tuple(str(place) for place in places if place.is_relative_to(folder))
 
     def _environment(self, start: Start, workspace: Workspace) -> dict[str, str]:

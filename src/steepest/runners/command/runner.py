@@ -22,7 +22,7 @@ from steepest.runners.command.optimizers import YOURS, resolve_named, resolve_re
 from steepest.runners.command.outcomes import outcome_of
 from steepest.runners.command.replacement import Replacement, observe
 from steepest.runners.command.scores import agreed_series, find_series
-from steepest.runners.command.snapshot import Kind
+from steepest.runners.command.snapshot import EntryKind
 from steepest.runners.command.starts import Starter
 from steepest.runners.command.supervisor import Limits
 from steepest.seeds import derive
@@ -55,7 +55,7 @@ class _ScriptRunner:
         self.can_start = not self.is_dry_run or self.starter.is_local
         if not self.can_start:
             context.say("The script was not started, as it would run on the cluster. The first run will check it.")
-        linked = self.snapshot.names(Kind.LINKED)
+        linked = self.snapshot.names(EntryKind.LINKED)
         large = [name for name in linked if not os.path.islink(os.path.join(command.folder, name))]
         if large and self.starter.is_local and not self.starter.launcher.is_covered:
             context.say(
@@ -104,7 +104,7 @@ class _ScriptRunner:
             self._report_part(finished)
             return finished, None
         outcome = outcome_of(finished, self.scoring)
-        if sentence := check_first_run(finished, outcome, self.scoring, self.snapshot.names(Kind.LEFT_OUT)):
+        if sentence := check_first_run(finished, outcome, self.scoring, self.snapshot.names(EntryKind.LEFT_OUT)):
             self.context.say(sentence)
             self.learn_pace(start.runs[0], finished)
         return finished, outcome

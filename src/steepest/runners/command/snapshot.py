@@ -24,7 +24,7 @@ BYTES_FOR_EACH_FILE = 8_000  # An empty file is taken to cost so much, which lim
 _MANIFEST = "snapshot.json"
 
 
-class Kind(StrEnum):
+class EntryKind(StrEnum):
     """What a snapshot makes of a file or a folder."""
 
     COPIED = auto()
@@ -38,7 +38,7 @@ class Kind(StrEnum):
 class Entry(NamedTuple):
     """One file or folder of a snapshot."""
 
-    kind: Kind
+    kind: EntryKind
     size: int = 0
     changed: int = 0  # A copy has this time, in nanoseconds. It is a whole second, which every file system can store.
     target: str = ""  # An alias leads here.
@@ -60,13 +60,13 @@ class Snapshot:
         """The folder that holds the copied files."""
         return self.home / "files"
 
-    def names(self, kind: Kind) -> list[str]:
+    def names(self, kind: EntryKind) -> list[str]:
         """Return the relative paths of the entries of one kind."""
         return [name for name, entry in self.entries.items() if entry.kind == kind]
 
     def is_copied(self, name: str) -> bool:
         """Return whether the snapshot holds a copy of the file at this relative path."""
-        return name in self.entries and self.entries[name].kind == Kind.COPIED
+        return name in self.entries and self.entries[name].kind == EntryKind.COPIED
 
     @classmethod
     def take(cls, folder: Path, study: Path, settings: dict[str, Any], wanted: Iterable[Path] = ()) -> "Snapshot":
@@ -78,9 +78,9 @@ class Snapshot:
         variables = {name: value for name, value in os.environ.items() if not is_live(name)}
         snapshot = cls(home, str(folder), time.time_ns(), settings, variables, survey(folder, study, wanted))
         try:
-            for name in "", *snapshot.names(Kind.FOLDER):
+            for name in "", *snapshot.names(EntryKind.FOLDER):
                 (snapshot.files / name).mkdir(parents=True)
-            for name in snapshot.names(Kind.COPIED):
+            for name in snapshot.names(EntryKind.COPIED):
                 try:
                     copy_small_file(os.path.join(folder, name), os.path.join(home, "files", name))
                 except (FileNotFoundError, PermissionError):  # It has just been removed, or the script cannot read it.
@@ -124,16 +124,16 @@ def survey(folder: Path, study: Path, wanted: Iterable[Path] = ()) -> dict[str, 
     def survey_item(name: str, item: os.DirEntry[str]) -> dict[str, Entry]:
         is_left_out = file_kinds.is_left_out(item.path) if item.is_dir() else file_kinds.is_log(name)
         if item.path in ours or (is_left_out and item.path not in wanted_paths):
-            return {name: Entry(Kind.LEFT_OUT)}
+            return {name: Entry(EntryKind.LEFT_OUT)}
         if item.is_dir() and file_kinds.is_shared(item.path):
-            return {name: Entry(Kind.SHARED)}
+            return {name: Entry(EntryKind.SHARED)}
         if item.is_symlink() and (target := Path(os.path.realpath(item.path))).is_relative_to(folder):
-            return {name: Entry(Kind.ALIAS, target=str(target.relative_to(folder)))}
+            return {name: Entry(EntryKind.ALIAS, target=str(target.relative_to(folder)))}
         if item.is_dir(follow_symlinks=False):
             return survey_folder(name)
         if item.is_file(follow_symlinks=False) and (status := item.stat()).st_size < LARGE_BYTES:
-            return {name: Entry(Kind.COPIED, status.st_size, int(status.st_mtime) * 10**9)}
-        return {name: Entry(Kind.LINKED)}
+            return {name: Entry(EntryKind.COPIED, status.st_size, int(status.st_mtime) * 10**9)}
+        return {name: Entry(EntryKind.LINKED)}
 
     def survey_folder(name: str) -> dict[str, Entry]:
         parts: dict[str, dict[str, Entry]] = {}
@@ -144,24 +144,24 @@ def survey(folder: Path, study: Path, wanted: Iterable[Path] = ()) -> dict[str, 
                 parts[child] = survey_item(child, item)
                 cost, has_code = cost + _cost(parts[child]), has_code or _has_code(parts[child])
             if cost > MOST_BYTES and name and not has_code:  # This is a data set, and the rest need not be walked.
-                return {name: Entry(Kind.LINKED)}
+                return {name: Entry(EntryKind.LINKED)}
 
         if cost > MOST_BYTES:  # The costliest data is linked first, and code last.
             for child in sorted(parts, key=lambda child: (_has_code(parts[child]), -_cost(parts[child]))):
                 if cost > MOST_BYTES and (saved := _cost(parts[child])):
-                    parts[child], cost = {child: Entry(Kind.LINKED)}, cost - saved
+                    parts[child], cost = {child: Entry(EntryKind.LINKED)}, cost - saved
         entries = {path: entry for part in parts.values() for path, entry in part.items()}
-        return {name: Entry(Kind.FOLDER)} | entries if name else entries
+        return {name: Entry(EntryKind.FOLDER)} | entries if name else entries
 
     return survey_folder("")
 
 
 def _cost(entries: dict[str, Entry]) -> int:
-    return sum(entry.size + BYTES_FOR_EACH_FILE for entry in entries.values() if entry.kind == Kind.COPIED)
+    return sum(entry.size + BYTES_FOR_EACH_FILE for entry in entries.values() if entry.kind == EntryKind.COPIED)
 
 
 def _has_code(entries: dict[str, Entry]) -> bool:
-    return any(entry.kind == Kind.COPIED and file_kinds.is_code(name) for name, entry in entries.items())
+    return any(entry.kind == EntryKind.COPIED and file_kinds.is_code(name) for name, entry in entries.items())
 
 
 def copy_small_file(source: str, copy: str, edit: Callable[[str], str] | None = None) -> None:

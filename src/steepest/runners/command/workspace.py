@@ -20,7 +20,7 @@ from steepest.runners.command.finished import Access
 from steepest.runners.command.snapshot import (
     BYTES_FOR_EACH_FILE,
     Entry,
-    Kind,
+    EntryKind,
     Snapshot,
     copy_small_file,
     folder_pattern,
@@ -40,7 +40,7 @@ class Workspace:
         self.snapshot, self.root = snapshot, root
         self.folder = str(self.place_of(Path(snapshot.folder)))
         # A full path into one of these folders still leads to the real one.
-        names = snapshot.names(Kind.SHARED) + snapshot.names(Kind.LEFT_OUT)
+        names = snapshot.names(EntryKind.SHARED) + snapshot.names(EntryKind.LEFT_OUT)
         self.unmoved = [path for name in names if os.path.isdir(path := os.path.join(snapshot.folder, name))]
         exceptions = "".join(f"(?!{folder_pattern(path)})" for path in self.unmoved)
         self._full_path = re.compile(exceptions + folder_pattern(snapshot.folder))
@@ -141,12 +141,12 @@ class Workspace:
                 for name in names:
                     _link(place / name, real / name)
         for name, entry in entries.items():
-            if entry.kind == Kind.FOLDER:
+            if entry.kind == EntryKind.FOLDER:
                 Path(self.folder, name).mkdir(exist_ok=True)
                 self._folders.add(name)
-            elif entry.kind == Kind.COPIED:
+            elif entry.kind == EntryKind.COPIED:
                 self._copy(name, entry)
-            elif entry.kind != Kind.LEFT_OUT:
+            elif entry.kind != EntryKind.LEFT_OUT:
                 remove(place := Path(self.folder, name))  # A run on another machine may have left a copy.
                 _link(place, Path(self.folder, entry.target) if entry.target else Path(self.snapshot.folder, name))
 
@@ -184,17 +184,17 @@ def remove_idle_workspaces(snapshot: Snapshot) -> None:
 
 def _large_files(snapshot: Snapshot) -> dict[str, Entry]:
     """Return entries that copy all of a snapshot's large data that can be written, and link the rest."""
-    entries, waiting, size = {}, snapshot.names(Kind.LINKED), 0
+    entries, waiting, size = {}, snapshot.names(EntryKind.LINKED), 0
     for name in waiting:
-        entries[name], real = Entry(Kind.LINKED), os.path.join(snapshot.folder, name)
+        entries[name], real = Entry(EntryKind.LINKED), os.path.join(snapshot.folder, name)
         with suppress(FileNotFoundError, PermissionError):
             status = os.lstat(real)
             is_writable = status.st_mode & 0o222 and os.access(real, os.W_OK)
             if is_writable and is_real_folder(status):
                 waiting += [os.path.join(name, child) for child in os.listdir(real)]
-                entries[name] = Entry(Kind.FOLDER)
+                entries[name] = Entry(EntryKind.FOLDER)
             elif is_writable and stat.S_ISREG(status.st_mode):
-                entries[name] = Entry(Kind.COPIED, status.st_size, status.st_mtime_ns)
+                entries[name] = Entry(EntryKind.COPIED, status.st_size, status.st_mtime_ns)
                 size += status.st_size + BYTES_FOR_EACH_FILE
         if size > MOST_LARGE_BYTES:
             raise SteepestError(

@@ -16,10 +16,10 @@ from scipy import special
 from steepest.study.designs.adaptive.points import Points
 
 DRAWS = 512
-OFFSETS = np.sinh(np.linspace(-3.1, 3.1, 49)) * 0.55  # Octaves from the best run to the best rate.
+OFFSETS = np.sinh(np.linspace(-3.1, 3.1, 49)) * 0.55  # Octaves from the best run to the best learning rate.
 CURVATURES = 1.6 ** np.arange(-10, 7)  # The loss of being one octave too low, in units of `typical_height`.
 NOISES = 2.0 ** np.arange(-8, 4)
-# Each shape is |octaves|^power, times exp(wall · octaves) above the best rate, or below it if wall is negative.
+# Each shape is |octaves|^power, times exp(wall · octaves) above the best learning rate, or below if wall < 0.
 _POWERS = np.array([2.0, 2.0, 2.0, 1.4, 2.0], np.float32)
 _WALLS = np.array([0.0, 0.4, 1.0, 0.5, -1.0], np.float32)
 SHAPE_ODDS = np.array([0.18, 0.28, 0.19, 0.29, 0.06])
@@ -31,7 +31,7 @@ _SHUFFLES = np.random.default_rng(0).permuted(np.tile(np.arange(DRAWS), (64, 1))
 
 
 def shape(past: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """Return the height of a curve `past` octaves above its best rate, where its curvature is 1."""
+    """Return the height of a curve `past` octaves above its best learning rate, where its curvature is 1."""
     past = past.astype(np.float32)
     wall = np.minimum(np.maximum(_WALLS[index] * past, 0), 2 * np.abs(_WALLS[index]))
     return np.exp(_POWERS[index] * np.log(np.abs(past) + 1e-9) + wall)
@@ -61,9 +61,9 @@ def fit_curve(points: Points, unit: float, resolution: float, seed_noise: float)
     y = heights + np.clip(y - heights, -1e12, 1e12)
     away = x - best_octave
     misfit = heights * np.where(away > 0, _MISFIT_ABOVE, _MISFIT_BELOW) * (1 + (away / _NEAR) ** 2)
-    # A run far up a cliff says that the best rate lies below it, and nothing about the curvature.
+    # A run far up a cliff says that the best learning rate lies below it, and nothing about the curvature.
     misfit = misfit * (1 + (away > 0) * heights / _CLIFF / np.maximum(away**2, 1))
-    # Runs on one seed share part of their noise, the more the closer their rates are.
+    # Runs on one seed share part of their noise, the more the closer their learning rates are.
     alike = (group[:, None] == group) * np.exp(-((x[:, None] - x) ** 2))
     kernel = _OWN_NOISE * np.eye(len(x)) + (1 - _OWN_NOISE) * alike
     covariance = NOISES[:, None, None] ** 2 * kernel + np.diag(misfit**2 + (resolution / unit) ** 2 / 4)

@@ -18,7 +18,7 @@ _CLOSEST = 0.25  # A learning rate that is nearer than this to a tried one tells
 _NARROW = 0.6  # One side of a bracket is narrow enough at this width.
 _WIDE = 2.5  # One that is wider than this must narrow, however large the noise seems.
 _PLATEAU = 7.0  # A search ends on a side where the loss stays flat for this long.
-_RUNS_ON_A_SEED = 4  # Once a seed has so many runs near the best rate, another seed tells more.
+_RUNS_ON_A_SEED = 4  # Once a seed has so many runs near the best learning rate, another seed tells more.
 
 Seed = tuple[Stage, int]  # A stage and a repeat.
 
@@ -77,7 +77,8 @@ class Ladder:
             return [-1] if self.points.main[0][0] - self.space.limits[0] > 0.01 else []
         best, least = self.points.best
         clearly_worse = [octave for octave, loss in self.points.main if loss - least > self.flat]
-        # A model that learns nothing has a flat curve, whose noise can look like a bracket. A lower rate may mend it.
+        # A model that learns nothing has a flat curve, whose noise can look like a bracket.
+        # A lower learning rate may mend it.
         is_closed = (
             any(octave < best for octave in clearly_worse),
             bool(clearly_worse) and self.points.bracket[1] is not None,
@@ -120,7 +121,7 @@ class Ladder:
 
     @cached_property
     def best_octave(self) -> float:
-        """Where the expected loss is least, between the tried rates on either side of the best runs."""
+        """Where the expected loss is least, between the tried learning rates on either side of the best runs."""
         if self.points.best is None or self.curve is None:
             return self.points.best[0] if self.points.best else 0.0
         (best, _), (below, above) = self.points.best, self.points.bracket
@@ -134,7 +135,8 @@ class Ladder:
     def step_outward(self, shortest: float = _SHORTEST_STEP) -> float | None:
         """Return an untried octave on an open side. Steps grow, and follow where the other optimizers' curves point."""
         tried = [octave for octave, _ in self.points.main]
-        if self.points.best is None or self.curve is None:  # Every run diverged, which a lower rate usually mends.
+        if self.points.best is None or self.curve is None:
+            # Every run diverged, which a lower learning rate usually mends.
             octaves = [tried[0] - 0.8 * _LONGEST_STEP] if tried else []
             return next(iter(self._untried(np.array(octaves), tried, 0.01)), None)
         octaves, likely_side = [], np.sign(self.curve.peaks.mean() - (tried[0] + tried[-1]) / 2)
@@ -156,7 +158,7 @@ class Ladder:
         return None if self.curve is None else self._narrowing(self.curve) or self._most_telling(self.curve)
 
     def _narrowing(self, curve: RateCurve) -> Proposal | None:
-        """Where the rate matters far more than the noise, the shape is only a guide, and the bracket must narrow."""
+        """Where the learning rate matters far more than noise, the shape is only a guide, so narrow the bracket."""
         below, above = self.points.bracket
         if below is None or above is None or self.points.best is None:
             return None

@@ -19,7 +19,7 @@ class Points:
 
     @cached_property
     def main(self) -> list[tuple[float, float]]:
-        """The octaves and losses of group 0, from the lowest rate up."""
+        """The octaves and losses of group 0, from the lowest learning rate up."""
         return sorted((x, y) for x, y, group in zip(self.octaves, self.losses, self.groups, strict=True) if group == 0)
 
     @cached_property

@@ -112,7 +112,7 @@ def bracketing_runs(evidence: Evidence) -> list[Wish]:
         return []
     leader, wishes = evidence.tuners[evidence.leader], []
     for tuner in (evidence.tuners[name] for name in (evidence.leader, *evidence.rivals)):
-        # After short runs the rivals wait, since the leader's whole runs will show where their best rates have moved.
+        # After short runs the rivals wait, as the leader's whole runs will show how the best learning rates move.
         waits = tuner is not leader and tuner.short.is_bracketed and leader.step_outward(leader.whole)
         if not tuner.is_located and not waits and (proposal := tuner.step_outward(tuner.whole)):
             wishes += tuning_runs(tuner, proposal)

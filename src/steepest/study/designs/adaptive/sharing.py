@@ -1,4 +1,4 @@
-"""Fits all the learning-rate curves together, so that each optimizer's runs help to place the others' best rates.
+"""Fits all the learning-rate curves together, so that each optimizer's runs help to place the others' optima.
 
 The optimizers have about the same curvature, shape and noise. Their best rates lie about equally far from where their
 searches begin, and move about equally far between short runs and whole ones.
@@ -41,7 +41,7 @@ _SHIFTS = np.linspace(-12, 12, 97)
 _FROM_START = (0.8, 0, 2.0), (0.2, 0, 6.0)
 _FROM_NEIGHBOUR = (0.8, 0, 0.7), (0.2, 0, 2.0)
 _APART_AT_START = (0.8, 0, 1.3), (0.2, 0, 4.0)
-# In pretraining the best rate does not move with length. Where a model overfits, it falls by up to four octaves.
+# In pretraining the best learning rate does not move with length. With overfitting it falls by up to four octaves.
 _FROM_SHORT = (0.6, 0, 0.25), (0.4, -1.2, 1.6)
 _APART_FROM_SHORT = (0.97, 0, 0.33), (0.03, 0, 1.3)
 

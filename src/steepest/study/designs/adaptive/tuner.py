@@ -174,6 +174,6 @@ class Tuner:
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether none of its runs has a score, though they went down to far lower rates or had several seeds."""
+        """Whether none of its runs has a score, even at far lower learning rates or on several seeds."""
         enough = 3 if not self.space.tunes_rate else 4 if all(trial.has_failed for trial in self.trials) else 6
         return len(self.trials) >= enough and all(trial.loss == math.inf for trial in self.trials)
