@@ -35,11 +35,11 @@ def entry(name, function):
         if title != "Args":
             lines += [f"{title}: {one_line(body)}", ""]
             continue
-        lines += ["| Argument | Default | Meaning |", "|---|---|---|"]
+        lines += ["| Argument | Meaning |", "|---|---|"]
         for names, meaning in re.findall(r"^    (\w[\w, ]*): (.*(?:\n        .*)*)", body, re.MULTILINE):
             default = defaults.get(names)
-            shown = f"`{default!r}`" if isinstance(default, str | int | float) and default != "" else ""
-            lines.append(f"| `{names}` | {shown} | {one_line(meaning)} |")
+            shown = f"={default!r}" if isinstance(default, str | int | float) and default != "" else ""
+            lines.append(f"| `{names}{shown}` | {one_line(meaning)} |")
         lines.append("")
     return lines
 
