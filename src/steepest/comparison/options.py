@@ -1,4 +1,4 @@
-"""What one call of `compare` or `reproduce` asks of each of its studies, and the runner that it gives a task."""
+"""Holds the options that all studies of one `compare` or `reproduce` call share, and makes each task's runner."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,18 +31,18 @@ class CallOptions:
     """The options of one call, as `compare` describes them."""
 
     optimizers: Any
-    tuning: Tuning
-    plan: Plan
-    site: Site
+    tuning: Tuning  # This says which hyperparameters are searched, and which are set in every optimizer.
+    plan: Plan  # This holds the budget of runs and the seed.
+    site: Site  # This holds the device, precision and workers.
     display: Display
     seconds: float  # The time for all the studies together, which may be infinite.
     callbacks: Sequence[Callback] = ()
     dry_run: bool = False
     keep_weights: bool = False
     started: float = field(default_factory=monotonic)
-    variant: Any = None  # Whatever else makes one command's studies differ from another's.
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # They are kept as the user gave them.
-    command: str = ""  # A hash of the optimizers and options, which the first study sets.
+    variant: Any = None  # Further options that change results, such as epochs. They only go into the hash `command`.
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # These are stored as given, for `steepest resume`.
+    command: str = ""  # This is a hash, not a shell command. Stored studies that share it are loaded as one suite.
 
     def __post_init__(self) -> None:
         self.callbacks = [self.callbacks] if callable(self.callbacks) else list(self.callbacks)
@@ -72,7 +72,7 @@ class CallOptions:
         return FunctionRunner(task, contenders, self.tuning, self.site, context)
 
     def _check_own_loop(self, task: Trainable) -> None:
-        """Refuse the options that only steepest's loop can follow."""
+        """Refuse the options that a script or function cannot follow, since it has its own training loop."""
         given = {
             "schedule": self.tuning.schedule != Tuning.schedule,
             "precision": self.site.precision != "fp32",
@@ -88,7 +88,7 @@ class CallOptions:
             )
 
     def _site_for(self, task: Task) -> Site:
-        """On a GPU, a built-in task takes tf32 by default. The user's own is only told of it."""
+        """Switch a built-in task to tf32 on a GPU. For the user's own task, only suggest that speed-up."""
         if self.site.could_take_tf32:
             if getattr(getattr(task.model, "func", task.model), "__module__", "").startswith("steepest."):
                 return self.site.in_tf32()

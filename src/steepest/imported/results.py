@@ -1,4 +1,4 @@
-"""Judges a file or a frame, and saves the report without replacing anything of the user's."""
+"""Compares optimizers for `steepest judge`, from a file or pandas DataFrame of runs, and saves the report."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ from steepest.results import EXPORTS, Results
 from steepest.stats.verdict import check_options
 
 _RECEIPT = ".steepest-judged"  # This holds the hash of each file that was written beside it.
-_WRITTEN = [*(name for name in EXPORTS if name != "figures"), *(f"figures/{name}.svg" for name in FIGURE_NAMES)]
+_REPORT_FILES = [*(name for name in EXPORTS if name != "figures"), *(f"figures/{name}.svg" for name in FIGURE_NAMES)]
 
 
 class ImportedResults(Results):
@@ -40,7 +40,8 @@ class ImportedResults(Results):
             raise SteepestError(f"{folder} already holds {', '.join(taken)}, which judge did not write. {fix}")
         if self._source and self._source.exists() and any(self._source.samefile(folder / name) for name in present):
             raise SteepestError(f"The report in {folder} would replace {self._source}. {fix}")
-        write_atomically(receipt, "\n".join(_WRITTEN))  # If this process is killed, the files are ours by their names.
+        # Names stand in for the hashes meanwhile, so that a report cut short by a kill can still be replaced.
+        write_atomically(receipt, "\n".join(_REPORT_FILES))
         try:
             super().save()
         finally:
@@ -48,7 +49,7 @@ class ImportedResults(Results):
 
 
 def _hashes(folder: Path) -> dict[str, str]:
-    paths = {name: folder / name for name in _WRITTEN}
+    paths = {name: folder / name for name in _REPORT_FILES}
     return {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in paths.items() if path.exists()}
 
 
@@ -57,12 +58,13 @@ def _cannot_build(*_: Any) -> NoReturn:
 
 
 def judge_table(table: Any, options: JudgeOptions, out: str | os.PathLike[str] | None) -> ImportedResults:
-    """Judge a path or a frame, and save nothing yet. `steepest.judge` describes the arguments."""
-    for _, option, *answers in QUESTIONS.values():
+    """Rank the optimizers in a file or DataFrame, and save nothing yet. `steepest.judge` describes the arguments."""
+    for _, option, *answers in QUESTIONS.values():  # These options say how blank, failed and short runs count.
         if (answer := getattr(options, option)) not in (None, *answers):
             raise unknown(f"value of {option}", answer, answers)
     source, notes = Path(table).expanduser() if isinstance(table, str | os.PathLike) else None, list[str]()
     cells = read_file(source) if source else read_frame(table)
+    # A DataFrame cannot tell a NaN from an empty cell, so by default a run with no score there counts as diverged.
     rows, metric = read_runs(cells, options, has_nans=not (source or options.blank), notes=notes)
     names = {spelling(name): name for name in {row.optimizer for row in rows}}
     if options.baseline is not None:

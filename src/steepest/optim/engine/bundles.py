@@ -67,7 +67,10 @@ class Bundle(Batch):
         return int(self.counts[self.counters.names.index("step")]) + 1
 
     def run(self, update: Callable[..., Any], group: Group, decay: Callable[..., Any] = no_decay) -> None:
-        """Take one pass over all elements. It changes the parameters only if `update` returns their new value."""
+        """Take one pass over all elements. It changes the parameters only if `update` returns their new value.
+
+        Where `update` assigns to `s[name]`, later passes read the sum of those values over each tensor.
+        """
         sums = super().run(update, group, decay)
         for index, name in enumerate(self._last_pass.program.sums):
             self.number(name).copy_(sums[index])

@@ -1,4 +1,4 @@
-"""CUDA graphs: a safe capture, and the replay of a step's matrix products for `graph=True`."""
+"""Captures CUDA graphs, and replays an optimizer step's matrix products as one to speed up `graph=True`."""
 
 import logging
 import warnings
@@ -14,10 +14,10 @@ from steepest.optim.engine.torch_versions import matmul_precision
 
 logger = logging.getLogger(__name__)
 
-# So many calls must be alike before one is captured. A scheduled number would otherwise be captured at every step.
-_REPEATS = 3
+# A graph freezes its arguments, so a hyperparameter on a schedule would otherwise need a new capture at every step.
+_EQUAL_CALLS_BEFORE_CAPTURE = 3
 _MOST_CAPTURES = 4
-_TOLERANCE = 1e-2
+_TOLERANCE = 1e-2  # A replay may differ from eager mode by this share of a tensor's norm.
 
 Result = TypeVar("Result")
 
@@ -48,11 +48,12 @@ def capture(work: Callable[[], Result], stream: Any) -> tuple[Any, Result]:
 class StackGraph:
     """Calls `function(stack, *settings)` for each stack, and replays that as one graph once the calls repeat.
 
-    The function may change only a stack's `work` and factors. `captures` counts each function's captures. It outlives
-    this object, which is made anew whenever the set of parameters with gradients changes.
+    A stack batches the matrices of one shape. The function may change only its scratch tensor `work` and its `factors`,
+    which are optimizer state such as preconditioners. `captures` counts each function's captures. It outlives this
+    object, which is made anew whenever the set of parameters with gradients changes.
     """
 
-    usable = True
+    usable = True  # One failed capture stops all further ones in this process.
 
     def __init__(self, function: Callable[..., None], stacks: list[Stack], captures: Counter[Hashable]) -> None:
         self._function, self._stacks, self._captures = function, stacks, captures
@@ -68,7 +69,7 @@ class StackGraph:
         with torch.cuda.device_of(self._stacks[0].work):
             if self._graph is not None:
                 self._graph.replay()
-            elif self._repeats == _REPEATS and self._may_capture():
+            elif self._repeats == _EQUAL_CALLS_BEFORE_CAPTURE and self._may_capture():
                 self._graph = self._run_and_record(settings)
             else:
                 self._run(settings)
@@ -84,7 +85,7 @@ class StackGraph:
             self._function(stack, *settings)
 
     def _run_and_record(self, settings: tuple[Hashable, ...]) -> Any:
-        """Do the work plainly. Give a graph of it too, if one can be made that does the same from the same start."""
+        """Run the function in eager mode, and return a graph of it if a replay from the same state agrees."""
         tensors = [tensor for stack in self._stacks for tensor in (stack.work, *stack.factors.values())]
         before = [tensor.clone() for tensor in tensors]
         self._run(settings)

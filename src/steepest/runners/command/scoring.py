@@ -12,12 +12,12 @@ _MEAN = re.compile(r"mean:([1-9]\d*)")
 
 @dataclass(frozen=True)
 class Scoring:
-    """The options of `Command` that say how a score is read from what a run left. No run depends on them."""
+    """Holds the options of `Command` that say how to read a run's score. Changing them needs no new training."""
 
     score: str
     higher_is_better: bool
     score_at: str = "end"
-    score_from: str | None = None
+    score_from: str | None = None  # None reads what the script prints.
     score_pattern: str | None = None
 
     def __post_init__(self) -> None:
@@ -52,5 +52,5 @@ class Scoring:
 
     @property
     def values_needed(self) -> int:
-        """How many values a run must give."""
+        """The number of scores that a run must log: N for "mean:N", which averages the last N, and otherwise 1."""
         return int(mean[1]) if (mean := _MEAN.fullmatch(self.score_at)) else 1

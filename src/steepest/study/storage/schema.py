@@ -1,4 +1,4 @@
-"""The tables of study.db, and the way to them from each earlier format."""
+"""Defines the tables of study.db, and migrates files of earlier formats to them."""
 
 import json
 import re
@@ -8,10 +8,13 @@ from typing import Any
 
 FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"stpt")
-IS_MIGRATED = "is migrated"  # This memo marks the scope of a study that an earlier release stored.
+IS_MIGRATED = "is migrated"  # This memo is true until a study takes over the runs that an earlier release stored.
 
-# A run's `key` is a hash of what decides its result beforehand. It has an outcome for each state of what it then read,
-# and the plan names the one that holds now. Outcomes that no plan names are kept, for when an edit is undone.
+# A run's `key` hashes all that is known to decide its result before it starts. Its `reading` hashes what it then read,
+# such as files and environment variables, whose names are in `readings` under that `digest`. `plan` lists the study's
+# runs, each with the reading that holds now. Outcomes that it does not name are kept, for when an edit is undone.
+# `artifacts` holds the bytes that a Task keeps with a run. `memos` is a key-value store for all else, in which `scope`
+# says whose value it is: for example a study's (its task and seed), or one optimizer's within that study.
 _TABLES = """
     CREATE TABLE outcomes (key TEXT, reading TEXT, outcome TEXT NOT NULL, checksum INTEGER, PRIMARY KEY (key, reading));
     CREATE TABLE artifacts (
@@ -24,7 +27,7 @@ _TABLES = """
     CREATE INDEX plan_by_key ON plan (key);
 """
 _VERSION = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-_FORMAT_1 = "outcomes", "artifacts", "probes", "looks", "study", "plan"
+_TABLES_OF_FORMAT_1 = "outcomes", "artifacts", "probes", "looks", "study", "plan"
 _FROM_FORMAT_1 = """
     INSERT INTO outcomes SELECT key, '', outcome, checksum(key, '', outcome) FROM old_outcomes;
     INSERT INTO artifacts SELECT key, '', name, content, checksum(key, name, content) FROM old_artifacts;
@@ -54,7 +57,7 @@ def checksum(*values: Any) -> int:
 
 def tables(format: int) -> set[str]:
     """Return the names of the tables that a file of this format has."""
-    return set(_FORMAT_1 if format == 1 else re.findall(r"CREATE TABLE (\w+)", _TABLES))
+    return set(_TABLES_OF_FORMAT_1 if format == 1 else re.findall(r"CREATE TABLE (\w+)", _TABLES))
 
 
 def create(database: sqlite3.Connection) -> None:
@@ -66,8 +69,8 @@ def migrate(database: sqlite3.Connection, found: int) -> None:
     """Migrate from the format that was found, in one transaction. Its records lack only fields that have defaults."""
     database.create_function("checksum", -1, checksum)
     database.create_function("without_output", 1, _without_output)
-    aside = "".join(f"ALTER TABLE {table} RENAME TO old_{table};" for table in _FORMAT_1)
-    dropped = "".join(f"DROP TABLE old_{table};" for table in _FORMAT_1)
+    aside = "".join(f"ALTER TABLE {table} RENAME TO old_{table};" for table in _TABLES_OF_FORMAT_1)
+    dropped = "".join(f"DROP TABLE old_{table};" for table in _TABLES_OF_FORMAT_1)
     to_format_2 = f"{aside} {_TABLES} {_FROM_FORMAT_1} {dropped}" if found == 1 else ""
     database.executescript(f"PRAGMA secure_delete = ON; BEGIN; {to_format_2} {_FROM_FORMAT_2} {_VERSION} COMMIT;")
 

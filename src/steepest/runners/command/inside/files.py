@@ -1,4 +1,7 @@
-"""Keeps a script's process from changing the user's files, and has what it reads noted."""
+"""Keeps a training script from changing the user's files, by a Python audit hook in each of its processes.
+
+It also logs what the script reads, so that a stored run is reused only while those inputs are unchanged.
+"""
 
 import os
 import shutil
@@ -13,6 +16,7 @@ from steepest.runners.command.inside.patching import wrap_when_imported
 from steepest.runners.command.inside.protocol import ACCESSES, GuardConfig, Journal
 from steepest.runners.command.inside.reads import INDUCTOR_CACHE, AccessLog
 
+# These functions write from C++ or Rust, which the audit hook does not see, so they are wrapped.
 _NATIVE_SAVERS = {"torch.serialization": "save", "torch.jit._serialization": "save", "safetensors": "serialize_file"}
 _CHECKPOINTS = ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin", ".pkl"
 _WRITING, _NOT_READING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC, os.O_WRONLY | os.O_TRUNC | os.O_EXCL
@@ -34,8 +38,8 @@ def guard(journal: Journal, config: GuardConfig, began: int) -> None:
                 writes.before_write(path, keeps_content=not flags & os.O_TRUNC)
 
     def renamed(source: Any, target: Any, source_folder: int, target_folder: int) -> None:
-        writes.before_removal(source, source_folder)
-        writes.before_removal(target, target_folder)
+        writes.claim_all_at(source, source_folder)
+        writes.claim_all_at(target, target_folder)
 
     handlers: dict[str, Callable[..., None]] = {
         "open": opened,
@@ -43,10 +47,10 @@ def guard(journal: Journal, config: GuardConfig, began: int) -> None:
         "os.listdir": log.note_listing,
         "os.scandir": log.note_listing,
         "os.truncate": lambda path, length: writes.before_write(path, keeps_content=True),
-        "os.mkdir": lambda path, mode, folder: None if os.path.lexists(path) else writes.before_removal(path),
-        "os.remove": writes.before_removal,
+        "os.mkdir": lambda path, mode, folder: None if os.path.lexists(path) else writes.claim_all_at(path),
+        "os.remove": writes.claim_all_at,
         "os.rename": renamed,
-        "shutil.rmtree": lambda path, *_: writes.before_removal(os.path.realpath(path)),
+        "shutil.rmtree": lambda path, *_: writes.claim_all_at(os.path.realpath(path)),
     }
 
     def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +69,7 @@ def guard(journal: Journal, config: GuardConfig, began: int) -> None:
 
 
 def _import_from_copy(config: GuardConfig) -> None:
-    """An editable install of the working folder leads to the real one, which the user may be editing."""
+    """Point imports at the run's copy, since an editable install leads to files that the user may be editing."""
     inside, unmoved = _prefixes([config.folder]), _prefixes([*config.unmoved, *config.private])
 
     def moved(path: str) -> str:
@@ -92,6 +96,7 @@ class _WriteGuard:
         self.made_until: dict[str, int] = {}  # Runs have made these paths, and the last of them ended at this time.
 
     def before_write(self, path: Any, keeps_content: bool) -> None:
+        """Log a write. If the run's copy only links to the user's file, replace the link with a file first."""
         if not isinstance(path, _PATH_TYPES):
             return
         entry, real = _entry(path), os.path.realpath(os.fsdecode(path))
@@ -102,14 +107,14 @@ class _WriteGuard:
             return
         elif not (is_link_to_users_file := is_file_in_copy and self._is_users(real)):
             self._claim(real)
-        if is_link_to_users_file:  # The run gets a file of its own in place of the link.
+        if is_link_to_users_file:
             real, own = entry, f"{entry}.{os.getpid()}.tmp"
             shutil.copyfile(entry if keeps_content else os.devnull, own)
             os.replace(own, entry)
         self.log.note("write", real, os.path.getsize(real) if keeps_content and os.path.isfile(real) else 0)
 
-    def before_removal(self, path: Any, folder_descriptor: int = -1) -> None:
-        """Claim all that is at a path, before it is removed, replaced or first made."""
+    def claim_all_at(self, path: Any, folder_descriptor: int = -1) -> None:
+        """Claim every file at or under a path that is about to be removed, replaced or first made."""
         if folder_descriptor >= 0:
             path = os.path.join(f"/proc/self/fd/{folder_descriptor}", os.fsdecode(path))
         entry = _entry(path)
@@ -123,6 +128,7 @@ class _WriteGuard:
             self._claim(entry)
 
     def _claim(self, path: str) -> None:
+        """Stop the run if the file is the user's. Otherwise add it to the ledger, so that runs may overwrite it."""
         if self._is_users(path):
             self.journal.refuse(
                 f"The script was about to change {path}, which is outside the working folder and was not made by a run "
@@ -153,7 +159,7 @@ class _WriteGuard:
         return self._made_until(path) < changed
 
     def _made_until(self, path: str) -> int:
-        """A run that made a folder also made what was put there before it ended."""
+        """Return when the last run that made this path or a folder above it ended, or 0 if none did."""
         parent = os.path.dirname(path)
         return max(self.made_until.get(path, 0), self._made_until(parent) if parent != path else 0)
 

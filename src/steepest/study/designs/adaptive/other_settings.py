@@ -1,4 +1,7 @@
-"""How the loss depends on the settings besides the learning rate: a Gaussian process on their quantiles."""
+"""Models the loss by the hyperparameters other than the learning rate, such as weight decay, as a Gaussian process.
+
+A point gives each of those hyperparameters as a quantile of its search range, from 0 to 1.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,17 +13,17 @@ from steepest.contenders import spaces
 from steepest.study.designs.adaptive.curves import DRAWS
 from steepest.study.designs.adaptive.space import Others, SearchSpace
 
-_CANDIDATES = 64
-_LENGTH = 0.5  # The share of a setting's range over which losses stay alike.
-_ACROSS_LENGTHS = 0.7  # The correlation between what a setting does in short runs and in whole ones.
+_CANDIDATES = 64  # Each fit draws this many new points near the best one.
+_KERNEL_WIDTH = 0.5  # Losses stay alike over this share of a hyperparameter's range.
+_SHORT_RUN_CORRELATION = 0.7  # A hyperparameter's effects in short and in full-length runs correlate this much.
 
 
 @dataclass(frozen=True)
 class OtherSettings:
-    """Draws of the whole runs' loss at the settings that were tried, and at some that could be."""
+    """Holds posterior samples of a full-length run's loss, less a constant, at tried and at candidate points."""
 
     points: list[Others]
-    losses: np.ndarray  # By point and draw.
+    losses: np.ndarray  # It has a row for each point and a column for each sample.
 
     def mean(self, point: Others) -> float:
         """Return the expected loss at a point."""
@@ -46,7 +49,10 @@ class OtherSettings:
 def fit_other_settings(
     space: SearchSpace, losses: Mapping[tuple[Others, bool], float], scale: float, noise: float
 ) -> OtherSettings:
-    """Fit the best `losses`, by point and by whether the run was short. `scale` is a setting's likely effect."""
+    """Fit the Gaussian process to `losses`, which maps (point, whether the run was short) to the lowest loss there.
+
+    `scale` is a hyperparameter's likely effect on the loss, and `noise` is the standard deviation between seeds.
+    """
     tried, is_short = np.array([point for point, _ in losses]), np.array([short for _, short in losses])
     values = np.array(list(losses.values()))
     for length in is_short, ~is_short:
@@ -63,16 +69,16 @@ def fit_other_settings(
     points = list(dict.fromkeys([*(point for point, _ in losses), *map(space.snapped, near_best)]))
     is_unordered = np.array([spaces.is_unordered(choices) for choices in space.others.values()])
 
-    def likeness(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def matern_kernel(some: np.ndarray, others: np.ndarray) -> np.ndarray:
         apart = np.abs(some[:, None] - others)
-        distance = np.sqrt(3 * (np.where(is_unordered, 0.7 * (apart > 0), apart) ** 2).sum(axis=2)) / _LENGTH
+        distance = np.sqrt(3 * (np.where(is_unordered, 0.7 * (apart > 0), apart) ** 2).sum(axis=2)) / _KERNEL_WIDTH
         return (1 + distance) * np.exp(-distance)
 
-    # The added constant stands for each length's unknown level.
+    # Adding 10 to the covariance gives short and full-length runs each an unknown offset in loss.
     at, same_length = np.array(points), is_short[:, None] == is_short
-    seen = likeness(tried, tried) * np.where(same_length, 1, _ACROSS_LENGTHS) + 10 * same_length
-    across = likeness(at, tried) * np.where(is_short, _ACROSS_LENGTHS, 1) + 10 * ~is_short
+    seen = matern_kernel(tried, tried) * np.where(same_length, 1, _SHORT_RUN_CORRELATION) + 10 * same_length
+    across = matern_kernel(at, tried) * np.where(is_short, _SHORT_RUN_CORRELATION, 1) + 10 * ~is_short
     weights = np.linalg.solve(seen + max(noise / spread, 0.02) ** 2 * np.eye(len(tried)), across.T).T
-    variances, axes = np.linalg.eigh(likeness(at, at) + 10 - weights @ across.T)
+    variances, axes = np.linalg.eigh(matern_kernel(at, at) + 10 - weights @ across.T)
     half = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T @ random.standard_normal((len(at), DRAWS // 2))
     return OtherSettings(points, (weights @ values)[:, None] + spread * np.hstack([half, -half]))

@@ -1,21 +1,26 @@
-"""The runs that a learning-rate curve is fitted to."""
+"""Holds the runs to which a curve of loss against learning rate is fitted.
+
+A run's octave is log2(its learning rate / the first one of the search), so one octave up doubles the learning rate.
+Its loss is its score, negated if higher is better.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-_SLOPE_OVER = 0.7  # A slope over fewer octaves than this is mostly noise.
+_FEWEST_OCTAVES_FOR_SLOPE = 0.7  # A slope over fewer octaves than this is mostly noise.
 
 
 @dataclass(frozen=True)
 class Points:
-    """One optimizer's runs of one length. A run with no score has an infinite loss."""
+    """Lists one optimizer's short runs, or its full-length ones. A run with no score has an infinite loss."""
 
     octaves: tuple[float, ...]
     losses: tuple[float, ...]
-    groups: tuple[int, ...]  # Group 0 has the first seed and the best other settings.
-    alike: tuple[int, ...]  # The groups that differ from group 0 in their seed alone, and group 0.
+    # Runs in one group differ only in learning rate. Group 0 has the first seed and the best other hyperparameters.
+    groups: tuple[int, ...]
+    alike: tuple[int, ...]  # These are group 0 and the groups that differ from it only in their seed.
 
     @cached_property
     def main(self) -> list[tuple[float, float]]:
@@ -56,13 +61,18 @@ class Points:
             (loss - inner_loss) / abs(octave - inner)
             for inner, inner_loss, side in ((best, least, best - end), (end, at_end, end - best))
             for octave, loss in self.main
-            if (octave - inner) * math.copysign(1, side) >= _SLOPE_OVER and loss < math.inf
+            if (octave - inner) * math.copysign(1, side) >= _FEWEST_OCTAVES_FOR_SLOPE and loss < math.inf
         ]
+        # This is the depth of a V between the two runs, with sides half as steep as the gentlest of those slopes.
         return max(min(slopes, default=0.0) * abs(end - best) / 4 - (at_end - least) / 2, 0.0)
 
 
 def typical_height(curves: Sequence[Points], resolution: float) -> float:
-    """Return about what one octave costs, which scales the grids, as a power of two so that fits can be reused."""
+    """Estimate how much the loss rises when the best learning rate is doubled or halved.
+
+    It is the unit of loss in `fit_curve`, and is rounded to a power of two so that cached fits can be reused.
+    `resolution`, the step between possible scores, stands in for it until some run is worse than the best.
+    """
     heights = [
         (y - best[1]) / abs(x - best[0]) ** 1.5
         for points in curves
