@@ -4,7 +4,9 @@ import importlib
 import random
 import re
 import sys
+import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -262,6 +264,26 @@ def test_a_dry_run_gives_the_cost_and_writes_nothing(study, small_task, tmp_path
     cost = study(small_task(), ["sgd", "adam"], repeats=3, dry_run=True)
     assert (cost.runs, cost.steps, trained) == (2 * (8 + 3 * 2), 6, [])
     assert not (tmp_path / "study").exists()
+
+
+@pytest.mark.parametrize("is_always_slow", [False, True])
+def test_a_slow_first_scoring_is_not_charged_to_every_point_of_a_curve(
+    study, small_task, tmp_path, monkeypatch, is_always_slow
+):
+    hours = tmp_path / "hours"  # A file, because a study puts the task's objects back as they were.
+    hours.write_text("")
+
+    def metric(outputs, targets):
+        if is_always_slow or len(hours.read_text()) < 2:  # Each split's first scoring is slow.
+            hours.write_text(hours.read_text() + "h")
+        return outputs.mean()
+
+    clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + 3600 * len(hours.read_text()))
+    monkeypatch.setattr("steepest.runners.task.checks.preflight.time", clock)
+    task = small_task(metric=metric, higher_is_better=True, steps=4, val=small_task().train)
+    cost = study(task, ["sgd"], trials=0, dry_run=True)
+    # The untrained model and the run are each scored on the test data, and the run's curve has four points.
+    assert round(cost.seconds / 3600) == (2 + 4 if is_always_slow else 2)
 
 
 def test_a_dry_run_subtracts_the_finished_runs_and_leaves_their_folder_as_it_is(study, small_task, tmp_path):

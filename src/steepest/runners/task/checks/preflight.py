@@ -33,6 +33,7 @@ from steepest.torch_internals import process_hook_tables, process_hooks
 
 LARGE_BYTES = 2**25  # A model with more bytes of weights is freed before the next is built.
 CURVE_COST = 0.04  # Scoring for the learning curves may add this share to a run.
+RETIMED_SECONDS = 10  # Scoring that seems to add more than this to a run is timed a second time.
 FEWEST_POINTS, MOST_POINTS = 4, 50  # A learning curve has so many points.
 
 
@@ -154,7 +155,12 @@ class Preflight:
                     "Look for NaN in that data, or a batch with no label that the loss counts."
                 )
             numbers += result
-            self.longest_pause, total = max(self.longest_pause, seconds), total + times * seconds
+            self.longest_pause = max(self.longest_pause, seconds)
+            if (times - 1) * seconds > RETIMED_SECONDS:  # The first scoring may have compiled kernels or filled caches.
+                started = time.perf_counter()
+                score(engine, split)
+                seconds = time.perf_counter() - started
+            total += times * seconds
         further_metrics(engine)
         return total
 
