@@ -61,5 +61,6 @@ def load_suite(folder: Path, make: SuiteMaker, at_hand: Mapping[str, Results] | 
         except SteepestError as error:
             unreadable[name] = str(error)
     if not studies:
-        raise SteepestError(" ".join(unreadable.values()) or f"There is no study in {folder}.")
+        absent = f"There is no study in {folder}. `steepest compare` stores one, and `steepest judge` does not."
+        raise SteepestError(" ".join(unreadable.values()) or absent)
     return make(studies, folder, unreadable)
