@@ -13,7 +13,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -175,6 +174,43 @@ def test_the_study_outlives_a_worker_that_crashes_or_hangs(study, small_task, bl
     assert re.search(r"no step for 2 s.*line \d+ in step", hang.error, re.DOTALL)
 
 
+class Threads(Executor):
+    """Two threads as workers. The assignment is the function that does a job."""
+
+    workers = 2
+    _result, _abandon = staticmethod(Future.result), staticmethod(Future.cancel)
+
+    def _send(self, assignment):
+        self.pool = ThreadPoolExecutor(self.workers)
+        self.do = assignment
+
+    def _submit(self, job):
+        return self.pool.submit(self.do, job)
+
+    def close(self):
+        self.pool.shutdown()
+
+
+@pytest.mark.parametrize("lost", [None, 1])
+def test_workers_get_more_jobs_while_the_audit_runs(lost):
+    events, last_has_begun = [], threading.Event()
+
+    def do(job):
+        if job.runs == (lost,) and "audited" not in events:
+            raise WorkerLostError
+        if job.runs == (9,):
+            last_has_begun.set()
+        return Ended([Outcome("ok")])
+
+    def audit():
+        assert last_has_begun.wait(60)
+        events.append("audited")
+
+    with closing(Threads()) as threads:
+        threads.run(do, deque(Job((n,)) for n in range(10)), lambda job, _: events.extend(job.runs), audit)
+    assert (events[0], sorted(events[1:])) == ("audited", list(range(10)))
+
+
 def test_a_run_that_kills_workers_with_a_speedup_is_tried_without_it():
     def do(job):
         if job.speedups:
@@ -182,10 +218,8 @@ def test_a_run_that_kills_workers_with_a_speedup_is_tried_without_it():
         return Ended([Outcome("ok")])
 
     ended = []
-    with ThreadPoolExecutor(1) as pool:
-        threads = SimpleNamespace(workers=1, jobs_per_worker=1, _sent=None, _send=id, _result=Future.result)
-        threads._submit = partial(pool.submit, do)
-        Executor.run(threads, do, deque([Job(("a", "b"), frozenset({"lanes"}))]), lambda job, _: ended.extend(job.runs))
+    with closing(Threads()) as threads:
+        threads.run(do, deque([Job(("a", "b"), frozenset({"lanes"}))]), lambda job, _: ended.extend(job.runs))
     assert sorted(ended) == ["a", "b"]
 
 

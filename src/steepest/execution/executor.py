@@ -4,8 +4,9 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from typing import Any
 
 from steepest.execution.jobs import Ended, Job, StudyAssignment
 from steepest.records import Outcome
@@ -41,7 +42,8 @@ class Executor(ABC):
             assignment: The study that the jobs belong to. The same object is sent to the workers only once.
             jobs: The queue, to which `finish` may add.
             finish: Takes each job as it ends, with its result.
-            meanwhile: Is called once in this process, when the first jobs are under way.
+            meanwhile: Is called once in this process, when the first jobs are under way. More jobs are handed out
+                while it runs, but `finish` is called only after it.
         """
         if self._sent is None or self._sent() is not assignment:
             self._sent = None
@@ -51,12 +53,12 @@ class Executor(ABC):
         lost_once: set[Job] = set()
         try:
             while jobs or running:
-                while jobs and len(running) < self.jobs_per_worker * self.workers:
-                    job = jobs.popleft()
-                    running[self._submit(job)] = job
+                self._fill(running, jobs)
                 if meanwhile is not None:
-                    meanwhile()
+                    for job, ended in self._keep_busy(running, jobs, meanwhile):
+                        finish(job, ended)
                     meanwhile = None
+                    continue
                 for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
                     job = running.pop(future)
                     try:
@@ -70,6 +72,38 @@ class Executor(ABC):
         finally:
             for future in running:
                 self._abandon(future)
+
+    def _fill(self, running: dict[Future[Ended], Job], jobs: deque[Job]) -> None:
+        while jobs and len(running) < self.jobs_per_worker * self.workers:
+            job = jobs.popleft()
+            running[self._submit(job)] = job
+
+    def _keep_busy(
+        self, running: dict[Future[Ended], Job], jobs: deque[Job], meanwhile: Callable[[], None]
+    ) -> list[tuple[Job, Ended]]:
+        """Call `meanwhile` while a thread gives each worker its next job. Return the jobs that ended."""
+        ended = []
+        stop: Future[Any] = Future()
+
+        def refill() -> None:
+            # Failures wait, because replacing a worker reads files, which a run here would record as its inputs.
+            failed: set[Future[Ended]] = set()
+            while stop not in (done := wait({stop, *running} - failed, return_when=FIRST_COMPLETED).done):
+                for future in done:
+                    if future.cancelled() or future.exception():
+                        failed.add(future)
+                    else:
+                        ended.append((running.pop(future), self._result(future)))
+                self._fill(running, jobs)
+
+        with ThreadPoolExecutor(1) as thread:
+            refilling = thread.submit(refill)
+            try:
+                meanwhile()
+            finally:
+                stop.set_result(None)
+        refilling.result()
+        return ended
 
     @property
     @abstractmethod
