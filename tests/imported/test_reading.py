@@ -93,7 +93,7 @@ def test_percentages_and_negative_scores(judged, scores):
 def test_a_table_of_runs_as_wandbs_page_exports_it(judged, scores, words):
     header = "Name State Notes User Tags Created Runtime Sweep lr optimizer seed _step train/lr grad_norm val_loss"
     runs = [("finished", *run) for run in RUNS]
-    runs += [(state, "adam", 4 + n, 0.1) for n, state in enumerate(["crashed", "preempted", "running"])]
+    runs += [(state, "adam", 4 + n, 0.1) for n, state in enumerate(["pending", "preempted", "running"])]
     rows = [
         (n or "best", state, "-", "me", "", n, 90 + n, "", 0.01, name, seed, 1000 - n, 1e-5 * n, n / 7, loss)
         for n, (state, name, seed, loss) in enumerate([*runs, ("finished", "", "", "")])
@@ -116,6 +116,34 @@ def test_an_optimizer_does_not_win_because_its_bad_runs_were_stopped(judged, sta
         judged(rows)
     assert judged(rows, shorter="keep").verdict.leader == "adam"
     assert judged(rows, shorter="skip").verdict.winner == "lion"
+
+
+def test_an_optimizer_does_not_win_because_its_crashes_were_dropped(judged):
+    rows = [("finished", "adam", seed, 1.2 + seed / 500) for seed in range(6)]
+    rows += [("finished" if seed < 3 else "crashed", "lion", seed, 1.0 + seed / 400) for seed in range(6)]
+    rows.insert(0, ("State", "optimizer", "seed", "val_loss"))
+    with pytest.raises(SteepestError, match=r"lion that failed or crashed.*--failed diverged"):
+        judged(rows)
+    assert judged(rows, failed="diverged").verdict.winner != "lion"
+    assert judged(rows, failed="skip").verdict.winner == "lion"
+
+
+@pytest.mark.parametrize("spelling", ["{}_lr{}", "{}-LR={}-b64", "{} learning_rate {}"])
+def test_a_sweep_whose_learning_rates_are_only_in_the_names_is_asked_about(judged, spelling):
+    runs = [
+        (name, lr, loss + n / 100) for name, loss in (("adam", 1), ("sgd", 2)) for n, lr in enumerate([1e-5, 0.1, 1])
+    ]
+    rows = [("Name", "optimizer", "val_loss"), *((spelling.format(name, lr), name, loss) for name, lr, loss in runs)]
+    with pytest.raises(SteepestError, match="names hold different learning rates"):
+        judged(rows)
+    assert judged(rows, settings=[]).verdict.winner == "adam"
+    assert judged([(*row, lr) for row, lr in zip(rows, ["lr", *(run[1] for run in runs)], strict=True)]).verdict is None
+
+
+def test_names_may_hold_one_learning_rate_for_each_optimizer(judged):
+    best = ("adam", 1e-3, 1), ("sgd", 0.1, 2)
+    rows = [(f"{name}_lr{lr}_{n}", name, loss + n / 100) for name, lr, loss in best for n in range(3)]
+    assert judged([("Name", "optimizer", "val_loss"), *rows]).verdict.winner == "adam"
 
 
 EXPORTS = Path(__file__).parent / "exports"

@@ -26,7 +26,7 @@ def judge(
     setting: Annotated[list[str] | None, _column("A column of hyperparameters, or none. Repeat it.")] = None,
     where: Annotated[list[str] | None, option("Only these rows. Repeat it.", metavar="COLUMN=VALUE")] = None,
     blank: Annotated[str | None, option("What an empty score means: diverged or skip.")] = None,
-    failed: Annotated[str | None, option("What a failed run counts as: diverged or skip.")] = None,
+    failed: Annotated[str | None, option("What a failed or crashed run counts as: diverged or skip.")] = None,
     shorter: Annotated[str | None, option("Runs that were stopped, or made fewer steps: keep or skip.")] = None,
     baseline: Annotated[str | None, option("The optimizer to measure the others against.")] = None,
     sequential: Annotated[bool, option("For a table that grows until it has a winner.", "--sequential")] = False,

@@ -19,7 +19,7 @@ Scores = dict[Hashable, float]  # by seed; NaN for a run that diverged
 # For each state that has two readings: what such a run did, the option that picks a reading, and its two values.
 QUESTIONS = {
     "blank": ("has no score", "blank", "diverged", "skip"),
-    "failed": ("failed", "failed", "diverged", "skip"),
+    "failed": ("failed or crashed", "failed", "diverged", "skip"),
     "short": ("was stopped, or made fewer steps than others", "shorter", "keep", "skip"),
 }
 

@@ -55,7 +55,7 @@ def judge(  # type: ignore[misc]
         settings: The columns of hyperparameters, in place of those that are found.
         where: Judge only the rows with these values, such as `{"dataset": "mnist"}`.
         blank: What an empty score means, "diverged" or "skip". A frame's NaN has diverged by default.
-        failed: What a run that is marked as failed counts as, "diverged" or "skip".
+        failed: What a run that is marked as failed or crashed counts as, "diverged" or "skip".
         shorter: Whether to "keep" or "skip" runs that were killed or pruned, or made fewer steps than others.
         out: A folder to save the report in. Without it nothing is written until `save()`.
 

@@ -41,10 +41,9 @@ _ROLES: dict[Role, str] = {
 _STATES = {
     "finished": "finished complete completed done ok success succeeded successful",
     "diverged": "diverged diverges divergent div nan inf -inf +inf infinity -infinity ∞ -∞ #num!",
-    "failed": "failed fail failure error errored",
+    "failed": "failed fail failure error errored crashed crash oom",  # Divergence may have been the cause.
     "short": "pruned killed stopped cancelled canceled aborted interrupted",  # It may have been ended for its score.
-    "unfinished": "running pending waiting scheduled queued paused todo tbd crashed crash oom preempted preempting "
-    "timeout",
+    "unfinished": "running pending waiting scheduled queued paused todo tbd preempted preempting timeout",
     "blank": "- -- – — ? na n/a #n/a none null nat \\n terminated",  # Ray says terminated of any trial that is over.
 }
 _STATE_BY_WORD = {word: state for state, words in _STATES.items() for word in words.split()} | {"": "blank"}

@@ -18,8 +18,8 @@ from steepest.summary import Finding, Needed, Summary
 
 _STATUSES: dict[str, Any] = {"finished": "ok", "diverged": "diverged", "failed": "failed"}
 _LEFT_OUT = {
-    "failed": "Failed runs are left out: {}. If they diverged, pass --failed diverged.",
-    "unfinished": "Runs that crashed or have not ended are left out: {}.",
+    "failed": "Runs that failed or crashed are left out: {}. If they diverged, pass --failed diverged.",
+    "unfinished": "Runs that have not ended are left out: {}.",
     "short": "Runs that ended before the others are left out as unfinished: {}. To count them, pass --shorter keep.",
     "blank": "Runs with an empty score are left out: {}.",
 }

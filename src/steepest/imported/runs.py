@@ -29,6 +29,7 @@ from steepest.imported.meanings import (
 from steepest.imported.table import refuse, to_number
 
 _STATISTIC = r"(grand |sub ?)?totals?|sum|mean|average|avg|median|(std?|standard) ?(dev\w*|err\w*)?|sd|sem?"
+_LR_IN_NAME = r"(?i)(?<![a-z])(?:lr|learning.?rate)[-_=: ]?(\d*\.?\d+(?:e-?\d+)?)"
 _BLOWN_UP = 1e300  # Some stores keep an infinity as the largest float.
 
 
@@ -119,6 +120,8 @@ def read_runs(table: pd.DataFrame, options: JudgeOptions, has_nans: bool, notes:
     found = [name for name in found if is_learning_rate(name) or len(set(map(value_of, set(table[name])))) > 1]
     runs, settings = logs.reduce_to_ends(runs, values_of(table, given or found), table, roles, notes)
     _check_learning_rates(settings, runs)
+    if options.settings is None:
+        _check_run_names(table.loc[runs.index, having(roles, "run")], settings, runs)
     if found := [name for name in found if name in settings]:
         _check_found_settings(settings, runs, roles)
         notes.append(f"Taken as settings: {listing(found, 12)}. To choose others, use --setting.")
@@ -197,6 +200,19 @@ def _check_learning_rates(settings: pd.DataFrame, runs: pd.DataFrame) -> None:
         is_slip = ~(has_number | is_text | (values.isna() & runs["has_state"]))
         is_slip &= runs["state"].isin(["finished", "diverged"]) & has_number.groupby(runs["optimizer"]).transform("any")
         refuse(settings, is_slip, f'has no number for {name}. Write one, or a word such as "default".')
+
+
+def _check_run_names(names: pd.DataFrame, settings: pd.DataFrame, runs: pd.DataFrame) -> None:
+    """Ask about runs that would count as replicates, although their names hold different learning rates."""
+    alike = [runs["optimizer"], *(settings[name] for name in settings.columns)]
+    for heading in names.columns:
+        rates = names[heading].str.extract(_LR_IN_NAME, expand=False).astype(float)
+        if (differs := rates.groupby(alike, dropna=False, sort=False).transform("nunique") > 1).any():
+            raise SteepestError(
+                f"These runs agree in every setting, but their names hold different learning rates: "
+                f"{listing(sorted(set(names[heading][differs])), 4)}. Add a column called lr. If they are replicates, "
+                "name the settings with --setting, or pass --setting none."
+            )
 
 
 def _check_found_settings(settings: pd.DataFrame, runs: pd.DataFrame, roles: dict[str, Role]) -> None:
